@@ -1,0 +1,1 @@
+"""Quotas, counters, locks and updates that are safe to retry."""

@@ -1,0 +1,237 @@
+"""A cached function at run time: its local hit, and the helpers that hang on it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from seawall.core.calls import Call, Function, Recipe
+from seawall.core.errors import ConfigError, UnstableArgument
+from seawall.core.invalidation import Receipt, invalidate
+from seawall.core.lookup import lookup
+from seawall.core.many import lookup_many
+from seawall.core.names import Template, function_name
+from seawall.core.scope import current
+from seawall.core.steps import Steps
+from seawall.guards.limit import LoadLimit
+from seawall.recipes import label, make_batch_loader, receiver_of
+from seawall.runtime.forks import ALIVE
+from seawall.signatures import ABSENT, Signature, hit_globals
+from seawall.wiring import Wiring
+
+if TYPE_CHECKING:
+    from seawall.bloom import Bloom
+    from seawall.cache import Cache
+
+HELPERS = ("key", "invalidate", "invalidate_all", "refresh", "many", "warm")
+_WARMED_AT_ONCE = 1000
+
+
+class Site:
+    """Where calls enter the cache. It finds this process's `Function`, and keeps the generated hit pointed at it."""
+
+    def __init__(self, cache: Cache, name: str, most_loads: int | None = None) -> None:
+        self.cache = cache  # which stays open for as long as its functions exist
+        self.name = function_name(name)
+        self.globals = hit_globals()
+        self._most_loads = most_loads
+        self._bound: tuple[Wiring, Function] | None = None
+
+    def bind(self) -> tuple[Wiring, Function]:
+        bound = self._bound
+        if bound is None or not bound[0].gate[ALIVE]:
+            wiring = self.cache._holder.live()
+            function = wiring.part(self, self._build)
+            self.globals.update(_sw_index=function.index, _sw_now=wiring.engine.now)
+            bound = self._bound = wiring, function
+        return bound
+
+    def _build(self, wiring: Wiring) -> Function:
+        limit = LoadLimit(self._most_loads) if self._most_loads else None
+        function = Function(wiring.engine, self.name, lookup, lookup_many, limit)
+        wiring.functions.append(function)
+        for tell in wiring.on_function:
+            tell(function)
+        return function
+
+
+class Cached(Site):
+    def __init__(
+        self,
+        cache: Cache,
+        plain: Callable[..., Any],
+        signature: Signature,
+        recipe: Recipe,
+        ignore: Sequence[str],
+        most_loads: int | None,
+        bloom: Bloom | None,
+    ) -> None:
+        super().__init__(cache, recipe.template.text, most_loads)
+        self.recipe = recipe
+        self._label = label(plain)
+        self._signature = signature
+        self._ignore = frozenset(ignore)
+        self.receiver = receiver_of(signature)
+        self._bloom = bloom
+        self._pattern = None if bloom is None else Template(bloom._design.pattern.text, signature.names, self._label)
+
+        self.globals.update(_sw_miss=self._miss if recipe.blocking else self._amiss, _sw_rejects=self._rejects)
+        otherwise = f"    return {'' if recipe.blocking else 'await '}_sw_miss({{arguments}})"
+        if bloom is not None:
+            otherwise = f"    if _sw_rejects({{arguments}}):\n        return None\n{otherwise}"
+        compile_hit = functools.partial(signature.compile_hit, recipe.template.fields, self.receiver, self.globals)
+        self.hit = functools.update_wrapper(compile_hit(otherwise, awaits=not recipe.blocking), plain)
+        self._peek = compile_hit("    return _sw_absent", awaits=False, flat=True)
+        vars(self.hit).update({name: getattr(self, name) for name in (*HELPERS, "batch")}, _seawall=self)
+
+    def key(self, /, *args: Any, **kwargs: Any) -> str:
+        name, *others = self._names(args, kwargs)
+        if others:
+            raise TypeError(f"With or without its ignored arguments, this call fits {self._label}. Use keywords.")
+        return name
+
+    def invalidate(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(self._invalidate(self._names(args, kwargs)))
+
+    def invalidate_all(self) -> Any:
+        # Whoever needs this has changed rows without saying which, and may have added some.
+        return self._run(self._invalidate([self.name, *([self._bloom._design.name] if self._bloom else [])]))
+
+    def refresh(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(self._refresh(self._signature.bind(args, kwargs)))
+
+    def many(self, /, *items: Any, **shared: Any) -> Any:
+        return self._run(self._many(self._spread(items, shared)))
+
+    def warm(self, /, *items: Any, **shared: Any) -> Any:
+        return self._run(self._warm(self._spread(items, shared)))
+
+    def batch(self, loader: Callable[..., Any]) -> Callable[..., Any]:
+        self.recipe.batch = make_batch_loader(loader, self.recipe, self._signature)
+        return loader
+
+    def _build(self, wiring: Wiring) -> Function:
+        function = super()._build(wiring)
+        if self._bloom is not None and self._pattern is not None:
+            function.guard = self._bloom._guard(wiring, self._pattern)
+        return function
+
+    def _miss(self, arguments: tuple[Any, ...]) -> Any:
+        wiring, function = self.bind()
+        return wiring.blocking.run(function.lookup(Call(function, self.recipe, arguments, current.get())))
+
+    def _amiss(self, arguments: tuple[Any, ...]) -> Any:
+        wiring, function = self.bind()
+        call = Call(function, self.recipe, arguments, current.get())
+        if (batch := self.recipe.batch) is not None and type(arguments[batch.position]).__hash__ is not None:
+            call.batches, call.is_single = wiring.aio.state().batches, True
+        return wiring.aio.run(function.lookup(call))
+
+    def _rejects(self, arguments: tuple[Any, ...]) -> bool:
+        """The guard's answer, on the same terms as a local hit."""
+        if self._bound is None or current.get() is not None:
+            return False
+        wiring, function = self._bound
+        if function.guard is not None and wiring.engine.now() < wiring.gate[0] and function.guard.rejects(arguments):
+            function.counts.rejections += 1
+            return True
+        return False
+
+    def _run(self, job: Steps[Any]) -> Any:
+        if self.recipe.blocking:
+            return self.bind()[0].blocking.run(job)
+        pending = self.bind()[0].aio.run(job)
+        # A forgotten await is then reported under a name that the user knows.
+        pending.__qualname__ = f"{self._label[:-2]}.{job.__name__.lstrip('_')}"  # type: ignore[attr-defined]
+        return pending
+
+    def _invalidate(self, names: list[str]) -> Steps[Receipt]:
+        return (yield from invalidate(self.bind()[0].engine, names))
+
+    def _refresh(self, arguments: tuple[Any, ...]) -> Steps[Any]:
+        call = Call(self.bind()[1], self.recipe, arguments, current.get())
+        yield from invalidate(call.engine, [call.name])
+        return (yield from call.function.lookup(call))
+
+    def _many(self, calls: Iterable[tuple[Any, ...]]) -> Steps[list[Any]]:
+        function, recipe, scope, peek = self.bind()[1], self.recipe, current.get(), self._peek
+        calls = list(calls)
+        values = [peek(*arguments) for arguments in calls] if function.index else [ABSENT] * len(calls)
+        absent = {i: Call(function, recipe, calls[i], scope) for i, value in enumerate(values) if value is ABSENT}
+        if absent:
+            yield from function.lookup_many(list(absent.values()))
+            for i, call in absent.items():
+                values[i] = call.value
+        return values
+
+    def _warm(self, calls: Iterator[tuple[Any, ...]]) -> Steps[None]:
+        while chunk := list(islice(calls, _WARMED_AT_ONCE)):
+            yield from self._many(chunk)
+
+    def _spread(self, given: tuple[Any, ...], shared: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
+        """The arguments of one call for each item. `given` is the items, after `self` if there is one."""
+        names, bound = self._signature.names, self.receiver is not None
+        if len(given) != 1 + bound or isinstance(given[-1], str | bytes) or not isinstance(given[-1], Iterable):
+            raise TypeError(f"Give {self._label[:-2]}.many or .warm one list of items, and other arguments by name.")
+        free = [name for name in names[bound:] if name not in shared and name not in self._ignore]
+        varying = names[self.recipe.batch.position] if self.recipe.batch else next(iter(free), None)
+        if varying not in free:
+            raise TypeError(f"No parameter of {self._label} is left for the items to vary.")
+        position = names.index(varying)
+        if position == bound and self._signature.is_positional():
+            arguments = self._signature.bind((*given[:bound], None), shared)
+        else:
+            arguments = self._signature.bind(given[:bound], {**shared, varying: None})
+        before, after = arguments[:position], arguments[position + 1 :]
+        return zip(given[-1]) if len(names) == 1 else ((*before, item, *after) for item in given[-1])
+
+    def _names(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+        """The name for these arguments, with or without the ignored ones. If they fit both ways, both names."""
+        template, names, errors = self.recipe.template, [], []
+        omitted = self._ignore.difference(kwargs)
+        for without in dict.fromkeys([frozenset(), omitted - {self.receiver}, omitted]):
+            try:
+                names.append(template.render(template.values(self._signature.bind(args, kwargs, without)))[0])
+            except TypeError as error:
+                errors.append(error)
+        if not names:
+            unstable = [error for error in errors if isinstance(error, UnstableArgument)]
+            raise unstable[0] if unstable else TypeError(f"{self._label}: {errors[-1]}")
+        return list(dict.fromkeys(names))
+
+
+class Method:
+    """A cached method. A plain function would bind `self` for calls, but not for `invalidate` and the rest."""
+
+    def __init__(self, cached: Cached) -> None:
+        self._hit = cached.hit
+        self._on_class = cached.receiver == "cls"
+        functools.update_wrapper(self, cached.hit)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if self._on_class:
+            return _Bound(self._hit, owner if instance is None or not isinstance(instance, type) else instance)
+        return self._hit if instance is None else _Bound(self._hit, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._hit(*args, **kwargs)
+
+
+class _Bound(functools.partial[Any]):
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__self__":
+            return self.args[0]
+        if name in ("__wrapped__", "__signature__", "__code__"):  # these would bring `self` back into the signature
+            raise AttributeError(name)
+        found = getattr(self.func, name)
+        return functools.partial(found, *self.args) if name in HELPERS and name != "invalidate_all" else found
+
+
+def checked_limit(most_loads: object) -> int | None:
+    if most_loads is None or (type(most_loads) is int and most_loads > 0):
+        return most_loads
+    raise ConfigError(f"max_concurrent_loads={most_loads!r} must be a whole number above 0.")

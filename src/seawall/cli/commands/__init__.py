@@ -1,0 +1,1 @@
+"""One module for each command. Each has `register(commands)`, and imports what is optional only when it runs."""

@@ -1,0 +1,1 @@
+"""The logic of the cache. Nothing here does I/O or imports another part of Seawall."""

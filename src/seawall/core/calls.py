@@ -1,0 +1,153 @@
+"""A cached function, and one call to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from seawall.core.arguments import SIMPLE, is_indexable
+from seawall.core.counts import Counts
+from seawall.core.entry import Entry
+from seawall.core.names import Template, digest
+from seawall.core.policy import Policy
+from seawall.core.records import qualified
+from seawall.core.scope import Frame, Scope
+from seawall.core.steps import Steps
+
+if TYPE_CHECKING:
+    from seawall.core.batches import BatchLoader
+    from seawall.core.engine import Engine
+    from seawall.core.ports import Guard, Limit
+
+
+class Function:
+    """What one process knows of a cached function: its index into the local tier, its counts and its guards."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        name: str,
+        lookup: Callable[[Call], Steps[Any]],
+        lookup_many: Callable[[Sequence[Call]], Steps[None]],
+        limit: Limit | None,
+    ) -> None:
+        self.engine = engine
+        self.name = name
+        self.limit = limit
+        self.guard: Guard | None = None
+        # The way that its calls take when the index has no answer. A mode other than "on" puts its own in front.
+        self.lookup = lookup
+        self.lookup_many = lookup_many
+        self.index: dict[Any, Entry] = {}  # by argument values, so that a local hit need not build a name
+        self.counts = Counts()
+        self.missed = False  # the last call missed in Redis, so the next goes straight for the fill lease
+
+
+@dataclass(slots=True, eq=False)
+class Recipe:
+    """How to name and to load a call. It is the same in every process."""
+
+    template: Template
+    policy: Policy
+    load: Callable[..., Any]  # takes every argument by position
+    apply: Callable[..., Any]  # calls its first argument with the rest, as the function itself would be called
+    tags: Sequence[Template] = ()
+    receiver: Callable[[Any], type] | None = None  # for methods: the class behind the first argument
+    batch: BatchLoader | None = None
+    blocking: bool = True
+    indexed: bool = True
+    variants: dict[tuple[type, ...], str] | None = None
+
+    def identify(self, arguments: tuple[Any, ...]) -> tuple[str, str, str]:
+        """The name of a call, its spelling without escapes, and its variant."""
+        template = self.template
+        values = template.values(arguments)
+        types = tuple(map(type, values))
+        owner = () if self.receiver is None else (self.receiver(arguments[0]),)
+        variant = self.variants.get(types + owner) if self.variants else None
+        if variant is not None and (name := template.quick(values)) is not None:
+            return name, name, variant
+        name, written, shape = template.render(values)
+        variant = digest(repr((template.text, self.policy.version, shape, *map(qualified, owner))), 12)
+        if SIMPLE.issuperset(types) and template.quick(values) is not None:
+            self.variants = {**(self.variants or {}), types + owner: variant}
+        return name, written, variant
+
+    def alias(self, arguments: tuple[Any, ...]) -> tuple[Any, Any] | None:
+        """The key and the types under which `seawall.hit` looks the call up, if its arguments allow that."""
+        values = self.template.values(arguments)
+        if not self.indexed or not all(map(is_indexable, values)):
+            return None
+        types = tuple(map(type, values))
+        if self.receiver is not None:
+            values += (self.receiver(arguments[0]),)
+        return values[0] if len(values) == 1 else values, types[0] if len(types) == 1 else types
+
+
+class Call:
+    """One caller's way to one value."""
+
+    answered = False
+    value: Any = None
+    trusted = False  # the reader lease held when the call began
+    offline = False  # Redis has failed this call, which will not wait for it again
+    seen = b""  # the identity of a stored entry that was of no use
+    held: Entry | None = None  # valid, but due for a refresh or expired within `stale_ttl`
+    held_since = 0
+    horizon = 0.0
+    waited = False  # for another process's load
+    sampled = False  # the guard would have rejected it
+    deadline = 0.0
+    outer: Frame | None = None  # the load that depends on this call
+    batches: dict[Any, Any] | None = None  # where its load gathers with others
+    is_single = False  # not part of a `many`, so with nobody to merge with it uses the plain loader
+    _tags: list[str] | None = None
+
+    def __init__(self, function: Function, recipe: Recipe, arguments: tuple[Any, ...], scope: Scope | None) -> None:
+        self.function = function
+        self.engine = function.engine
+        self.recipe = recipe
+        self.arguments = arguments
+        self.scope = scope
+        self.blocking = recipe.blocking
+        self.name, self._written, self.variant = recipe.identify(arguments)
+        self.key = self.variant + self.name
+        if scope is not None and (outer := scope.dependent()) is not None:
+            if outer.engine is self.engine:
+                self.outer, self.horizon = outer, outer.horizon
+            else:
+                outer.spoiled = True  # another cache's invalidations would not reach it
+
+    def tags(self) -> list[str]:
+        """The names, other than its own, that the call is known to depend on before it loads."""
+        if self._tags is None:
+            self._tags = [self.function.name, *[tag.tag(self.arguments) for tag in self.recipe.tags]]
+            if self._written != self.name:
+                self._tags.append(self._written)  # so that a name written by hand, without escapes, reaches it
+        return self._tags
+
+    def detached(self) -> Call:
+        """A twin that is part of no caller's context."""
+        twin = Call(self.function, self.recipe, self.arguments, None)
+        twin.trusted, twin.offline, twin.deadline = self.trusted, self.offline, self.deadline
+        twin.held, twin.held_since, twin.seen = self.held, self.held_since, self.seen
+        return twin
+
+    def answer(self, value: Any, entry: Entry) -> None:
+        self.answered, self.value = True, value
+        if self.outer is not None:
+            self.outer.inherit(entry)
+            if not self.trusted:
+                self.outer.verified = min(self.outer.verified, self.engine.reader.verified_at(entry))
+
+    def answer_unkept(self, value: Any, *, spoils: bool) -> None:
+        """Answer with a value that has no entry."""
+        self.answered, self.value = True, value
+        if spoils and self.outer is not None:
+            self.outer.spoiled = True
+
+    def leave_trace(self) -> None:
+        """Make the outer load depend on this call, which gave it no stamps to inherit."""
+        if self.outer is not None:
+            self.outer.late.update((self.name, *self.tags()))

@@ -1,0 +1,86 @@
+"""Copy plans: look at a value once, and from then on copy only the parts that a caller could change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from operator import call
+from sys import getsizeof
+from typing import Any, TypeAlias
+
+from seawall.core.kinds import ATOMS, Unsupported
+from seawall.core.records import kind_of
+from seawall.core.values import MAX_NESTING
+
+Copier: TypeAlias = Callable[[], Any]
+
+_CLOSURE = 360  # bytes: a function, its cells and the list that it keeps
+_METHOD = 72
+
+
+class Plan:
+    """`copy` makes an independent copy of the value, or is None if it can be shared. Raises `Unsupported`."""
+
+    def __init__(self, value: object) -> None:
+        self.size = 0  # bytes held by the value and the plan
+        self._keys: set[int] = set()
+        self.copy = self._plan(value, 0)
+
+    def _plan(self, value: Any, depth: int) -> Copier | None:
+        cls = type(value)
+        self.size += getsizeof(value)
+        if cls in ATOMS:
+            return None
+        if depth > MAX_NESTING:
+            raise Unsupported(value)
+        if cls is list:
+            return self._container(value, self._mutable(enumerate(value), depth))
+        if cls is dict and ATOMS.issuperset(map(type, value)):
+            # The decoder gives dicts of one shape the same key objects.
+            self.size += sum(getsizeof(key) for key in value if id(key) not in self._keys)
+            self._keys.update(map(id, value))
+            return self._container(value, self._mutable(value.items(), depth))
+        kind = kind_of(value)
+        parts = kind.split(value)
+        before = self.size
+        mutable = self._mutable(enumerate(parts), depth)
+        if kind.label and mutable and mutable[0][0] == 0 and parts[0] is getattr(value, "__dict__", None):
+            # A frozen record's own `__dict__` is closed to changes, if all that it holds is.
+            fixed = len(mutable) == 1 and getattr(mutable[0][1], "__self__", None) is parts[0]
+        else:
+            fixed = not mutable
+        if kind.frozen and fixed:
+            if cls is not tuple and cls is not frozenset and not kind.label:
+                self.size = before  # the parts of a date or a Decimal exist only while we look at them
+            return None
+        if not mutable and cls is set:
+            return self._container(value, mutable)
+        join, copy_parts = kind.join, self._container(parts, mutable)
+        self.size += _CLOSURE + getsizeof(parts)
+        return lambda: join(copy_parts())
+
+    def _mutable(self, members: Any, depth: int) -> list[tuple[Any, Copier]]:
+        found = []
+        for place, member in members:
+            if type(member) in ATOMS:
+                self.size += getsizeof(member)
+            elif (copier := self._plan(member, depth + 1)) is not None:
+                found.append((place, copier))
+        return found
+
+    def _container(self, value: Any, mutable: list[tuple[Any, Copier]]) -> Copier:
+        shallow: Copier = value.copy
+        self.size += _METHOD
+        if not mutable:
+            return shallow
+        self.size += _CLOSURE + 64 * len(mutable)
+        if type(value) is list and len(mutable) == len(value):
+            copiers = [copier for _, copier in mutable]
+            return lambda: list(map(call, copiers))
+
+        def patched() -> Any:
+            result = shallow()
+            for place, copier in mutable:
+                result[place] = copier()
+            return result
+
+        return patched

@@ -1,0 +1,77 @@
+"""The state of one cache in one process. A forked child gets a new one."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from seawall.core.backlog import Backlog
+from seawall.core.errors import RedisError, Refused
+from seawall.core.flights import Flights
+from seawall.core.ledger import Ledger
+from seawall.core.reader import Reader
+from seawall.core.steps import Signal
+from seawall.core.values import Codec
+
+if TYPE_CHECKING:
+    from seawall.core.calls import Call
+    from seawall.core.ports import Limit, LocalTier, SharedTier
+
+log = logging.getLogger("seawall")
+
+_MOST_WARNINGS = 1000
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Settings:
+    """A `Cache`'s options. The object also stands for that cache, across forks."""
+
+    namespace: str
+    local_memory: int
+    outage_ttl: float
+    replica_lag: float
+    codec: Codec
+
+
+class Engine:
+    shared: SharedTier
+
+    def __init__(self, settings: Settings, now: Callable[[], float], gate: Any, local: LocalTier, limit: Limit) -> None:
+        self.settings = settings
+        self.now = now
+        self.codec = settings.codec
+        self.local = local
+        self.limit = limit  # for loads without Redis
+        # Covers the ledger, the local tier and the lease. Reentrant, because a finaliser may use the cache.
+        self.lock = threading.RLock()
+        self.ledger = Ledger()
+        self.reader = Reader(self, gate)
+        self.flights = Flights(self)
+        self.backlog = Backlog()
+        self.bells: dict[str, Signal] = {}  # rung from other processes, through the follower
+        self._warned: set[str] = set()
+
+    def fail(self, call: Call, error: RedisError) -> None:
+        """Take a call off Redis. Outages are logged where they are detected; refusals are logged here."""
+        if call.offline:
+            return
+        call.offline = True
+        if isinstance(error, Refused) and error.code == "WRONGTYPE":
+            call.function.counts.conflicts += 1
+            self.warn_once(
+                f"conflict {call.function.name}",
+                f"A Redis key for {call.name!r} holds data that Seawall did not write. It is left alone and the call "
+                "goes to the source. Delete the key, or use another namespace.",
+            )
+            return
+        call.function.counts.redis_errors += 1
+        if isinstance(error, Refused):
+            self.warn_once(error.code, f"Redis refused a command, so calls go to the source: {error}")
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(topic)
+            log.warning("%s", message)

@@ -1,0 +1,128 @@
+"""The standard types that MessagePack lacks, each as a way to take a value apart and to put it together again.
+
+Storing, copying and naming all work from this one table. Codes are part of the entry format: never reuse one.
+"""
+
+from __future__ import annotations
+
+import ipaddress
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from fractions import Fraction
+from itertools import chain
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+RECORD = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    code: int
+    split: Callable[[Any], list[Any]]
+    join: Callable[[list[Any]], Any]
+    frozen: bool = True  # nothing about it can change, unless one of its parts can
+    label: str = ""  # records only: the class and its fields
+
+
+class Unsupported(Exception):
+    """`value` has no exact stored form."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+def _items(mapping: Mapping[Any, Any]) -> list[Any]:
+    return list(chain.from_iterable(mapping.items()))
+
+
+def _mapping(parts: list[Any]) -> dict[Any, Any]:
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+_FACTORIES: tuple[Any, ...] = (None, list, set, dict, int, float, str, bool, tuple, Decimal, Counter, deque)
+
+
+def _split_defaultdict(value: defaultdict[Any, Any]) -> list[Any]:
+    if value.default_factory not in _FACTORIES:
+        raise Unsupported(value)
+    return [_FACTORIES.index(value.default_factory), *_items(value)]
+
+
+def _split_zone(zone: ZoneInfo) -> list[Any]:
+    if zone.key is None:
+        raise Unsupported(zone)
+    return [zone.key]
+
+
+def _split_timezone(zone: timezone) -> list[Any]:
+    offset, name = zone.utcoffset(None), zone.tzname(None)
+    return [offset] if name == timezone(offset).tzname(None) else [offset, name]
+
+
+def _clock(value: datetime | time) -> list[Any]:
+    return [value.hour, value.minute, value.second, value.microsecond, value.tzinfo, value.fold]
+
+
+def _textual(code: int, cls: Callable[[str], Any]) -> Kind:
+    return Kind(code, lambda value: [str(value)], lambda parts: cls(parts[0]))
+
+
+def _pydantic(name: str, argument: Any) -> Any:
+    return getattr(sys.modules["pydantic_core"], name)(argument)
+
+
+KINDS: dict[type, Kind] = {
+    tuple: Kind(1, list, tuple),
+    set: Kind(2, list, set, frozen=False),
+    frozenset: Kind(3, list, frozenset),
+    dict: Kind(4, _items, _mapping, frozen=False),  # only where a key is no atom
+    int: Kind(5, lambda v: [hex(v)], lambda p: int(p[0], 16)),  # only past 64 bits
+    str: Kind(  # only with a lone surrogate
+        6, lambda v: [v.encode(errors="surrogatepass")], lambda p: p[0].decode(errors="surrogatepass")
+    ),
+    bytearray: Kind(7, lambda v: [bytes(v)], lambda p: bytearray(memoryview(p[0])), frozen=False),
+    complex: Kind(8, lambda v: [v.real, v.imag], lambda p: complex(*p)),
+    range: Kind(9, lambda v: [v.start, v.stop, v.step], lambda p: range(*p)),
+    Fraction: Kind(10, lambda v: [v.numerator, v.denominator], lambda p: Fraction(p[0], p[1])),
+    Decimal: _textual(11, Decimal),
+    UUID: Kind(12, lambda v: [v.bytes], lambda p: UUID(bytes=p[0])),
+    date: Kind(13, lambda v: [v.toordinal()], lambda p: date.fromordinal(p[0])),
+    time: Kind(14, _clock, lambda p: time(p[0], p[1], p[2], p[3], p[4], fold=p[5])),
+    datetime: Kind(
+        15,
+        lambda v: [v.year, v.month, v.day, *_clock(v)],
+        lambda p: datetime(p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], fold=p[8]),
+    ),
+    timedelta: Kind(16, lambda v: [v.days, v.seconds, v.microseconds], lambda p: timedelta(*p)),
+    timezone: Kind(17, _split_timezone, lambda p: timezone(*p)),
+    ZoneInfo: Kind(18, _split_zone, lambda p: ZoneInfo(p[0])),
+    OrderedDict: Kind(19, _items, lambda p: OrderedDict(_mapping(p)), frozen=False),
+    Counter: Kind(20, _items, lambda p: Counter(_mapping(p)), frozen=False),
+    defaultdict: Kind(21, _split_defaultdict, lambda p: defaultdict(_FACTORIES[p[0]], _mapping(p[1:])), frozen=False),
+    deque: Kind(22, lambda v: [v.maxlen, *v], lambda p: deque(p[1:], p[0]), frozen=False),
+    type(Path()): _textual(23, Path),
+    PurePosixPath: _textual(24, PurePosixPath),
+    PureWindowsPath: _textual(25, PureWindowsPath),
+    ipaddress.IPv4Address: _textual(26, ipaddress.IPv4Address),
+    ipaddress.IPv6Address: _textual(27, ipaddress.IPv6Address),
+    ipaddress.IPv4Network: _textual(28, ipaddress.IPv4Network),
+    ipaddress.IPv6Network: _textual(29, ipaddress.IPv6Network),
+}
+
+# Pydantic puts these into the models that it parses. They go by name, so that Seawall need not import it.
+FOREIGN: dict[str, Kind] = {
+    "pydantic_core._pydantic_core.TzInfo": Kind(
+        30, lambda v: [v.utcoffset(None).total_seconds()], lambda p: _pydantic("TzInfo", p[0])
+    ),
+    "pydantic_core._pydantic_core.Url": _textual(31, lambda text: _pydantic("Url", text)),
+}
+
+BY_CODE = {kind.code: kind for kind in (*KINDS.values(), *FOREIGN.values())}

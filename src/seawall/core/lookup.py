@@ -1,0 +1,184 @@
+"""The way of a call, from miss to fill.
+
+Try the local tier, then Redis. Join the key's flight, or lead it: take the name's stamp and the fill lease, load,
+and keep the value if nothing that it depends on was invalidated since the load was born. `hits` has the details
+of reading a tier, `source` those of calling the loader, and `fills` those of keeping its result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+from seawall.core import fills, hits, source
+from seawall.core.calls import Call
+from seawall.core.engine import log
+from seawall.core.errors import RedisError
+from seawall.core.flights import Flight
+from seawall.core.policy import backoff
+from seawall.core.ports import Claim
+from seawall.core.steps import Signal, Spawn, Steps, Wait
+from seawall.core.together import together
+
+_MOST_IN_BACKGROUND = 16
+_STAMP_MARGIN = 10.0  # stamps are taken before the load, and must outlive the entry that it makes
+
+
+def lookup(call: Call) -> Steps[Any]:
+    if call.scope is not None and call.scope.skips(call.engine.settings):
+        yield from source.uncached(call)
+        return call.value
+    yield from find((call,))
+    if not call.answered:
+        yield from miss(call)
+    return call.value
+
+
+def find(calls: Sequence[Call]) -> Steps[None]:
+    """Answer those calls to one function that need no load: from the local tier, by the guard, or from Redis."""
+    function, engine = calls[0].function, calls[0].engine
+    reader = engine.reader
+    trusted, failure = reader.is_trusted(), None
+    if not trusted and (reader.holds or not reader.epoch):
+        failure = yield from reader.renew()
+        trusted = reader.holds and failure is None
+    remote = []
+    for call in calls:
+        call.trusted = trusted
+        if failure is not None:
+            engine.fail(call, failure)
+        elif engine.backlog.names:
+            call.offline = True  # Redis still holds what we invalidated
+        if reader.holds and (hits.from_local(call) or (function.guard and hits.from_guard(call, function.guard))):
+            continue
+        if not call.offline and call.held is None and call.key not in engine.flights:
+            remote.append(call)
+    if remote and not (function.missed and len(calls) == 1):
+        yield from hits.from_redis(remote)
+
+
+def miss(call: Call) -> Steps[None]:
+    """Get the value from a flight: another caller's if there is one, or else our own."""
+    engine = call.engine
+    call.deadline = engine.now() + call.recipe.policy.timeout
+    arrival = None
+    while not call.answered:
+        if call.held is not None and engine.flights.is_resting(call.key) and hits.from_held(call):
+            return
+        flight = engine.flights.join(call)
+        if flight.call is call:
+            yield from _take_off(call, flight)
+        elif not hits.from_held(call):
+            if arrival is None:
+                # A waiter may take only what was still good when it arrived, so the ledger must reach that far.
+                if not call.trusted and not call.offline and (failure := (yield from engine.reader.renew())):
+                    engine.fail(call, failure)
+                arrival = engine.ledger.tick
+            yield Wait([flight.landed], call.deadline)
+            if flight.landed.fired:
+                yield from hits.from_flight(call, flight, arrival)
+            elif not (yield from source.give_up(call)):
+                yield from lead(call, Flight(call))
+    if call.sampled and call.value is not None and call.function.guard is not None:
+        yield from call.function.guard.refute(call.name)
+
+
+def lead(call: Call, flight: Flight) -> Steps[None]:
+    engine = call.engine
+    engine.ledger.pins[flight] = engine.ledger.tick
+    try:
+        claim = yield from _claim(call, flight)
+        if claim is not None:
+            yield from _load(call, flight, claim)
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        yield from fills.release(flight, passed=isinstance(error, Exception))
+        raise
+    else:
+        yield from fills.release(flight, passed=flight.frame is not None)
+    finally:
+        del engine.ledger.pins[flight]
+        engine.flights.land(flight)
+
+
+def _claim(call: Call, flight: Flight) -> Steps[Claim | None]:
+    """Win the right to load, or return None once the call is answered in another way."""
+    engine, policy = call.engine, call.recipe.policy
+    keep = policy.ttl + policy.stale_ttl + _STAMP_MARGIN
+    if call.held is None and engine.reader.holds and hits.from_local(call):
+        return None  # A missed, B filled and landed, and only then did A look for a flight
+    for attempt in count():
+        if call.offline:
+            break
+        flight.born = engine.ledger.tick
+        bell = engine.bells[call.key] = Signal()
+        try:
+            job = engine.shared.claim(call, call.tags(), keep)
+            # Without a lease the ledger may lag, and an old event would look as if it came during the load.
+            claim: Claim = (
+                (yield from job)
+                if call.trusted
+                else (yield from together([job, engine.reader.catch_up()], engine.now))[0]
+            )
+            if claim.stored is not None:
+                flight.entry = yield from hits.from_stored(call, claim, flight.born)
+                if flight.entry is not None:
+                    flight.kept = True
+                    return None
+            elif not claim.busy:
+                return claim
+            elif hits.from_held(call):
+                engine.flights.rest(call.key, 0.01, 0.1)
+                return None
+            elif engine.now() < call.deadline:
+                call.waited = True
+                yield Wait([bell], min(call.deadline, engine.now() + backoff(attempt, 0.02, 0.3)))
+            else:
+                return None if (yield from source.give_up(call)) else claim
+        except RedisError as error:
+            engine.fail(call, error)
+        finally:
+            engine.bells.pop(call.key, None)
+    return Claim()
+
+
+def _load(call: Call, flight: Flight, claim: Claim) -> Steps[None]:
+    flight.claim = claim
+    if claim.lease is not None:
+        call.engine.flights.leased.add(flight)
+    frame = flight.frame = source.begin(call)
+    try:
+        value = yield from source.load(call, frame)
+        yield from fills.keep(flight, claim, frame, value)
+    except source.NoTurn:
+        flight.frame = None
+        yield from source.give_up(call, or_raise=True)
+    except Exception as error:
+        flight.error, flight.traceback = error, error.__traceback__
+        yield from hits.despite(call, error, frame)
+    else:
+        # The values of one batch may have parts in common, and go to different callers.
+        if call.batches is not None and flight.entry is not None:
+            value = hits.value_of(call, flight.entry)
+        hits.from_load(call, flight, value)
+
+
+def _take_off(call: Call, flight: Flight) -> Steps[None]:
+    flights = call.engine.flights
+    if not call.recipe.policy.background or not hits.from_held(call):
+        yield from lead(call, flight)
+    elif len(flights.in_background) >= _MOST_IN_BACKGROUND:
+        flights.land(flight)  # a later caller will start it
+    else:
+        flights.in_background.add(flight)
+        flight.call, flight.thread = call.detached(), 0
+        yield Spawn(_in_background(flight))
+
+
+def _in_background(flight: Flight) -> Steps[None]:
+    try:
+        yield from lead(flight.call, flight)
+    except Exception:
+        log.warning("The background refresh of %r failed.", flight.call.name, exc_info=True)

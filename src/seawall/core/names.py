@@ -1,0 +1,163 @@
+"""Names, and the templates that make them from a call's arguments."""
+
+from __future__ import annotations
+
+import re
+from base64 import urlsafe_b64encode
+from collections.abc import Callable, Iterable, Sequence
+from hashlib import blake2b
+from string import Formatter
+from typing import Any
+
+from seawall.core.arguments import MAX_NESTING, MAX_PARTS, SIMPLE, Intricate, spell
+from seawall.core.errors import ConfigError, UnstableArgument
+from seawall.core.kinds import Unsupported
+from seawall.core.records import qualified
+
+MAX_LENGTH = 200
+KEPT_PREFIX = 150
+
+# Names that start with this stand for a whole function or for the namespace. Their stamps sit beside the log.
+INTERNAL = "\x00"
+EVERYTHING = INTERNAL
+
+_FIELD = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
+_SEPARATOR = re.compile(r"[^\w%]|_")
+
+
+def digest(text: str, size: int) -> str:
+    return urlsafe_b64encode(blake2b(text.encode(errors="surrogatepass"), digest_size=size).digest()).decode()
+
+
+def bounded(text: str) -> str:
+    """The name for `text`: itself, unless it is too long, is no valid Unicode or would pass for an internal name."""
+    if len(text) <= MAX_LENGTH and not text.startswith(INTERNAL) and (text.isascii() or _encodes(text)):
+        return text
+    return f"{text[:KEPT_PREFIX].lstrip(INTERNAL).encode(errors='replace').decode()}#{digest(text, 24)}"
+
+
+def _encodes(text: str) -> bool:
+    return text.encode(errors="replace").decode() == text
+
+
+def function_name(template: str) -> str:
+    return INTERNAL + bounded(template)
+
+
+def checked(names: Iterable[object], where: str) -> list[str]:
+    """Names as the user gave them, made ready for use."""
+    if isinstance(names, str | bytes):
+        raise ConfigError(f"{where} takes a list of names, not a bare string. Write [{names!r}].")
+    result = []
+    for name in names:
+        if not isinstance(name, str):
+            hint = "Put a * before it." if isinstance(name, list | tuple | set) else 'Write one like "product:42".'
+            raise TypeError(f"{where} takes names as text, not {type(name).__name__}. {hint}")
+        result.append(bounded(str.__str__(name)))
+    return result
+
+
+class Template:
+    """Text with fields such as `{id}` or `{self.tenant}`, bound to the parameters of one function."""
+
+    def __init__(self, text: str, parameters: Sequence[str], owner: str) -> None:
+        self.text = text
+        self._owner = owner
+        self.literals, self.fields = parse(text)
+        self.parameters = {field.partition(".")[0] for field in self.fields}
+        if unknown := sorted(self.parameters.difference(parameters)):
+            raise ConfigError(
+                f"The template {text!r} uses {{{unknown[0]}}}, but the parameters of {owner} are: "
+                f"{', '.join(parameters) or 'none'}."
+            )
+        self._format = "%s".join(literal.replace("%", "%%") for literal in self.literals)
+        # A field never contains the first separator that follows it, so a name can be read in one way only.
+        self._separators = [found[0] if (found := _SEPARATOR.search(s)) else "" for s in self.literals[1:-1]]
+        self._expected = [(mark, "".join(self.literals).count(mark)) for mark in {"%", *self._separators}]
+        picks = "".join(f"{field}," for field in self.fields)
+        self._pick: Callable[..., tuple[Any, ...]] = eval(f"lambda {','.join(parameters)}: ({picks})")  # noqa: S307
+
+    def require_separators(self) -> None:
+        if "" in self._separators:
+            first, second = self.fields[self._separators.index("") :][:2]
+            raise ConfigError(
+                f"In the template {self.text!r}, nothing shows where {{{first}}} ends. "
+                f'Put punctuation between the fields: "{{{first}}}:{{{second}}}".'
+            )
+
+    def values(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        try:
+            return self._pick(*arguments)
+        except AttributeError as error:
+            raise UnstableArgument(f"The template {self.text!r} of {self._owner} cannot be filled: {error}.") from error
+
+    def quick(self, values: tuple[Any, ...]) -> str | None:
+        """The name for values of `SIMPLE` types, if it needs neither escaping nor shortening."""
+        try:
+            name = self._format % values
+        except ValueError:  # an int too long to print
+            return None
+        if len(name) > MAX_LENGTH or name[:1] == INTERNAL or not (name.isascii() or _encodes(name)):
+            return None
+        if self._separators:
+            for mark, count in self._expected:
+                if name.count(mark) != count:
+                    return None
+        return name
+
+    def render(self, values: tuple[Any, ...]) -> tuple[str, str, str]:
+        """Return the name, the name as someone would write it without escaping, and what tells its variants apart."""
+        spelt = [self._spell(field, value) for field, value in zip(self.fields, values, strict=True)]
+        texts = [text for text, _ in spelt]
+        escaped = [_escape(text, mark) for text, mark in zip(texts, self._separators, strict=False)]
+        whole = self._format % (*escaped, *texts[len(escaped) :])
+        name = bounded(whole)
+        # An argument could spell out another's shortened name, so being shortened is part of the variant.
+        shape = repr([detail for _, detail in spelt]) + ("" if name == whole else "#")
+        return name, bounded(self._format % tuple(texts)), shape
+
+    def tag(self, arguments: tuple[Any, ...]) -> str:
+        """A tag is not escaped: two that read the same only share their invalidations."""
+        values = self.values(arguments)
+        return (SIMPLE.issuperset(map(type, values)) and self.quick(values)) or self.render(values)[1]
+
+    def _spell(self, field: str, value: object) -> tuple[str, str]:
+        parameter = field.partition(".")[0]
+        try:
+            return spell(value)
+        except Unsupported as unsupported:
+            problem = f"holds a {qualified(type(unsupported.value))}, which has no text that is the same everywhere"
+        except Intricate:
+            problem = f"is nested more than {MAX_NESTING} deep or has more than {MAX_PARTS:,} parts"
+        raise UnstableArgument(
+            f"The argument {field!r} of {self._owner} {problem}. If the result does not depend on it, add "
+            f"ignore=[{parameter!r}]. Otherwise put what identifies it in the key, as in {{{field}.id}}."
+        )
+
+
+def _escape(text: str, mark: str) -> str:
+    text = text.replace("%", "%25")
+    return text.replace(mark, "".join(f"%{byte:02X}" for byte in mark.encode())) if mark else text
+
+
+def parse(template: object) -> tuple[list[str], list[str]]:
+    """Split a template into its fields and the literal text before, between and after them."""
+    if not isinstance(template, str) or not template:
+        raise ConfigError(f'A template is text such as "product:{{id}}", not {template!r}.')
+    try:
+        pieces = list(Formatter().parse(template))
+    except ValueError as error:
+        raise ConfigError(f"The template {template!r} is malformed ({error}). Double a brace to write it.") from None
+    literals, fields = [""], []
+    for literal, field, spec, conversion in pieces:
+        literals[-1] += literal
+        if field is None:
+            continue
+        if spec or conversion or not _FIELD.fullmatch(field):
+            raise ConfigError(
+                f"In the template {template!r}, each field must be a parameter or an attribute of one, "
+                "such as {id} or {user.id}, with no index or format."
+            )
+        fields.append(field)
+        literals.append("")
+    return literals, fields

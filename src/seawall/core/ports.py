@@ -1,0 +1,137 @@
+"""What the core needs from the tiers and guards. `seawall.wiring` supplies them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from seawall.core.entry import UNSTAMPED, Entry
+from seawall.core.steps import Steps
+
+if TYPE_CHECKING:
+    from seawall.core.calls import Call
+
+# Constants of the protocol: all processes of a namespace must agree on them.
+READER_LEASE = 1.0
+FILL_LEASE = 2.0
+
+
+@dataclass(slots=True)
+class Signed:
+    """Stamps, fresh from Redis."""
+
+    stamps: dict[str, bytes] = field(default_factory=dict)
+    lag_ends: float = 0.0  # on our clock: until then a replica may lack the last change to one of the names
+
+
+@dataclass(slots=True)
+class Claim:
+    """The answer to "may I load this?"."""
+
+    signed: Signed = field(default_factory=Signed)
+    stamp: bytes = UNSTAMPED  # of the name itself
+    lease: bytes | None = None  # the fill lease, if we won it
+    busy: bool = False  # another process holds the fill lease
+    stored: bytes | None = None  # an entry that the caller has not seen yet
+    kept_until: float = 0.0  # Redis keeps the stamps at least until then
+
+
+@dataclass(slots=True)
+class News:
+    """A stretch of the log."""
+
+    epoch: bytes
+    head: int  # the log's last position when the lease was granted
+    events: list[tuple[int, list[str]]]  # each with the position of its last name
+    time: float  # on Redis's clock
+    bells: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Ticket:
+    """An invalidation that has reached the log."""
+
+    epoch: bytes
+    position: int
+    awaited: bool  # other processes hold a lease, and the bell will ring when they have acknowledged
+    unsettled: float  # seconds for which leases that Redis has forgotten may still run
+
+
+class SharedTier(Protocol):
+    """Redis. Every method but `read` raises `RedisError`."""
+
+    def read(self, calls: Sequence[Call], names: Sequence[str]) -> Steps[list[Any]]:
+        """The calls' stored entries, then the names' stamps: each is bytes, None or a `RedisError`."""
+
+    def claim(self, call: Call, names: Sequence[str], keep: float) -> Steps[Claim]:
+        """Take the name's stamp and its fill lease, and sign `names`."""
+
+    def sign(self, names: Sequence[str], keep: float) -> Steps[Signed]:
+        """Take the names' stamps, making those that are missing, and keep them for `keep` seconds."""
+
+    def fill(self, call: Call, claim: Claim, entry: Entry, keep: float) -> Steps[bool]:
+        """Store the entry and wake those who wait, unless the name's stamp no longer stands."""
+
+    def release(self, call: Call, lease: bytes, *, passed: bool) -> Steps[None]:
+        """Give up a fill lease. With `passed`, other processes load side by side for a while."""
+
+    def extend(self, leases: Sequence[tuple[Call, bytes]]) -> Steps[None]: ...
+
+    def announce(self, names: Sequence[str], bell: str) -> Steps[Ticket]:
+        """Log the names and delete them. With a `bell`, have it rung when all readers know."""
+
+    def follow(self, epoch: bytes, position: int, *, renew: bool, listen: bool) -> Steps[News]:
+        """Acknowledge `position` and fetch what follows it. With `listen`, wait a moment for more."""
+
+    def leave(self) -> Steps[None]:
+        """Hand back the reader lease."""
+
+    def is_recovering(self) -> bool:
+        """Whether an outage has only just ended."""
+
+
+class LocalTier(Protocol):
+    """Process memory. Its methods are called under the engine's lock."""
+
+    capacity: int
+
+    def get(self, key: str) -> Entry | None: ...
+
+    def put(self, entry: Entry, *, missing: bool) -> None: ...
+
+    def drop(self, entry: Entry) -> None: ...
+
+    def resize(self, entry: Entry, growth: int) -> None: ...
+
+    def invalidate(self, names: Iterable[str]) -> None: ...
+
+    def sweep(self) -> bool:
+        """Remove some of the invalidated entries that are left. True when none remain."""
+
+
+class Limit(Protocol):
+    def acquire(self, until: float, *, blocking: bool) -> Steps[bool]: ...
+
+    def release(self) -> None: ...
+
+
+class Guard(Protocol):
+    """Knows which arguments have no row behind them. Asked only while the reader lease holds."""
+
+    def denies(self, arguments: tuple[Any, ...]) -> bool: ...
+
+    def wants_sample(self) -> bool:
+        """Whether this rejection should be checked against the source."""
+
+    def rejects(self, arguments: tuple[Any, ...]) -> bool:
+        """`denies`, but false whenever a sample may be due."""
+
+    def names(self, arguments: tuple[Any, ...]) -> list[str]:
+        """The names that a rejection depends on."""
+
+    def refute(self, name: str) -> Steps[None]:
+        """A sampled rejection turned out to exist."""
+
+    def touch(self) -> None:
+        """A call came by."""

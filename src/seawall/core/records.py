@@ -1,0 +1,199 @@
+"""The user's own classes: enums, named tuples, dataclasses, attrs, Pydantic and msgspec models.
+
+A record is stored under a label that names its class and fields, and is rebuilt field by field, so validators and
+`__post_init__` do not run twice. A label finds only a class that is already imported and still has those fields.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+import functools
+import os
+import sys
+from pathlib import Path
+from types import MemberDescriptorType
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_64_hexdigest
+
+from seawall.core.kinds import FOREIGN, KINDS, RECORD, Kind, Unsupported
+
+_MOST_CLASSES = 10_000  # so that classes made per request cannot pile up
+_kinds: dict[type, Kind] = dict(KINDS)
+_classes: dict[str, type] = {}
+
+# Caches of a hash differ between processes, and the rest are no part of a record's state.
+_SKIPPED_SLOTS = {"__dict__", "__weakref__", "_attrs_cached_hash"}
+
+
+def kind_of(value: object) -> Kind:
+    """How to take `value` apart. Raises `Unsupported`."""
+    cls = type(value)
+    kind = _kinds.get(cls)
+    if kind is None:
+        kind = None if is_orm_row(value) else FOREIGN.get(qualified(cls)) or _describe(cls, value)
+        if kind is None:
+            raise Unsupported(value)
+        kind = _register(cls, kind)
+    return kind
+
+
+def kind_labelled(label: str) -> Kind:
+    """The record that a stored label stands for. Raises `LookupError`."""
+    if (known := _classes.get(label)) is not None:
+        return _kinds[known]
+    cls = _imported(label.partition("|")[0])
+    if isinstance(cls, type) and (kind := _describe(cls, None)) is not None and kind.label == label:
+        return _register(cls, kind)
+    raise LookupError(label)
+
+
+def is_orm_row(value: object) -> bool:
+    cls = type(value)
+    return hasattr(cls, "_sa_class_manager") or (hasattr(cls, "_meta") and hasattr(cls, "refresh_from_db"))
+
+
+def qualified(thing: Any) -> str:
+    return f"{_module_name(thing.__module__)}.{thing.__qualname__}"
+
+
+def _module_name(module: str) -> str:
+    """A script goes by its file's name: all scripts call themselves `__main__`, and their workers `__mp_main__`."""
+    if module not in ("__main__", "__mp_main__"):
+        return module
+    main = sys.modules.get(module) or sys.modules["__main__"]
+    spec = getattr(main, "__spec__", None)
+    return str(spec.name) if spec else Path(getattr(main, "__file__", "__main__")).stem
+
+
+def _imported(place: str) -> object:
+    module, _, path = place.partition(":")
+    found = sys.modules["__main__"] if module == _module_name("__main__") else sys.modules.get(module)
+    for name in path.split("."):
+        # Not getattr: a module's `__getattr__` may import.
+        found = getattr(found, "__dict__", {}).get(name)
+    return found
+
+
+def _register(cls: type, kind: Kind) -> Kind:
+    if len(_kinds) > _MOST_CLASSES:
+        _classes.clear()
+        _kinds.clear()
+        _kinds.update(KINDS)
+    if _classes.get(kind.label, cls) is not cls and _imported(kind.label.partition("|")[0]) is not cls:
+        # A second class made by the same code must not be mistaken for the first.
+        kind = dataclasses.replace(kind, label=kind.label + os.urandom(8).hex())
+    _kinds[cls] = kind
+    if kind.label:
+        _classes[kind.label] = cls
+    return kind
+
+
+def _describe(cls: Any, sample: object) -> Kind | None:
+    if issubclass(cls, enum.Flag):
+        return Kind(RECORD, lambda v: [v.value], lambda p: cls(p[0]), label=_label(cls, _members(cls)))
+    if issubclass(cls, enum.Enum):
+        return Kind(RECORD, lambda v: [v._name_], lambda p: cls.__members__[p[0]], label=_label(cls, []))
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return _named_tuple(cls)
+    if issubclass(cls, msgspec.Struct):
+        return _struct(cls, sample)
+    if cls.__new__ is not object.__new__:  # a built-in base holds state that we cannot see
+        return None
+    if dataclasses.is_dataclass(cls):
+        frozen = vars(cls).get("__dataclass_params__") is not None and vars(cls)["__dataclass_params__"].frozen
+        return _instance(cls, [field.name for field in dataclasses.fields(cls)], frozen)
+    if hasattr(cls, "__attrs_attrs__"):
+        frozen = cls.__setattr__.__name__ == "_frozen_setattrs"
+        return _instance(cls, [field.name for field in cls.__attrs_attrs__], frozen)
+    if hasattr(cls, "__pydantic_fields__"):
+        return _instance(cls, [*cls.__pydantic_fields__, *getattr(cls, "__private_attributes__", ())], frozen=False)
+    if cls.__module__ == "pydantic.networks":
+        return _instance(cls, [], frozen=False)
+    return None
+
+
+def _members(cls: Any) -> list[str]:
+    return [f"{name}={member.value}" for name, member in cls.__members__.items()]
+
+
+def _label(cls: type, fields: list[str]) -> str:
+    return f"{_module_name(cls.__module__)}:{cls.__qualname__}|{xxh3_64_hexdigest(' '.join(fields).encode())[:8]}"
+
+
+def _named_tuple(cls: Any) -> Kind:
+    label = _label(cls, list(cls._fields))
+    if not cls.__dictoffset__:
+        return Kind(RECORD, list, functools.partial(tuple.__new__, cls), label=label)
+
+    def join(parts: list[Any]) -> Any:
+        record = tuple.__new__(cls, parts[1:])
+        vars(record).update(parts[0])
+        return record
+
+    return Kind(RECORD, lambda v: [vars(v), *v], join, frozen=False, label=label)
+
+
+def _struct(cls: Any, sample: object) -> Kind | None:
+    fields: tuple[str, ...] = cls.__struct_fields__
+    config = cls.__struct_config__
+    blank: Any
+    if not hasattr(cls, "__post_init__"):
+        blank = cls(**dict.fromkeys(fields))
+    elif sample is None:
+        return None  # msgspec makes no instance without the hook, so the first has to come from a load
+    else:
+        blank = copy.copy(sample)
+        for field in fields:
+            msgspec.structs.force_setattr(blank, field, None)
+
+    def split(record: Any) -> list[Any]:
+        return [vars(record) if config.dict else None, *msgspec.structs.astuple(record)]
+
+    def join(parts: list[Any]) -> Any:
+        record = blank.__copy__()
+        for field, part in zip(fields, parts[1:], strict=True):
+            msgspec.structs.force_setattr(record, field, part)
+        if config.dict:
+            vars(record).update(parts[0])
+        return record
+
+    return Kind(RECORD, split, join, config.frozen and not config.dict, _label(cls, list(fields)))
+
+
+def _instance(cls: Any, fields: list[str], frozen: bool) -> Kind:
+    """A record whose state is its `__dict__`, which is the first part, and its slots."""
+    members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
+    slots = {n: m for n, m in members.items() if isinstance(m, MemberDescriptorType) and n not in _SKIPPED_SLOTS}
+    has_dict = bool(cls.__dictoffset__)
+    caches_hash = getattr(getattr(cls, "__attrs_props__", None), "hashability", None) is not None and (
+        cls.__attrs_props__.hashability.name == "HASHABLE_CACHED"
+    )
+    new, assign = object.__new__, object.__setattr__
+
+    def split(record: Any) -> list[Any]:
+        state = vars(record) if has_dict else None
+        if state and ("__orig_class__" in state or caches_hash):
+            state = {k: v for k, v in state.items() if k != "__orig_class__" and k not in _SKIPPED_SLOTS}
+        try:
+            return [state, *[slot.__get__(record) for slot in slots.values()]]
+        except AttributeError:
+            raise Unsupported(record) from None
+
+    def join(parts: list[Any]) -> Any:
+        record = new(cls)
+        if has_dict:
+            assign(record, "__dict__", parts[0])
+        if slots:
+            for slot, part in zip(slots.values(), parts[1:], strict=True):
+                slot.__set__(record, part)
+        if caches_hash:
+            assign(record, "_attrs_cached_hash", None)
+        return record
+
+    # A cached property would hang its result on a shared instance, frozen or not.
+    frozen = frozen and not any(isinstance(member, functools.cached_property) for member in members.values())
+    return Kind(RECORD, split, join, frozen, _label(cls, [*fields, *slots]))

@@ -1,0 +1,189 @@
+"""One process's copy of a Bloom filter: the set of names that may have a row behind them.
+
+It never lacks a name whose insert was invalidated, because it hears every invalidation before that is acknowledged.
+Whenever that cannot be shown, there is no filter, and every call goes through.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from rbloom import Bloom as Bits
+from xxhash import xxh3_64_intdigest
+
+from seawall.core.arguments import SIMPLE
+from seawall.core.engine import Engine, log
+from seawall.core.invalidation import invalidate
+from seawall.core.names import EVERYTHING, KEPT_PREFIX, Template
+from seawall.core.steps import Signal, Steps
+
+_SAMPLE_EVERY = 2000  # rejections, so sampling lets through half as many as a 0.1% error rate does
+
+
+@dataclass(frozen=True, slots=True)
+class Design:
+    name: str  # invalidating this drops the filter everywhere
+    pattern: Template
+    source: Callable[[], Any]
+    capacity: int
+    error_rate: float
+    rebuild_every: float
+
+
+class Facts(msgspec.Struct, array_like=True):
+    """What has to be known beside a filter's bits."""
+
+    built: float  # on Redis's clock
+    capacity: int
+    count: int
+    types: set[tuple[str, ...]]  # of the ids that the source gave
+
+
+class Filter:
+    def __init__(self, facts: Facts, bits: Bits) -> None:
+        self.facts = facts
+        self.bits = bits
+
+    @classmethod
+    def empty(cls, built: float, capacity: int, error_rate: float) -> Filter:
+        return cls(Facts(built, capacity, 0, set()), Bits(capacity, error_rate, xxh3_64_intdigest))
+
+    @classmethod
+    def load(cls, facts: Facts, data: bytes) -> Filter:
+        return cls(facts, Bits.load_bytes(data, xxh3_64_intdigest))
+
+    def add_names(self, names: Iterable[str]) -> None:
+        for name in map(str.encode, names):
+            if name not in self.bits:
+                self.bits.add(name)
+                self.facts.count += 1
+
+    def add_rows(self, rows: list[Any], pattern: Template) -> None:
+        """Add what the source gave: an id each or, for a pattern of several fields, a tuple."""
+        width, names, shapes = len(pattern.fields), [], set()
+        for row in rows:
+            values = (
+                tuple(row)
+                if type(row) not in SIMPLE and isinstance(row, Sequence) and type(row) is not bytes
+                else (row,)
+            )
+            if len(values) != width:
+                raise ValueError(f"the source gave {row!r}, but the pattern {pattern.text!r} has {width} field(s)")
+            shapes.add(shape := tuple(map(type, values)))
+            names.append(((SIMPLE.issuperset(shape) and pattern.quick(values)) or pattern.render(values)[1]).encode())
+        self.bits.update(names)
+        self.facts.count += len(names)
+        self.facts.types.update(tuple(cls.__name__ for cls in shape) for shape in shapes)
+
+
+class Replica:
+    def __init__(self, design: Design, engine: Engine) -> None:
+        self.design = design
+        self.engine = engine
+        self.filter: Filter | None = None
+        self.era = 0  # rises whenever the filter is dropped; one that was begun in an earlier era is void
+        self.dropped = Signal()
+        self.installed = Signal()
+        self.rejections = 0  # since the last sample
+        self._heard: list[str] | None = None
+        self._prefix = design.pattern.literals[0][:KEPT_PREFIX]
+        with engine.lock:
+            engine.reader.holds = True
+            engine.reader.listeners.append(self._hear)
+
+    def matching(self, names: Sequence[str]) -> list[str] | None:
+        """The names that belong in the filter, or None if they void it. A shortened name keeps only its start."""
+        if EVERYTHING in names or self.design.name in names:
+            return None
+        return [name for name in names if name.startswith(self._prefix)]
+
+    def begin(self) -> tuple[int, bytes, int]:
+        """Start to collect names for a filter that is on its way. Returns the era, epoch and position."""
+        engine = self.engine
+        with engine.lock:
+            self._heard = self.matching(list(engine.backlog.names)) or []
+            return self.era, engine.reader.epoch, engine.reader.position
+
+    def finish(self, era: int, new: Filter | None) -> bool:
+        with self.engine.lock:
+            heard, self._heard = self._heard, None
+            if new is None or heard is None or era != self.era:
+                return False
+            new.add_names(heard)
+            self.filter = new
+            self.installed.fire()
+            return True
+
+    def _hear(self, names: Sequence[str]) -> None:
+        matching = self.matching(names)
+        if matching is None:
+            self.filter = self._heard = None
+            self.era += 1
+            if self.installed.fired:
+                self.installed = Signal()
+            self.dropped.fire()
+            return
+        if self.filter is not None:
+            self.filter.add_names(matching)
+        if self._heard is not None:
+            self._heard += matching
+
+
+class BloomGuard:
+    """A replica, bound to the parameters of one function."""
+
+    def __init__(self, replica: Replica, pattern: Template, touch: Callable[[], None]) -> None:
+        self._replica = replica
+        self._pattern = pattern
+        self.touch = touch
+        self._judged: Filter | None = None
+        self._comparable: dict[tuple[type, ...], bool] = {}
+
+    def rejects(self, arguments: tuple[Any, ...]) -> bool:
+        replica = self._replica
+        if replica.rejections < _SAMPLE_EVERY and self.denies(arguments):
+            replica.rejections += 1
+            return True
+        return False
+
+    def denies(self, arguments: tuple[Any, ...]) -> bool:
+        current, pattern = self._replica.filter, self._pattern
+        if current is None:
+            return False
+        values = pattern.values(arguments)
+        types = (type(values[0]),) if len(values) == 1 else tuple(map(type, values))
+        if not (current is self._judged and self._comparable.get(types)) and not self._compares(current, types):
+            return False
+        if (name := pattern.quick(values)) is not None:
+            return name.encode() not in current.bits
+        return not any(name.encode() in current.bits for name in pattern.render(values)[:2])
+
+    def wants_sample(self) -> bool:
+        replica = self._replica
+        replica.rejections = (replica.rejections + 1) if replica.rejections < _SAMPLE_EVERY else 0
+        return not replica.rejections
+
+    def names(self, arguments: tuple[Any, ...]) -> list[str]:
+        return [*self._pattern.render(self._pattern.values(arguments))[:2], self._replica.design.name]
+
+    def refute(self, name: str) -> Steps[None]:
+        log.warning("%r exists, but its Bloom filter lacked it, and is rebuilt. Invalidate each name you insert.", name)
+        yield from invalidate(self._replica.engine, [self._replica.design.name], wait=False)
+
+    def _compares(self, current: Filter, types: tuple[type, ...]) -> bool:
+        """A database finds the row 7 by 7.0 and by "07" too, so only ids of the source's own type can be denied."""
+        if current is not self._judged:
+            self._judged, self._comparable = current, {}
+        if types not in self._comparable:
+            given, known = tuple(cls.__name__ for cls in types), current.facts.types
+            self._comparable[types] = SIMPLE.issuperset(types) and (given in known or not known)
+            if not self._comparable[types]:
+                self._replica.engine.warn_once(
+                    f"guard {self._pattern.text}",
+                    f"The guard {self._pattern.text!r} lets ids of type {', '.join(given)} through. It compares an "
+                    f"int, str, UUID or date, and only with the type that its source gave: {sorted(known)}.",
+                )
+        return self._comparable[types]

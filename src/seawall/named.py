@@ -1,0 +1,68 @@
+"""`get_or_load`: the same path as a cached function, with the name given directly."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from seawall.cached import Site
+from seawall.core.calls import Call, Recipe
+from seawall.core.names import Template, checked
+from seawall.core.policy import LoadOptions, Policy
+from seawall.core.scope import current
+from seawall.signatures import Signature
+from seawall.wiring import Wiring
+
+if TYPE_CHECKING:
+    from seawall.cache import Cache
+
+
+def _load(_sw_name: str, loader: Callable[[], Any]) -> Any:
+    return loader()
+
+
+_TEMPLATE = Template("{_sw_name}", Signature(_load).names, "get_or_load()")
+
+
+class Named(Site):
+    def __init__(self, cache: Cache, name: str = "get_or_load") -> None:
+        super().__init__(cache, name)
+        self._name_only = Signature(lambda name: None)
+
+    @functools.cached_property
+    def peek(self) -> Callable[[str], Any]:
+        """The local hit, or `ABSENT`."""
+        return self._name_only.compile_hit(["name"], None, self.globals, "    return _sw_absent", awaits=False)  # type: ignore[no-any-return]
+
+    def call(
+        self, name: str, loader: Callable[[], Any], ttl: Any, options: LoadOptions, *, blocking: bool
+    ) -> tuple[Wiring, Call]:
+        if type(name) is not str:
+            checked([name], "get_or_load()")
+            name = str.__str__(name)
+        if not callable(loader):
+            raise TypeError(f"get_or_load() takes a function that loads the value, not a {type(loader).__name__}.")
+        tags = options.get("tags", ())
+        names = [] if callable(tags) else checked(tags, "tags")
+        if names or not tags:
+            options.pop("tags", None)
+        # A function or a fallback value is often new in each call, and not worth remembering.
+        plain = not options and isinstance(ttl, str | int | float)
+        recipe = _plain_recipe(ttl) if plain else _recipe(ttl, options)
+        wiring, function = self.bind()
+        call = Call(function, recipe, (name, loader), current.get())
+        call.blocking = blocking
+        call.tags().extend(names)
+        return wiring, call
+
+
+def _recipe(ttl: Any, options: LoadOptions) -> Recipe:
+    recipe = Recipe(_TEMPLATE, Policy(ttl, options), _load, lambda fallback, *_: fallback())
+    recipe.indexed = "version" not in options  # the index goes by name alone
+    return recipe
+
+
+@functools.lru_cache(256, typed=True)
+def _plain_recipe(ttl: Any) -> Recipe:
+    return _recipe(ttl, {})

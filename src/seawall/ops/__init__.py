@@ -1,0 +1,1 @@
+"""Seeing, switching and tuning a cache in production."""

@@ -1,0 +1,142 @@
+"""Turning a decorated function and its options into a recipe, and refusing what could give a wrong value."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from seawall.core.arguments import spell
+from seawall.core.batches import BatchLoader
+from seawall.core.calls import Recipe
+from seawall.core.errors import ConfigError
+from seawall.core.names import Template
+from seawall.core.policy import Policy
+from seawall.core.records import qualified
+from seawall.signatures import Signature
+
+
+def label(function: Any) -> str:
+    return f"{getattr(function, '__qualname__', type(function).__name__)}()"
+
+
+def is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def receiver_of(signature: Signature) -> str | None:
+    """The name of the first parameter, if it makes the function a method."""
+    return signature.names[0] if signature.names[:1] in (["self"], ["cls"]) else None
+
+
+def make_recipe(
+    function: Callable[..., Any], signature: Signature, key: str | None, policy: Policy, ignore: Sequence[str]
+) -> Recipe:
+    owner, parameters = label(function), signature.names
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise ConfigError(f"{owner} is a generator, which can be read only once. Return a list.")
+    if unknown := [name for name in ignore if name not in parameters]:
+        raise ConfigError(f"ignore names {unknown[0]!r}, but the parameters of {owner} are: {', '.join(parameters)}.")
+    if policy.background and ignore:
+        raise ConfigError(
+            f"{owner} cannot have both background=True and ignore=: the refresh would use {ignore[0]!r} after its "
+            "caller has returned. Open what the load needs inside the function."
+        )
+    if key is None:
+        if not hasattr(function, "__qualname__") or "<lambda>" in function.__qualname__ or inspect.ismethod(function):
+            raise ConfigError(f'{owner} has no name of its own. Give it a key, as in cached("product:{{id}}", ...).')
+        key = ":".join([qualified(function), *(f"{{{name}}}" for name in parameters if name not in ignore)])
+    template = Template(key, parameters, owner)
+    template.require_separators()
+    receiver = receiver_of(signature)
+    for name in parameters:
+        if (
+            name == "self"
+            and name == receiver
+            and ("self" in template.fields or name not in {*template.parameters, *ignore})
+        ):
+            raise ConfigError(
+                f"'self' of {owner} has no text that is the same in every process. Put what identifies it in the key, "
+                'as in "user:{self.tenant}:{id}", or write ignore=["self"] if all instances give the same result.'
+            )
+        if name in template.parameters and name in ignore:
+            raise ConfigError(f"{name!r} of {owner} is both in the key and in ignore. Keep one.")
+        if name not in template.parameters and name not in ignore and name != receiver:
+            raise ConfigError(
+                f"The key {key!r} leaves out {name!r}, so calls of {owner} that differ in it would share a value. "
+                f"Add {{{name}}} to the key, or write ignore=[{name!r}] if the result does not depend on it."
+            )
+    apply = signature.compile_apply()
+    return Recipe(
+        template,
+        policy,
+        function if signature.is_positional() else functools.partial(apply, function),
+        apply,
+        [Template(tag, parameters, owner) for tag in policy.tags],
+        # Subclasses inherit the method, and may well give other results.
+        None if receiver is None else class_of,
+        blocking=not is_async(function),
+    )
+
+
+def class_of(receiver: Any) -> type:
+    return receiver if isinstance(receiver, type) else type(receiver)
+
+
+def make_batch_loader(loader: Callable[..., Any], recipe: Recipe, signature: Signature) -> BatchLoader:
+    """The loader takes the items first, then by name those of the function's other parameters that it needs."""
+    owner, receiver = label(loader), receiver_of(signature)
+    if is_async(loader) == recipe.blocking:
+        raise ConfigError(f"{owner} must be {'a plain def' if recipe.blocking else 'async'}, like its function.")
+    own = list(inspect.signature(loader).parameters)
+    bound = receiver is not None and own[:1] == [receiver]
+    shared = own[1 + bound :]
+    varying = [name for name in signature.names if name in recipe.template.parameters - {receiver, *shared}]
+    if len(own) <= bound or len(varying) != 1 or not set(shared) <= set(signature.names):
+        raise ConfigError(
+            f"{owner} must take the list of items, and then each other parameter that is in the key, by its name. "
+            f"The function's parameters are: {', '.join(signature.names)}."
+        )
+    position = signature.names.index(varying[0])
+    places = {name: signature.names.index(name) for name in shared}
+    fixed = [i for i, field in enumerate(recipe.template.fields) if field.partition(".")[0] != varying[0]]
+
+    def load(*arguments: Any) -> Any:
+        return loader(*arguments[:bound], arguments[position], **{name: arguments[i] for name, i in places.items()})
+
+    def others(arguments: tuple[Any, ...]) -> object:
+        values = recipe.template.values(arguments) if fixed else ()
+        return receiver and class_of(arguments[0]), *(spell(values[i]) for i in fixed)
+
+    return BatchLoader(owner, position, load, others)
+
+
+class Registry:
+    """The templates in use. Two functions with one template would answer each other's calls."""
+
+    def __init__(self) -> None:
+        self._owners: dict[tuple[str, int | str], tuple[str, tuple[object, ...]]] = {}
+
+    def claim(self, recipe: Recipe, function: Any) -> None:
+        inner = inspect.unwrap(function)
+        name = qualified(inner) if hasattr(inner, "__qualname__") else repr(inner)
+        # Running a module again makes the same function anew. A factory makes another one each time, and only
+        # what it has captured shows that.
+        captured = tuple(
+            cell
+            for cell, variable in zip(getattr(inner, "__closure__", None) or (), _free_variables(inner), strict=False)
+            if variable != "__class__"
+        )
+        if not inspect.isfunction(inner) or inner.__name__ == "<lambda>":
+            captured = (inner,)
+        first, theirs = self._owners.setdefault((recipe.template.text, recipe.policy.version), (name, captured))
+        if first != name or list(map(id, theirs)) != list(map(id, captured)):
+            raise ConfigError(
+                f"The key {recipe.template.text!r} already belongs to {'another ' * (first == name)}{first}, and two "
+                "functions must not share values. Give each its own key, and a common tag to invalidate both."
+            )
+
+
+def _free_variables(function: Any) -> tuple[str, ...]:
+    return function.__code__.co_freevars if inspect.isfunction(function) else ()

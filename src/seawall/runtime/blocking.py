@@ -1,0 +1,146 @@
+"""The driver that carries steps out by blocking the calling thread."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from seawall.core.errors import Unreachable
+from seawall.core.scope import current
+from seawall.core.steps import Run, Send, Spawn, Steps, Wait
+from seawall.runtime.forks import ALIVE
+from seawall.runtime.nodes import Node
+from seawall.runtime.sockets import Connection, Pool
+
+T = TypeVar("T")
+
+
+class BlockingDriver:
+    def __init__(self, now: Callable[[], float], gate: Any) -> None:
+        self._now = now
+        self._gate = gate
+        self._pools: dict[Node, Pool] = {}
+
+    def run(self, job: Steps[T]) -> T:
+        outcome: Any = None
+        error: BaseException | None = None
+        thrown = None
+        try:
+            while True:
+                if error is None:
+                    step = job.send(outcome)
+                else:
+                    thrown, error = error, None
+                    step = job.throw(thrown)
+                try:
+                    if type(step) is Send:
+                        outcome = self._send(step)
+                    elif type(step) is Run:
+                        token = current.set(step.scope)
+                        try:
+                            outcome = step.function(*step.arguments)
+                        finally:
+                            current.reset(token)
+                    elif type(step) is Wait:
+                        self._wait(step)
+                    elif type(step) is Spawn:
+                        self.spawn(step.job, "refresh")
+                except BaseException as raised:
+                    error = raised
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        except RuntimeError as wrapper:
+            # A generator turns a StopIteration that passes through it into this, but the loader raised the original.
+            if isinstance(thrown, StopIteration) and wrapper.__cause__ is thrown:
+                raise thrown from None
+            raise
+        finally:
+            thrown = None  # or the traceback and this frame would keep each other alive
+
+    def spawn(self, job: Steps[Any], role: str) -> threading.Thread:
+        thread = threading.Thread(
+            target=contextvars.Context().run, args=(self.run, job), name=f"seawall-{role}", daemon=True
+        )
+        thread.start()
+        return thread
+
+    def interrupt(self) -> None:
+        for pool in list(self._pools.values()):
+            pool.interrupt()
+
+    def close(self) -> None:
+        for pool in list(self._pools.values()):
+            pool.close()
+
+    def _send(self, step: Send) -> list[list[Any]]:
+        if len(step.parts) == 1:
+            node, commands, count = step.parts[0]
+            return [self._finish(node, self._begin(node, commands, step.blocks), count)]
+        # Send to every node before reading from any, so that they all work at once.
+        begun = []
+        try:
+            for node, commands, count in step.parts:
+                begun.append((node, self._begin(node, commands, step.blocks), count))
+            started = self._now()
+            outcome = []
+            while begun:
+                node, connection, count = begun.pop(0)
+                if isinstance(connection, Connection) and (waited := self._now() - started) > 0.1:
+                    connection.send(b"", max(node.timeout + step.blocks - waited, 0.05))  # timeouts must not add up
+                outcome.append(self._finish(node, connection, count))
+            return outcome
+        finally:
+            for node, connection, _ in begun:
+                if isinstance(connection, Connection):
+                    node.pool.give(connection, reusable=False)
+
+    def _begin(self, node: Node, commands: bytes, blocks: float) -> Connection | Unreachable:
+        if not self._gate[ALIVE]:
+            return Unreachable("the cache is closed, or its connections belong to the parent process")
+        if node.pool is None:
+            node.pool = self._pools.setdefault(node, Pool(node))
+        try:
+            connection: Connection = node.pool.take()
+        except OSError as error:
+            return node.failed(error, sent=False)
+        try:
+            connection.send(commands, node.timeout + blocks)
+        except BaseException as error:
+            node.pool.give(connection, reusable=False)
+            if not isinstance(error, OSError):
+                raise
+            return node.failed(error, sent=True)
+        return connection
+
+    def _finish(self, node: Node, connection: Connection | Unreachable, count: int) -> list[Any]:
+        if not isinstance(connection, Connection):
+            return [connection] * count
+        replies = None
+        try:
+            replies = connection.receive(count)
+        except OSError as error:
+            return [node.failed(error, sent=True)] * count
+        finally:
+            # After any interruption a reply may still be on its way, and must not reach the next caller.
+            node.pool.give(connection, reusable=replies is not None)
+        return replies
+
+    def _wait(self, step: Wait) -> None:
+        lock = threading.Lock()
+        lock.acquire()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # woken twice
+                lock.release()
+
+        for signal in step.signals:
+            signal.wakers.add(wake)
+        try:
+            while not any(signal.fired for signal in step.signals) and (left := step.until - self._now()) > 0:
+                lock.acquire(timeout=min(left, 3600))
+        finally:
+            for signal in step.signals:
+                signal.wakers.discard(wake)

@@ -1,0 +1,137 @@
+"""Finding out which servers are primaries: from the URL, from Sentinel, or from the Cluster itself."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from seawall.core.errors import RedisError, Unreachable
+from seawall.core.steps import Send, Steps
+from seawall.runtime.nodes import Node, pack
+from seawall.runtime.router import SLOTS
+from seawall.runtime.url import Address, Endpoint, Login
+
+_SHUNNED = 5.0
+
+
+@dataclass(frozen=True)
+class Primary:
+    address: Address
+    name: str = ""  # its Cluster node id, which outlives a restart
+    slots: tuple[range, ...] = (range(SLOTS),)
+
+
+@dataclass(frozen=True)
+class Layout:
+    primaries: frozenset[Primary]
+    replicas: frozenset[Address] = field(default=frozenset(), compare=False)
+
+
+class Finder:
+    """Holds the scout's own connections."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._probes: dict[Address, Node] = {}
+        self._failed: dict[Address, float] = {}
+        self._known = list(endpoint.addresses)
+        self._last: Layout | None = None
+        self._config_epoch = -1
+
+    def find(self) -> Steps[Layout]:
+        """Raises `Unreachable`. While nobody can be asked, the last answer stands."""
+        topology = self._endpoint.topology
+        if topology == "single":
+            return Layout(frozenset({Primary(self._endpoint.addresses[0])}))
+        try:
+            self._last = yield from (self._ask_sentinels() if topology == "sentinel" else self._ask_cluster())
+        except Unreachable:
+            if self._last is None:
+                raise
+        return self._last
+
+    def ask(
+        self, addresses: list[Address], commands: list[bytes], login: Login | None = None
+    ) -> Steps[list[list[Any]]]:
+        """The replies of each server to the same commands. A failure stands for all of a server's replies."""
+        nodes = [self._probe(address, login or self._endpoint.login) for address in addresses]
+        outcome: list[list[Any]] = yield Send([(node, b"".join(commands), len(commands)) for node in nodes])
+        for node, replies in zip(nodes, outcome, strict=True):
+            if failure := next((reply for reply in replies if isinstance(reply, RedisError)), None):
+                self._failed[node.address] = time.monotonic()
+                replies[:] = [failure if isinstance(failure, Unreachable) else node.turned_away(failure)] * len(replies)
+            else:
+                self._failed.pop(node.address, None)
+        return outcome
+
+    def reconnect(self) -> None:
+        """A host name may lead to another server by now."""
+        for node in self._probes.values():
+            node.era += 1
+
+    def _probe(self, address: Address, login: Login) -> Node:
+        if address not in self._probes:
+            self._probes[address] = Node(self._endpoint, address, login, checked=False)
+        return self._probes[address]
+
+    def _candidates(self) -> list[Address]:
+        """Leave out those that failed lately: waiting for a hung one would delay the news of a failover."""
+        recently = time.monotonic() - _SHUNNED
+        return [a for a in self._known if self._failed.get(a, recently) <= recently] or self._known
+
+    def _ask_sentinels(self) -> Steps[Layout]:
+        service = self._endpoint.service
+        # During a failover only the second names the new primary, and only the first says whose word is newest.
+        commands = [pack(("SENTINEL", "MASTER", service)), pack(("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service))]
+        outcome = yield from self.ask(self._candidates(), commands, self._endpoint.sentinel_login)
+        answers = [
+            (int(_fields(state)[b"config-epoch"]), (place[0].decode(), int(place[1])))
+            for state, place in outcome
+            if isinstance(state, list) and place
+        ]
+        if not answers:
+            raise Unreachable(f"no Sentinel names a primary for {service!r} ({outcome[0][0]})")
+        config_epoch, address = max(answers)
+        if config_epoch < self._config_epoch and len(answers) <= len(self._known) // 2:
+            raise Unreachable("only Sentinels that missed a failover answer")
+        self._config_epoch = config_epoch
+        former = {*self._last.replicas, *(primary.address for primary in self._last.primaries)} if self._last else set()
+        return Layout(frozenset({Primary(address)}), frozenset(former - {address}))
+
+    def _ask_cluster(self) -> Steps[Layout]:
+        failure: Any = None
+        for address in self._candidates():
+            ((shards,),) = yield from self.ask([address], [pack(("CLUSTER", "SHARDS"))])
+            layout = self._read(shards if isinstance(shards, list) else [], address)
+            if found := [primary.address for primary in layout.primaries if primary.slots]:
+                self._known = list(dict.fromkeys([*found, *layout.replicas, *self._endpoint.addresses]))
+                # Each time another, so that one which is cut off from the rest cannot mislead us for long.
+                after = self._known.index(address) + 1 if address in self._known else 0
+                self._known = self._known[after:] + self._known[:after]
+                return layout
+            failure = shards
+        raise Unreachable(f"no node describes a Cluster ({failure})")
+
+    def _read(self, shards: list[Any], asked: Address) -> Layout:
+        primaries, replicas = set(), set()
+        for shard in map(_fields, shards):
+            bounds = list(map(int, shard[b"slots"]))
+            slots = tuple(range(first, last + 1) for first, last in zip(bounds[::2], bounds[1::2], strict=True))
+            nodes = sorted(map(_fields, shard[b"nodes"]), key=lambda node: node[b"health"] != b"online")
+            leader = next((node for node in nodes if node[b"role"] == b"master"), None)
+            for node in nodes:
+                port = node.get(b"tls-port" if self._endpoint.tls is not None else b"port")
+                host = (node.get(b"endpoint") or b"?").decode()
+                if not port:
+                    continue
+                address = (asked[0] if host == "?" else host, int(port))
+                if node is leader and (slots or node[b"health"] == b"online"):
+                    primaries.add(Primary(address, node[b"id"].decode(), slots))
+                elif node[b"health"] != b"fail":
+                    replicas.add(address)
+        return Layout(frozenset(primaries), frozenset(replicas))
+
+
+def _fields(pairs: list[Any]) -> dict[bytes, Any]:
+    return dict(zip(pairs[::2], pairs[1::2], strict=True))

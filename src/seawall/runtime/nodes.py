@@ -1,0 +1,94 @@
+"""A Redis server as both drivers see it: how to greet it, and the ways in which talking to it fails."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import hiredis
+
+from seawall.core.errors import RedisError, Refused, Unreachable
+from seawall.runtime.url import Address, Endpoint, Login, show
+
+pack: Callable[[tuple[bytes | str | int | float, ...]], bytes] = hiredis.pack_command  # type: ignore[assignment]
+
+INFO = pack(("INFO", "server", "replication"))
+NOT_YET: Any = False  # what a parser gives while a reply is incomplete
+
+
+class Broken(Unreachable):
+    """The connection ended. It may only have been idle for too long, so a new one is worth a try."""
+
+
+class TimedOut(Unreachable):
+    """The server did not answer in time."""
+
+
+class Replaced(Unreachable):
+    """A new connection found another server, or a restarted one, at the node's address."""
+
+
+class Node:
+    def __init__(self, endpoint: Endpoint, address: Address, login: Login, *, checked: bool = True) -> None:
+        self.endpoint = endpoint
+        self.address = address
+        self.timeout = endpoint.timeout
+        self._login = login
+        self._checked = checked  # the scout's own connections talk to whoever answers
+        self.identity = ""  # as of the last survey
+        self.ready = False
+        self.failure: Unreachable | None = None  # why it is out
+        self.strikes = 0
+        self.era = 0  # connections of an earlier era are dropped
+        self.pool: Any = None  # the blocking driver's
+
+    def __str__(self) -> str:
+        return show(self.address)
+
+    def greeting(self) -> tuple[bytes, int]:
+        """The commands that open a connection, and their count."""
+        login, commands = self._login, []
+        if login.password or login.username:
+            commands.append(pack(("AUTH", *filter(None, [login.username]), login.password)))
+        if login.db:
+            commands.append(pack(("SELECT", login.db)))
+        if self._checked:
+            commands.append(INFO)
+        return b"".join(commands), len(commands)
+
+    def check(self, replies: list[Any]) -> None:
+        """Judge the replies to the greeting. A restart or a failover ends every connection, so none goes unseen."""
+        for reply in replies:
+            if isinstance(reply, RedisError):
+                raise self.turned_away(reply)
+        if self._checked and identity(parse_info(replies[-1])) != self.identity:
+            raise Replaced(f"the server at {self} has changed")
+
+    def turned_away(self, reply: RedisError) -> Unreachable:
+        text = str(reply)
+        if text.startswith(("WRONGPASS", "NOAUTH")) or "AUTH" in text:
+            # Not the reply itself: a server that does not know AUTH repeats its arguments.
+            text = "the user name or password is wrong, missing or not expected. Check the URL"
+        return Unreachable(f"{self}: {text}")
+
+    def failed(self, error: BaseException, *, sent: bool) -> Unreachable:
+        """What a socket's error means."""
+        if isinstance(error, Unreachable):
+            return error
+        if isinstance(error, TimeoutError | BlockingIOError):
+            return TimedOut(f"{self} did not answer within {self.timeout:g} s", outcome_unknown=sent)
+        return (Broken if sent else Unreachable)(f"{self}: {error or type(error).__name__}", outcome_unknown=sent)
+
+
+def new_parser() -> Any:
+    return hiredis.Reader(protocolError=ConnectionError, replyError=Refused)
+
+
+def parse_info(reply: object) -> dict[str, str]:
+    lines = reply.decode(errors="replace").splitlines() if isinstance(reply, bytes) else []
+    return {name: value for name, _, value in (line.partition(":") for line in lines)}
+
+
+def identity(info: dict[str, str]) -> str:
+    """Changes whenever the server may have lost writes: `run_id` on a restart, `master_replid2` on a promotion."""
+    return f"{info.get('run_id')}.{info.get('master_replid2')}"

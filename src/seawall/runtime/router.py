@@ -1,0 +1,251 @@
+"""Getting commands to the primary that owns their key, through restarts, failovers and resharding.
+
+Callers never look for servers themselves. They use the nodes that the scout's last survey found, ask for a new
+survey when a reply shows that to be out of date, and fail at once on a node that is out.
+"""
+
+from __future__ import annotations
+
+import time
+from binascii import crc_hqx
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any
+
+from seawall.core.engine import log
+from seawall.core.errors import RedisError, Refused, Unreachable
+from seawall.core.policy import backoff
+from seawall.core.steps import Send, Signal, Steps, Wait
+from seawall.runtime.nodes import Broken, Node, Replaced, TimedOut, pack
+from seawall.runtime.scripts import loader_for
+from seawall.runtime.url import Address, Endpoint
+
+SLOTS = 16384
+_RECOVERY = 10.0
+_ASKING = pack(("ASKING",))
+_OUTDATED = frozenset({"MOVED", "READONLY", "UNBLOCKED", "NOEPOCH"})
+_OUT = frozenset({"LOADING", "MISCONF", "BUSY", "CLUSTERDOWN", "MASTERDOWN", "NOREPLICAS", "NOAUTH"})
+
+
+def slot_of(key: bytes) -> int:
+    start = key.find(b"{")
+    if start >= 0 and (end := key.find(b"}", start)) > start + 1:
+        key = key[start + 1 : end]
+    return crc_hqx(key, 0) % SLOTS
+
+
+class Router:
+    def __init__(self, endpoint: Endpoint, start: Callable[[], None]) -> None:
+        self.endpoint = endpoint
+        self._start = start  # starts the threads, on first use
+        self.nodes: dict[Address, Node] = {}
+        # Stands for whatever has not been found yet.
+        self.nowhere = Node(endpoint, endpoint.addresses[0], endpoint.login)
+        self.only: Node | None = self.nowhere  # None on a Cluster
+        self.slots: list[Node] = []
+        self.survey_wanted = Signal()
+        self.next_survey = Signal()
+        self._recovered = float("-inf")
+        self._out = False
+        self.closing = False  # we are cutting our own connections, which says nothing about Redis
+
+    def owner(self, key: bytes) -> Node:
+        return self.only or self.slots[slot_of(key)]
+
+    def send(
+        self, keys: Sequence[bytes], commands: Sequence[bytes], *, shareable: bool = False, blocks: float = 0.0
+    ) -> Steps[list[Any]]:
+        """Send each command to the owner of its key. A failure stands among the replies as a `RedisError`."""
+        node = self.only
+        if node is None or not node.ready:
+            return (yield from self._persist(keys, commands, None, shareable, blocks))
+        replies: list[Any] = (yield Send([(node, b"".join(commands), len(commands))], blocks, shareable))[0]
+        for reply in replies:
+            if isinstance(reply, RedisError):
+                return (yield from self._persist(keys, commands, (node, replies), shareable, blocks))
+        node.strikes = 0
+        return replies
+
+    def call(self, key: bytes, command: bytes) -> Steps[Any]:
+        """Send one command. Raises `RedisError`."""
+        return checked((yield from self.send((key,), (command,))))[0]
+
+    def request_survey(self) -> Signal:
+        """Returns a signal that fires when a survey which starts after this moment has ended."""
+        self._start()
+        done = self.next_survey
+        self.survey_wanted.fire()
+        return done
+
+    def take_out(self, node: Node, failure: Unreachable) -> None:
+        if self.closing:
+            return
+        was_out = node.failure is not None
+        node.failure, node.ready = Unreachable(str(failure)), False  # later commands are not even sent
+        if not was_out:
+            node.era += 1
+            self.survey_wanted.fire()
+        if not self._out:
+            self._out = True
+            log.warning("Redis is unreachable, so calls go to the source: %s", failure)
+
+    def put_back(self, node: Node) -> None:
+        node.strikes, node.failure, node.ready = 0, None, True
+
+    def review(self) -> bool:
+        """After a survey: whether every node that owns keys is in."""
+        whole = all(node.ready for node in ([self.only] if self.only else set(self.slots)))
+        if whole and self._out:
+            self._out, self._recovered = False, time.monotonic()
+            log.warning("Redis at %s answers again.", self.endpoint)
+        return whole
+
+    def is_recovering(self) -> bool:
+        return time.monotonic() < self._recovered + _RECOVERY
+
+    def _persist(
+        self,
+        keys: Sequence[bytes],
+        commands: Sequence[bytes],
+        tried: tuple[Node, list[Any]] | None,
+        shareable: bool,
+        blocks: float,
+    ) -> Steps[list[Any]]:
+        errand = _Errand(commands, time.monotonic() + self.endpoint.timeout)
+        pending: Sequence[int] = range(len(commands))
+        if tried is not None:
+            pending = yield from self._judge(errand, tried[0], pending, tried[1])
+        for attempt in count():
+            if not pending or (blocks and self.closing):
+                break
+            if attempt > 2 and time.monotonic() > errand.deadline:
+                break
+            if errand.wait is not None or attempt > 2:
+                signals = [errand.wait] if errand.wait else []
+                pause = errand.deadline if signals else time.monotonic() + backoff(attempt, 0.0005, 0.02)
+                yield Wait(signals, min(pause, errand.deadline))
+                errand.wait = None
+            groups: dict[Node, list[int]] = {}
+            for index in pending:
+                groups.setdefault(errand.asking.get(index) or self.owner(keys[index]), []).append(index)
+            pending = []
+            for node in [node for node in groups if not node.ready]:
+                indexes = groups.pop(node)
+                errand.fail(indexes, node.failure or TimedOut(f"{self.endpoint} was not reached in time"))
+                if node.failure is None and time.monotonic() < errand.deadline:
+                    errand.wait = self.request_survey()
+                    pending += indexes
+            if groups:
+                outcome = yield Send([errand.part(*group) for group in groups.items()], blocks, shareable)
+                for (node, indexes), replies in zip(groups.items(), outcome, strict=True):
+                    pending += yield from self._judge(errand, node, indexes, errand.without_asking(indexes, replies))
+                pending.sort()
+        return errand.conclusion()
+
+    def _judge(self, errand: _Errand, node: Node, indexes: Sequence[int], replies: list[Any]) -> Steps[list[int]]:
+        """Note the replies, act on the failures among them, and return the commands that are worth another try."""
+        if isinstance(replies[0], Unreachable):  # then all are
+            errand.fail(indexes, replies[0])
+            return list(indexes) if self._survives(errand, node, replies[0]) else []
+        node.strikes = 0
+        again, scripts = [], set()
+        for index, reply in zip(indexes, replies, strict=True):
+            errand.replies[index] = reply
+            if not isinstance(reply, Refused):
+                continue
+            code = reply.code
+            if code in _OUT:
+                errand.replies[index] = failure = node.turned_away(reply)
+                self.take_out(node, failure)
+            elif code == "NOSCRIPT":
+                scripts.add(loader_for(errand.commands[index]))
+                again.append(index)
+            elif code in _OUTDATED or code in ("ASK", "TRYAGAIN"):
+                errand.replies[index] = Unreachable(f"{node}: {reply}")
+                if self._redirect(errand, index, node, reply):
+                    again.append(index)
+        if scripts:
+            yield Send([(node, b"".join(scripts), len(scripts))], 0.0, True)
+        return again
+
+    def _survives(self, errand: _Errand, node: Node, failure: Unreachable) -> bool:
+        if isinstance(failure, Replaced):
+            node.ready = False
+            return True
+        if isinstance(failure, Broken) and not errand.reconnected:
+            errand.reconnected = True
+            node.era += 1  # its other idle connections have probably ended too
+            return True
+        node.strikes += 1
+        if node.strikes > 1 or not isinstance(failure, TimedOut):
+            self.take_out(node, failure)
+        return False
+
+    def _redirect(self, errand: _Errand, index: int, node: Node, reply: Refused) -> bool:
+        if reply.code in ("MOVED", "ASK"):
+            _, slot, place = str(reply).split()
+            host, _, port = place.rpartition(":")
+            if self.endpoint.topology != "cluster":
+                self.take_out(node, Unreachable(f"{node} is part of a Cluster. Write redis+cluster:// in the URL"))
+                return False
+            target = self.nodes.get((host or node.address[0], int(port)))
+            if target is None or not target.ready:
+                errand.wait = self.request_survey()
+            elif reply.code == "ASK":
+                errand.asking[index] = target
+            else:
+                self.slots[int(slot)] = target
+        elif reply.code != "TRYAGAIN":
+            errand.wait = self.request_survey()
+        return True
+
+
+class _Errand:
+    """The state of one `send` that did not succeed at once."""
+
+    def __init__(self, commands: Sequence[bytes], deadline: float) -> None:
+        self.commands = commands
+        self.deadline = deadline
+        self.replies: list[Any] = [None] * len(commands)
+        self.asking: dict[int, Node] = {}
+        self.wait: Signal | None = None
+        self.reconnected = False
+        self._may_have_run: set[int] = set()
+
+    def part(self, node: Node, indexes: list[int]) -> tuple[Node, bytes, int]:
+        asking = self.asking.keys() & indexes
+        commands = [_ASKING + self.commands[i] if i in asking else self.commands[i] for i in indexes]
+        return node, b"".join(commands), len(indexes) + len(asking)
+
+    def without_asking(self, indexes: list[int], replies: list[Any]) -> list[Any]:
+        if not self.asking:
+            return replies
+        rest, kept = iter(replies), []
+        for index in indexes:
+            if self.asking.pop(index, None) is not None:
+                next(rest)
+            kept.append(next(rest))
+        return kept
+
+    def fail(self, indexes: Sequence[int], failure: Unreachable) -> None:
+        if failure.outcome_unknown:
+            self._may_have_run.update(indexes)
+        for index in indexes:
+            self.replies[index] = failure
+
+    def conclusion(self) -> list[Any]:
+        """The replies. Each failure is a new object, since raising a shared one would pile tracebacks on it."""
+        return [
+            type(reply)(str(reply), outcome_unknown=index in self._may_have_run)
+            if isinstance(reply, Unreachable)
+            else reply
+            for index, reply in enumerate(self.replies)
+        ]
+
+
+def checked(replies: list[Any]) -> list[Any]:
+    """Raise the first failure among the replies."""
+    for reply in replies:
+        if isinstance(reply, RedisError):
+            raise reply
+    return replies

@@ -1,0 +1,121 @@
+"""Code that is generated for a function's exact signature, as `dataclasses` does.
+
+Python then binds arguments and fills in defaults at its own speed, and the local hit is one flat function.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from seawall.core.scope import current
+
+ABSENT: Any = object()
+
+_P = inspect.Parameter
+
+# The local hit. It must check all that `core.hits.from_local` does, and leaves every other case to that path.
+# The gate stands for the reader lease, and reads as 0 in a forked child.
+_HIT = """\
+{define} hit({declaration}):
+    try:
+        _sw_entry = _sw_index[{alias}]
+        if {types}_sw_entry.until > _sw_now() < _sw_entry.gate[0] and _sw_scope() is None:
+            _sw_entry.hits += 1
+            _sw_copy = _sw_entry.copy
+            return _sw_entry.value if _sw_copy is None else _sw_copy()
+    except _sw_unindexed:
+        pass
+{otherwise}
+"""
+
+
+def hit_globals() -> dict[str, Any]:
+    """The names that a hit uses. Their prefix keeps them apart from the user's parameters."""
+    return {
+        "_sw_index": {},
+        "_sw_type": type,
+        "_sw_scope": current.get,
+        "_sw_sorted": sorted_keywords,
+        "_sw_absent": ABSENT,
+        "_sw_unindexed": (KeyError, TypeError, AttributeError),
+    }
+
+
+class Signature:
+    """A function's parameters. Inside Seawall, a call's arguments are one tuple with an item for each of them."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.signature = inspect.signature(function)
+        self.parameters = list(self.signature.parameters.values())
+        self.names = [parameter.name for parameter in self.parameters]
+
+    def compile_hit(
+        self,
+        fields: Sequence[str],
+        receiver: str | None,
+        scope: dict[str, Any],
+        otherwise: str,
+        *,
+        awaits: bool,
+        flat: bool = False,
+    ) -> Any:
+        """The local hit for a key made of `fields`. With `flat`, it takes each item of the tuple by position."""
+        values = [*fields, *{"self": ["_sw_type(self)"], "cls": ["cls"], None: []}[receiver]]
+        if len(fields) == 1:
+            types = f"_sw_entry.types is _sw_type({fields[0]}) and "
+        else:
+            types = "".join(f"_sw_entry.types[{i}] is _sw_type({field}) and " for i, field in enumerate(fields))
+        source = _HIT.format(
+            define="async def" if awaits else "def",
+            declaration=", ".join(self.names) if flat else self._declaration(),
+            alias=values[0] if len(values) == 1 else f"({''.join(f'{value},' for value in values)})",
+            types=types,
+            otherwise=otherwise.format(arguments=self.packed()),
+        )
+        exec(compile(source, "<seawall hit>", "exec"), scope)  # noqa: S102
+        hit = scope.pop("hit")
+        if not flat:
+            defaults = [p for p in self.parameters if p.default is not _P.empty]
+            hit.__defaults__ = tuple(p.default for p in defaults if p.kind is not _P.KEYWORD_ONLY) or None
+            hit.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind is _P.KEYWORD_ONLY} or None
+        return hit
+
+    def packed(self) -> str:
+        # Keyword arguments have no order that a caller would mean.
+        items = [f"_sw_sorted({p.name})" if p.kind is _P.VAR_KEYWORD else p.name for p in self.parameters]
+        return f"({''.join(f'{item},' for item in items)})"
+
+    def compile_apply(self) -> Callable[..., Any]:
+        """`apply(function, *arguments)` calls a function of this signature with the items of the tuple."""
+        forms = {_P.VAR_POSITIONAL: "*{0}", _P.VAR_KEYWORD: "**{0}", _P.KEYWORD_ONLY: "{0}={0}"}
+        passed = ", ".join(forms.get(p.kind, "{0}").format(p.name) for p in self.parameters)  # type: ignore[call-overload]
+        return eval(f"lambda _sw_function, {', '.join(self.names)}: _sw_function({passed})")  # type: ignore[no-any-return]  # noqa: S307
+
+    def is_positional(self) -> bool:
+        return all(p.kind in (_P.POSITIONAL_ONLY, _P.POSITIONAL_OR_KEYWORD) for p in self.parameters)
+
+    def bind(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], without: frozenset[str] = frozenset()
+    ) -> tuple[Any, ...]:
+        """The tuple for a call that leaves out the parameters `without`, which become None. Raises `TypeError`."""
+        signature = self.signature
+        if without:
+            signature = signature.replace(parameters=[p for p in self.parameters if p.name not in without])
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return tuple(
+            sorted_keywords(bound.arguments.get(p.name, {}))
+            if p.kind is _P.VAR_KEYWORD
+            else bound.arguments.get(p.name)
+            for p in self.parameters
+        )
+
+    def _declaration(self) -> str:
+        bare = [p.replace(default=_P.empty, annotation=_P.empty) for p in self.parameters]
+        return str(inspect.Signature(bare))[1:-1]
+
+
+def sorted_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
+    return dict(sorted(keywords.items())) if len(keywords) > 1 else keywords

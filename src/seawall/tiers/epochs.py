@@ -1,0 +1,88 @@
+"""Deciding whether Redis may have taken a delete back.
+
+The namespace's state lists the identities of its primaries: the roster. If one of them is gone, the epoch ends,
+unless that server handed over in good order. The proof is that it now follows its successor without a full
+resynchronisation, which Redis allows only if it had no write that the successor lacks.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+
+from seawall.core.errors import Unreachable
+from seawall.core.ports import READER_LEASE
+from seawall.core.steps import Steps, Wait
+from seawall.core.units import milliseconds
+from seawall.runtime.layouts import Finder, Primary
+from seawall.runtime.nodes import INFO, identity, pack, parse_info
+from seawall.runtime.scripts import loader_for
+from seawall.runtime.url import Address
+from seawall.tiers.keys import Keys, script
+
+_VOUCH = script("vouch")
+_HANDOVER = 0.15  # in a Cluster, the old primary hears of its successor a moment after we may
+
+
+class Epochs:
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+        self.key = keys.state
+
+    def vouch(
+        self, finder: Finder, home: Address, found: dict[Primary, dict[str, str] | None], replicas: frozenset[Address]
+    ) -> Steps[bytes]:
+        present = {f"{primary.name}={identity(info)}" for primary, info in found.items() if info}
+        silent = tuple(f"{primary.name}=" for primary, info in found.items() if not info)
+        while True:
+            ((stored,),) = yield from finder.ask([home], [pack(("HGET", self.key, "roster"))])
+            if isinstance(stored, Unreachable):
+                raise stored
+            recorded = set((stored or b"").decode(errors="replace").split())
+            roster = present | {member for member in recorded if member.startswith(silent)}
+            gone = {member.partition("=")[2].partition(".")[0] for member in recorded - roster}
+            successors = [info for p, info in found.items() if info and f"{p.name}={identity(info)}" not in recorded]
+            if not gone:
+                verdict = "same"
+            else:
+                verdict = "handed over" if (yield from _handed_over(finder, gone, successors, replicas)) else "lost"
+            command = _VOUCH(
+                self._keys.shared,
+                stored or b"",
+                " ".join(sorted(roster)),
+                verdict,
+                os.urandom(8).hex(),
+                milliseconds(READER_LEASE),
+            )
+            ((_, epoch),) = yield from finder.ask([home], [loader_for(command), command])
+            if isinstance(epoch, Unreachable):
+                raise epoch
+            if isinstance(epoch, bytes):  # otherwise another process changed the roster first
+                return epoch
+
+
+def _handed_over(
+    finder: Finder, run_ids: set[str], successors: list[dict[str, str]], replicas: frozenset[Address]
+) -> Steps[bool]:
+    if not replicas or not successors:
+        return False
+    deadline = time.monotonic() + _HANDOVER
+    while True:
+        infos = [parse_info(reply) for (reply,) in (yield from finder.ask(list(replicas), [INFO]))]
+        former = [info for info in infos if info.get("run_id") in run_ids]
+        if len(former) < len(run_ids):
+            return False
+        if all(any(_follows(old, new) for new in successors) for old in former):
+            return True
+        if time.monotonic() > deadline:
+            return False
+        yield Wait([], time.monotonic() + 0.02)
+
+
+def _follows(old: dict[str, str], new: dict[str, str]) -> bool:
+    if old["role"] == "master":
+        return False
+    if old["master_replid"] == new["master_replid2"]:  # demoted, and not yet in touch with its successor
+        return int(old["master_repl_offset"]) < int(new["second_repl_offset"])
+    same = all(old[field] == new[field] for field in ("master_replid", "master_replid2"))
+    return same and 0 < int(old["second_repl_offset"]) <= int(new["second_repl_offset"])

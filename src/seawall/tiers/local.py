@@ -1,0 +1,127 @@
+"""The local tier: entries in process memory, bounded in bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from seawall.core.entry import Entry
+from seawall.core.names import EVERYTHING
+from seawall.tiers.eviction import S3Fifo
+
+# What an entry and each of its dependencies cost beside the value, measured with tracemalloc on CPython 3.11.
+_ENTRY = 960
+_DEPENDENCY = 190
+_MISSING_SHARE = 0.1
+_SWEPT_AT_ONCE = 256
+
+
+class Local:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._entries: dict[str, Entry] = {}
+        self._values = S3Fifo(capacity)
+        # "Not found" has a queue of its own, so that junk ids cannot push real values out.
+        self._missing = S3Fifo(int(capacity * _MISSING_SHARE))
+        # Most names have one dependent, which then stands alone: a set would double the cost of an entry.
+        self._dependents: dict[str, Entry | set[Entry]] = {}
+        self._functions: set[str] = set()
+        # Invalidated, but too many to remove at once.
+        self._doomed: list[set[Entry]] = []
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def size(self) -> int:
+        return self._values.size + self._missing.size
+
+    def get(self, key: str) -> Entry | None:
+        entry = self._entries.get(key)
+        if entry is not None and self._doomed and any(entry in group for group in self._doomed):
+            return None
+        return entry
+
+    def put(self, entry: Entry, *, missing: bool) -> None:
+        if (old := self._entries.get(entry.key)) is not None:
+            self.drop(old)
+        queue = self._missing if missing else self._values
+        entry.size = _ENTRY + 2 * len(entry.key) + len(entry.payload) + _DEPENDENCY * len(entry.needs)
+        entry.hits = entry.spent = 0
+        entry.types = None
+        if entry.size > queue.capacity // 2:
+            return
+        self._entries[entry.key] = entry
+        self._functions.add(entry.function.name)
+        for name in entry.names():
+            group = self._dependents.setdefault(name, entry)
+            if isinstance(group, set):
+                group.add(entry)
+            elif group is not entry:
+                self._dependents[name] = {group, entry}
+        queue.add(entry)
+        self._make_room()
+
+    def resize(self, entry: Entry, growth: int) -> None:
+        if self._entries.get(entry.key) is entry:
+            queue = self._queue(entry)
+            queue.resize(entry, growth)
+            if entry.size > queue.capacity // 2:
+                self.drop(entry)
+            self._make_room()
+
+    def drop(self, entry: Entry) -> None:
+        if self._entries.get(entry.key) is not entry:
+            return
+        function: Any = entry.function
+        if entry.types is not None and function.index.get(entry.alias) is entry:
+            del function.index[entry.alias]
+        del self._entries[entry.key]
+        self._queue(entry).remove(entry)
+        function.counts.local_hits += entry.hits
+        for name in entry.names():
+            group = self._dependents.get(name)
+            if isinstance(group, set):
+                group.discard(entry)
+            if group is entry or (group is not None and not group):
+                del self._dependents[name]
+
+    def invalidate(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name == EVERYTHING:
+                self.invalidate(self._functions)
+            elif isinstance(group := self._dependents.pop(name, None), Entry):
+                self.drop(group)
+            elif group is not None and len(group) > _SWEPT_AT_ONCE:
+                self._doomed.append(group)
+            elif group is not None:
+                for entry in group:
+                    self.drop(entry)
+
+    def sweep(self) -> bool:
+        if not self._doomed:
+            return True
+        group = self._doomed[-1]
+        for _ in range(min(len(group), _SWEPT_AT_ONCE)):
+            self.drop(group.pop())
+        if not group:
+            self._doomed.pop()
+        return not self._doomed
+
+    def live_hits(self) -> dict[Any, int]:
+        """Hits on the entries that are still here, by function. `drop` adds an entry's hits to its counts."""
+        hits: dict[Any, int] = {}
+        for entry in self._entries.values():
+            hits[entry.function] = hits.get(entry.function, 0) + entry.hits
+        return hits
+
+    def _queue(self, entry: Entry) -> S3Fifo:
+        return self._missing if entry in self._missing else self._values
+
+    def _make_room(self) -> None:
+        if self._missing.size > self._missing.capacity:
+            for entry in self._missing.victims(self._missing.capacity):
+                self.drop(entry)
+        if self.size > self.capacity:
+            for entry in self._values.victims(self.capacity - self._missing.size):
+                self.drop(entry)

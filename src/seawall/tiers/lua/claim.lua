@@ -1,0 +1,29 @@
+#!lua
+-- Ask to load a variant. Returns a verdict, the name's stamp, what is left of its lag mark, and the entry if the
+-- verdict is 'stored'. A lease is "DEADLINE TOKEN", and a token starts with its process's 16 characters.
+-- KEYS: the name. ARGV: variant, a random stamp, token, lease in ms, the start of an entry that is of no use.
+-- include _clock.lua
+-- include _keep.lua
+local key, variant, token, seen = KEYS[1], ARGV[1], ARGV[3], ARGV[5]
+local fields = redis.call('HMGET', key, 's', 'e' .. variant, 'l' .. variant, 'm')
+local stamp, entry, now = fields[1] or ARGV[2], fields[2], now_ms()
+local lag = tonumber(fields[4]) and fields[4] - now or false
+
+if entry and entry ~= '' and string.sub(entry, 1, 16) ~= seen then return {'stored', stamp, lag, entry} end
+
+local deadline, holder = string.match(fields[3] or '', '^(%d+) (.+)$')
+local process = string.sub(token, 1, 16)
+-- A process's own flights keep its callers apart, so it never waits for itself. That also makes a repeat safe.
+if deadline and tonumber(deadline) > now and string.sub(holder, 1, 16) ~= process then
+  if holder == 'pass' then return {'pass', stamp, lag, false} end
+  local waiters = redis.call('HGET', key, 'w' .. variant) or ''
+  if not string.find(waiters, process, 1, true) and #waiters < 17000 then
+    redis.call('HSET', key, 'w' .. variant, waiters .. process .. ' ')
+  end
+  return {'busy', stamp, lag, false}
+end
+
+redis.call('HSET', key, 's', stamp, 'l' .. variant, whole(now + ARGV[4]) .. ' ' .. token)
+-- Well past the lease: a loader that holds the interpreter cannot renew, and should still find its stamp.
+if fields[1] then keep(key, 10000) else redis.call('PEXPIRE', key, 10000) end
+return {'won', stamp, lag, false}

@@ -1,0 +1,10 @@
+#!lua
+-- Take a stamp, making it if it is missing. Returns it, and how long the name's lag mark has left, if it has one.
+-- KEYS: the hash. ARGV: the fields' suffix, a random stamp, how long to keep the key in ms or 0 for a function.
+local key = KEYS[1]
+local fields = redis.call('HMGET', key, 's' .. ARGV[1], 'm' .. ARGV[1], 'm:')
+if not fields[1] then redis.call('HSET', key, 's' .. ARGV[1], ARGV[2]) end
+if ARGV[3] ~= '0' and redis.call('PTTL', key) < tonumber(ARGV[3]) then redis.call('PEXPIRE', key, ARGV[3]) end
+if not (fields[2] or fields[3]) then return {fields[1] or ARGV[2], false} end
+-- include _clock.lua
+return {fields[1] or ARGV[2], math.max(tonumber(fields[2]) or 0, tonumber(fields[3]) or 0) - now_ms()}

@@ -1,0 +1,74 @@
+"""A Bloom filter's snapshot in Redis: one plain hash, so it needs no module."""
+
+from __future__ import annotations
+
+from zlib import crc32
+
+import msgspec
+
+from seawall.core.names import digest
+from seawall.core.ports import FILL_LEASE
+from seawall.core.steps import Steps
+from seawall.core.units import milliseconds
+from seawall.guards.bloom import Design
+from seawall.guards.bloom_upkeep import Head
+from seawall.runtime.nodes import pack
+from seawall.runtime.router import checked
+from seawall.tiers.keys import script
+from seawall.tiers.redis import LOG_LENGTH, RedisTier, events
+
+_HOLD = script("hold")
+_FORMAT = 1
+_decode = msgspec.msgpack.Decoder(Head).decode
+
+
+class RedisSnapshots:
+    stale_after = LOG_LENGTH // 4
+
+    def __init__(self, redis: RedisTier, design: Design) -> None:
+        self._redis = redis
+        self._call = redis.router.call
+        # Processes that disagree on the design, as during a deploy, each have a snapshot of their own.
+        which = digest(repr((_FORMAT, design.name, design.capacity, design.error_rate)), 9)
+        self._key = redis.keys.home + b"bloom:" + which.encode()
+        self._life = milliseconds(2 * design.rebuild_every + 60)
+
+    def head(self) -> Steps[Head | None]:
+        return _head((yield from self._call(self._key, pack(("HGET", self._key, "head")))))
+
+    def fetch(self) -> Steps[tuple[Head, bytes] | None]:
+        data, bits, checksum = yield from self._call(self._key, pack(("HMGET", self._key, "head", "bits", "sum")))
+        head = _head(data)
+        # A damaged filter would deny rows that exist.
+        return (head, bits) if head is not None and bits and checksum == _checksum(data, bits) else None
+
+    def publish(self, head: Head, bits: bytes) -> Steps[None]:
+        key, data = self._key, msgspec.msgpack.encode(head)
+        fields = ("head", data, "bits", bits, "sum", _checksum(data, bits))
+        commands = [pack(("HSET", key, *fields)), pack(("PEXPIRE", key, self._life))]
+        checked((yield from self._redis.router.send([key, key], commands)))
+
+    def events(self, after: int) -> Steps[list[tuple[int, list[str]]]]:
+        log = self._redis.keys.log
+        return events((yield from self._call(log, pack(("XRANGE", log, f"({after}-0", "+", "COUNT", 1000)))))
+
+    def lock(self) -> Steps[bool]:
+        return self._hold(milliseconds(FILL_LEASE))
+
+    def unlock(self) -> Steps[None]:
+        yield from self._hold(0)
+
+    def _hold(self, life: int) -> Steps[bool]:
+        key = self._key + b":lock"
+        return bool((yield from self._call(key, _HOLD((key,), self._redis.id, life))))
+
+
+def _head(data: bytes | None) -> Head | None:
+    try:
+        return _decode(data or b"")
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def _checksum(head: bytes, bits: bytes) -> bytes:
+    return crc32(bits, crc32(head)).to_bytes(4)

@@ -1,0 +1,118 @@
+"""What type checkers see of a cached function."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
+
+from seawall.core.invalidation import Receipt
+
+P = ParamSpec("P")  # the function's parameters
+K = ParamSpec("K")  # those that name a call: the same, or anything if some are ignored
+Q = ParamSpec("Q")
+L = ParamSpec("L")
+R = TypeVar("R")
+Batch = TypeVar("Batch", bound=Callable[..., Mapping[Any, Any]])
+AsyncBatch = TypeVar("AsyncBatch", bound=Callable[..., Awaitable[Mapping[Any, Any]]])
+
+
+class CachedFunction(Protocol[P, K, R]):
+    """A `def` under `Cache.cached`."""
+
+    __name__: str
+    __qualname__: str
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+    def key(self, *args: K.args, **kwargs: K.kwargs) -> str:
+        """The name of the call with these arguments. Ignored ones may be left out."""
+        ...
+
+    def invalidate(self, *args: K.args, **kwargs: K.kwargs) -> Receipt:
+        """Invalidate that name, and all that was built on it, in every process."""
+        ...
+
+    def invalidate_all(self) -> Receipt:
+        """Invalidate every value of this function, and all that was built on them."""
+        ...
+
+    def refresh(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Invalidate the call's name, then load and return its value."""
+        ...
+
+    def many(self, items: Iterable[Any], /, **shared: Any) -> list[R]:
+        """The values for `items`, in order, with one round trip per tier."""
+        ...
+
+    def warm(self, items: Iterable[Any], /, **shared: Any) -> None:
+        """Load those of `items` that no process has loaded yet."""
+        ...
+
+    def batch(self, loader: Batch, /) -> Batch:
+        """Register a loader that takes a list of items and returns a mapping. Items that it omits are None."""
+        ...
+
+    @overload
+    def __get__(
+        self: CachedFunction[Concatenate[type[Any], Q], Concatenate[Any, L], R], instance: None, owner: type, /
+    ) -> CachedFunction[Q, L, R]: ...
+    @overload
+    def __get__(self, instance: None, owner: type, /) -> Self: ...
+    @overload
+    def __get__(
+        self: CachedFunction[Concatenate[Any, Q], Concatenate[Any, L], R],
+        instance: object,
+        owner: type | None = None,
+        /,
+    ) -> CachedFunction[Q, L, R]: ...
+
+
+class AsyncCachedFunction(Protocol[P, K, R]):
+    """An `async def` under `Cache.cached`. Its helpers are those of `CachedFunction`, awaitable but for `key`."""
+
+    __name__: str
+    __qualname__: str
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...
+
+    def key(self, *args: K.args, **kwargs: K.kwargs) -> str: ...
+
+    def invalidate(self, *args: K.args, **kwargs: K.kwargs) -> Coroutine[Any, Any, Receipt]: ...
+
+    def invalidate_all(self) -> Coroutine[Any, Any, Receipt]: ...
+
+    def refresh(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...
+
+    def many(self, items: Iterable[Any], /, **shared: Any) -> Coroutine[Any, Any, list[R]]: ...
+
+    def warm(self, items: Iterable[Any], /, **shared: Any) -> Coroutine[Any, Any, None]: ...
+
+    def batch(self, loader: AsyncBatch, /) -> AsyncBatch: ...
+
+    @overload
+    def __get__(
+        self: AsyncCachedFunction[Concatenate[type[Any], Q], Concatenate[Any, L], R], instance: None, owner: type, /
+    ) -> AsyncCachedFunction[Q, L, R]: ...
+    @overload
+    def __get__(self, instance: None, owner: type, /) -> Self: ...
+    @overload
+    def __get__(
+        self: AsyncCachedFunction[Concatenate[Any, Q], Concatenate[Any, L], R],
+        instance: object,
+        owner: type | None = None,
+        /,
+    ) -> AsyncCachedFunction[Q, L, R]: ...
+
+
+class Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncCachedFunction[P, P, R]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> CachedFunction[P, P, R]: ...
+
+
+class IgnoringDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncCachedFunction[P, ..., R]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> CachedFunction[P, ..., R]: ...

@@ -1,0 +1,217 @@
+"""Puts a cache together for one process, starts its threads on first use, and takes it down again."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from seawall.core.calls import Function
+from seawall.core.engine import Engine, Settings, log
+from seawall.core.errors import RedisError
+from seawall.core.fills import tend_leases
+from seawall.core.invalidation import deliver_backlog
+from seawall.core.steps import Signal, Steps
+from seawall.guards.limit import LoadLimit
+from seawall.ops.attach import attach
+from seawall.runtime import workers
+from seawall.runtime.aio import AsyncDriver
+from seawall.runtime.blocking import BlockingDriver
+from seawall.runtime.forks import ALIVE, new_gate
+from seawall.runtime.router import Router
+from seawall.runtime.scout import Scout
+from seawall.runtime.url import Endpoint
+from seawall.tiers.epochs import Epochs
+from seawall.tiers.local import Local
+from seawall.tiers.redis import RedisTier
+from seawall.tiers.solitary import Solitary
+
+T = TypeVar("T")
+
+LOADS_WITHOUT_REDIS = 16
+DEFAULT_MEMORY = 64 * 1024 * 1024
+
+_all: weakref.WeakSet[Wiring] = weakref.WeakSet()
+# A child never frees what it inherited: closing a transport would take the parent's socket off the shared epoll.
+_inherited: list[Wiring] = []
+
+
+class Wiring:
+    """All that belongs to one cache in one process. Building it does no I/O and starts nothing."""
+
+    def __init__(self, settings: Settings, endpoint: Endpoint, now: Callable[[], float] = time.monotonic) -> None:
+        self.endpoint = endpoint
+        self.gate = new_gate()
+        # Without Redis, as in a sandbox, the local tier has to hold what Redis would.
+        self.local = Local(settings.local_memory or (DEFAULT_MEMORY if endpoint.topology == "memory" else 0))
+        self.engine = engine = Engine(settings, now, self.gate, self.local, LoadLimit(LOADS_WITHOUT_REDIS))
+        self.blocking = BlockingDriver(now, self.gate)
+        self.aio = AsyncDriver(now, self.gate)
+        self.functions: list[Function] = []
+        self.chores: list[workers.Chore] = [lambda: deliver_backlog(engine), lambda: tend_leases(engine)]
+        self.closing = Signal()
+        self.redis: RedisTier | None = None
+        self.scout: Scout | None = None
+        if endpoint.topology == "memory":
+            engine.shared = Solitary(engine)
+        else:
+            engine.shared = self.redis = RedisTier(engine, Router(endpoint, self.start))
+            self.scout = Scout(self.redis.router, Epochs(self.redis.keys), self._surveyed)
+        self._pid = os.getpid()
+        self._threads: list[threading.Thread] = []
+        self._parts: dict[object, Any] = {}
+        self._successor: dict[None, Wiring] = {}
+        self._keeper: threading.Thread | None = None
+        self.on_function: list[Callable[[Function], None]] = []  # told of each function, before its first call
+        attach(self)
+        _all.add(self)
+
+    def part(self, owner: object, build: Callable[[Wiring], T]) -> T:
+        """State that `owner` keeps per process. It is built once, and anew after a fork or a close."""
+        if owner not in self._parts:
+            with self.engine.lock:
+                if owner not in self._parts:
+                    self._parts[owner] = build(self)
+        return self._parts[owner]  # type: ignore[no-any-return]
+
+    def successor(self) -> Wiring:
+        """The wiring to use now that this one is closed, or is the parent's. It takes no lock, as one may be held."""
+        fresh = Wiring(self.engine.settings, self.endpoint, self.engine.now)
+        if self._pid == os.getpid():
+            fresh.engine.backlog = self.engine.backlog
+        else:
+            _inherited.append(self)
+        return self._successor.setdefault(None, fresh)
+
+    def start(self) -> None:
+        with self.engine.lock:
+            if self._keeper is not None or self.closing.fired or not self.gate[ALIVE]:
+                return
+            try:
+                if self.scout is not None:
+                    self._threads.append(self.blocking.spawn(self.scout.watch(self.closing), "scout"))
+                    self._threads.append(self.blocking.spawn(workers.follow(self.engine, self.closing), "follower"))
+                self._keeper = self.blocking.spawn(self._keep(), "keeper")
+            except RuntimeError:  # the interpreter is exiting, and starts no more threads
+                if self.scout is not None and not self._threads:
+                    self.blocking.run(self.scout.survey(thorough=True))
+                    self.closing.fire()
+                return
+        if (multiprocessing := sys.modules.get("multiprocessing.util")) is not None:
+            # Its children skip `atexit`.
+            multiprocessing.Finalize(self, _close, args=(weakref.ref(self),), exitpriority=0)
+
+    def spawn(self, job: Steps[None], role: str) -> None:
+        """Run a job on a thread of its own. It must end once `closing` has fired."""
+        self.start()
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+            self._threads.append(self.blocking.spawn(job, role))
+
+    def close(self, *, wait: bool = True) -> None:
+        """The keeper does the work, so that a finaliser can ask for it from any thread and at any moment."""
+        if not self.gate[ALIVE]:
+            return
+        self.closing.fire()
+        if self._keeper is None:
+            self._retire()
+        elif wait and self._keeper is not threading.current_thread():
+            self._keeper.join()
+
+    def _keep(self) -> Steps[None]:
+        engine = self.engine
+        yield from workers.keep(engine, self.chores, self.closing)
+        try:
+            engine.reader.holds = False
+            engine.reader.surrender()
+            if self.redis is not None:
+                self.redis.router.closing = True
+            self._end_threads(0.1)
+            with contextlib.suppress(RedisError):
+                if engine.backlog.names and self.scout is not None:
+                    yield from self.scout.survey(thorough=True)
+                yield from deliver_backlog(engine)
+                if engine.reader.epoch:
+                    yield from engine.shared.leave()
+            if engine.backlog.names:
+                log.error(
+                    "%d invalidations never reached Redis, so old values may be served.", len(engine.backlog.names)
+                )
+        finally:
+            self._retire()
+            self._end_threads(min(self.endpoint.timeout, 1.0))
+            self.blocking.close()
+
+    def _end_threads(self, patience: float) -> None:
+        deadline = time.monotonic() + patience
+        for thread in self._threads:
+            while thread.is_alive() and time.monotonic() < deadline:
+                self.blocking.interrupt()  # each time, as it may have been just about to listen
+                thread.join(0.005)
+
+    def _retire(self) -> None:
+        self.engine.reader.surrender()
+        self.gate[ALIVE] = 0.0
+        self.aio.close()
+
+    def _surveyed(self, epoch: bytes, replaced: bool) -> None:
+        engine = self.engine
+        with engine.lock:
+            if engine.reader.epoch not in (b"", epoch):
+                engine.reader.restart()
+            if replaced:
+                engine.backlog.repeat_recent(engine.now())
+
+
+class Holder:
+    """A cache's present wiring. It is apart from the `Cache`, so that it can be closed once that is collected."""
+
+    def __init__(self, settings: Settings, endpoint: Endpoint) -> None:
+        self.settings = settings
+        self.endpoint = endpoint
+        self.wiring = Wiring(settings, endpoint)
+        holders.add(self)
+        for adopt in adopters[-1:]:
+            adopt(self)
+
+    def live(self) -> Wiring:
+        wiring = self.wiring
+        while not wiring.gate[ALIVE]:
+            wiring = self.wiring = wiring.successor()
+        return wiring
+
+    def abandon(self) -> None:
+        self.wiring.close(wait=False)
+
+
+# How `seawall.testing` reaches the caches that exist, and those that are made during a test.
+holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+adopters: list[Callable[[Holder], None]] = []
+
+
+def _close(reference: weakref.ref[Wiring]) -> None:
+    if (wiring := reference()) is not None:
+        wiring.close()
+
+
+@atexit.register
+def _close_all() -> None:
+    wirings = list(_all)
+    for wait in (False, True):  # all at once, in case each has to wait for a timeout
+        for wiring in wirings:
+            wiring.close(wait=wait)
+
+
+def _after_fork() -> None:
+    """A child that was forked inside a loader finishes that call with its parent's engine, whose lock may be held."""
+    for wiring in list(_all):
+        wiring.engine.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
