@@ -10,11 +10,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from seawall.core.policy import NO_FALLBACK
 from seawall.core.scope import Frame
-from seawall.core.steps import Pause, Signal, Steps, Wait
+from seawall.core.steps import Pause, Send, Signal, Steps, Wait
 
 if TYPE_CHECKING:
     from seawall.core.calls import Call
+
+STRAGGLERS = 0.05  # the longest that a batch waits for calls whose Redis node is slow
+
+
+class NoTurn(Exception):
+    """The load limit gave no permit in time, or the call's batch did not end in time."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,29 +35,56 @@ class BatchLoader:
 class _Batch:
     def __init__(self) -> None:
         self.members: list[tuple[Call, Frame]] = []
+        self.keys: dict[Any, str] = {}  # by item
         self.done = Signal()
         self.frame: Frame | None = None
         self.values: Mapping[Any, Any] | None = None
         self.error: Exception | None = None
 
 
+def approach(call: Call, lookup: Steps[Any]) -> Steps[Any]:
+    """Run a single call's lookup, and show batches when it is waiting for Redis and so may be about to join them.
+
+    Calls that start together do not reach the source together: their replies come in pieces, or from several nodes.
+    """
+    assert call.batches is not None
+    under_way: set[Signal] = call.batches.setdefault(call.function, set())
+    trip: Signal | None = None
+    resume, outcome = lookup.send, None
+    try:
+        while True:
+            step = resume(outcome)
+            if type(step) is Send:
+                if trip is None:
+                    under_way.add(trip := Signal())
+            elif trip is not None:
+                under_way.discard(trip)
+                trip.fire()
+                trip = None
+            try:
+                resume, outcome = lookup.send, (yield step)
+            except BaseException as error:
+                resume, outcome = lookup.throw, error
+    except StopIteration as stop:
+        return stop.value
+    finally:
+        outcome = None  # or a traceback and this frame would keep each other alive
+        if trip is not None:
+            under_way.discard(trip)
+            trip.fire()
+
+
 def load(call: Call, frame: Frame, loader: BatchLoader, run: Callable[..., Steps[Any]]) -> Steps[Any]:
     """The value for `call`. `run` calls a loader within the load limit."""
-    assert call.batches is not None
     item = call.arguments[loader.position]
-    # 1, 1.0 and True are one key to a mapping, so each type has a batch of its own.
-    group = call.function, call.variant if type(item) is tuple else type(item), loader.others(call.arguments)
-    while True:
-        batch = call.batches.setdefault(group, _Batch())
-        batch.members.append((call, frame))
+    # A call that bypasses the cache may see uncommitted rows: neither it nor others may use the other's session.
+    while not (call.is_single and call.scope is not None and call.scope.skips(call.engine.settings)):
+        group, batch = _join(call, frame, loader)
         if len(batch.members) == 1:
             try:
-                try:
-                    yield Pause()
-                finally:
-                    del call.batches[group]
+                yield from _gather(call, group)
                 if call.is_single and len(batch.members) == 1:
-                    return (yield from run(call, frame, call.recipe.load, call.arguments, 1))
+                    break
                 yield from _lead(call, batch, loader, run)
             finally:
                 batch.done.fire()
@@ -59,21 +93,59 @@ def load(call: Call, frame: Frame, loader: BatchLoader, run: Callable[..., Steps
         if batch.frame is not None and (batch.values is not None or batch.error is not None):
             frame.absorb(batch.frame)
             frame.started = batch.frame.started
-            if batch.error is not None:
-                raise batch.error
-            if batch.values is not None:
-                return batch.values.get(item)
+            if batch.values is None:
+                raise batch.error  # type: ignore[misc]
+            try:
+                return batch.values[item]  # not `get`, which would pass over a defaultdict's default
+            except KeyError:
+                return None
         if not batch.done.fired:  # out of time
-            return (yield from run(call, frame, call.recipe.load, call.arguments, 1))
+            if call.held is not None or call.recipe.policy.fallback is not NO_FALLBACK:
+                raise NoTurn
+            break
         # Its leader was cancelled, so gather again.
+    return (yield from run(call, frame, call.recipe.load, call.arguments, 1))
+
+
+def _join(call: Call, frame: Frame, loader: BatchLoader) -> tuple[object, _Batch]:
+    assert call.batches is not None
+    item = call.arguments[loader.position]
+    try:
+        hash(item)
+    except TypeError:
+        raise TypeError(f"{loader.name} returns a mapping, so its items must be hashable, unlike {item!r}.") from None
+    # A database finds the row 1 by "1" too, and would return it under one key for both.
+    kind = call.function, call.variant if type(item) is tuple else type(item), loader.others(call.arguments)
+    lane = 0
+    # Items can be equal and yet be different arguments, as one moment is in two time zones.
+    while (batch := call.batches.get((kind, lane))) is not None and batch.keys.get(item, call.key) != call.key:
+        lane += 1
+    if batch is None:
+        batch = call.batches[kind, lane] = _Batch()
+    batch.keys[item] = call.key
+    batch.members.append((call, frame))
+    return (kind, lane), batch
+
+
+def _gather(call: Call, group: object) -> Steps[None]:
+    assert call.batches is not None
+    try:
+        yield Pause()
+        until = call.engine.now() + STRAGGLERS
+        for trip in list(call.batches.get(call.function, ())):
+            if not trip.fired:
+                yield Wait([trip], until)
+    finally:
+        del call.batches[group]
 
 
 def _lead(call: Call, batch: _Batch, loader: BatchLoader, run: Callable[..., Steps[Any]]) -> Steps[None]:
-    first = batch.members[0][1]
-    frame = batch.frame = Frame(call.engine, first.parent, frozenset(member.key for member, _ in batch.members))
-    frame.is_batch, frame.has_permit = True, first.has_permit
-    frame.horizon = max(own.horizon for _, own in batch.members)
-    items = dict.fromkeys(member.arguments[loader.position] for member, _ in batch.members)
+    frames, items = [own for _, own in batch.members], batch.keys
+    frame = batch.frame = Frame(call.engine, frames[0].parent, frozenset(items.values()))
+    frame.is_batch = True
+    # A member whose parent holds a permit must not be kept waiting for one.
+    frame.has_permit = any(own.has_permit for own in frames)
+    frame.horizon = max(own.horizon for own in frames)
     arguments = (*call.arguments[: loader.position], list(items), *call.arguments[loader.position + 1 :])
     try:
         values = yield from run(call, frame, loader.load, arguments, len(items))

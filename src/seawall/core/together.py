@@ -46,19 +46,24 @@ def together(jobs: Sequence[Steps[Any]], now: Callable[[], float]) -> Steps[list
             else:
                 waits[index] = step
         try:
-            if resumed or (paused and not sends and not others):
-                for index in resumed or paused:
+            # Jobs that poll for another process's fill must not starve the load which that process waits for.
+            if resumed and not paused and not others:
+                for index in resumed:
                     advance(index)
             elif sends:
                 for index, replies in zip(sends, (yield from _merged(list(sends.values()))), strict=True):
                     advance(index, replies)
             elif others:
-                try:
-                    outcome = yield asking[others[0]]
-                except Exception as error:
-                    advance(others[0], error=error)
-                else:
-                    advance(others[0], outcome)
+                for index in others:
+                    try:
+                        outcome = yield asking[index]
+                    except Exception as error:
+                        advance(index, error=error)
+                    else:
+                        advance(index, outcome)
+            elif paused:
+                for index in paused:
+                    advance(index)
             else:
                 signals = [signal for wait in waits.values() for signal in wait.signals]
                 yield Wait(signals, min(wait.until for wait in waits.values()))
@@ -76,11 +81,23 @@ def together(jobs: Sequence[Steps[Any]], now: Callable[[], float]) -> Steps[list
 
 
 def _merged(sends: list[Send]) -> Steps[list[list[list[Any]]]]:
-    by_node: dict[Any, list[tuple[Any, bytes, int]]] = {}
-    for send in sends:
-        for part in send.parts:
-            by_node.setdefault(part[0], []).append(part)
-    parts = [(node, b"".join(p[1] for p in group), sum(p[2] for p in group)) for node, group in by_node.items()]
-    outcome = yield Send(parts, max(send.blocks for send in sends))
-    replies = dict(zip(by_node, map(iter, outcome), strict=True))
-    return [[[next(replies[node]) for _ in range(count)] for node, _, count in send.parts] for send in sends]
+    commands: dict[Any, list[bytes]] = {}
+    counts: dict[Any, int] = {}
+    shared: dict[tuple[Any, bytes, int], int] = {}
+
+    def place(part: tuple[Any, bytes, int], shareable: bool) -> int:
+        """Where the part's replies will start, among those of its node."""
+        if shareable and part in shared:
+            return shared[part]
+        node, packed, count = part
+        commands.setdefault(node, []).append(packed)
+        start = counts.get(node, 0)
+        counts[node] = start + count
+        if shareable:
+            shared[part] = start
+        return start
+
+    places = [[(part[0], place(part, send.shareable), part[2]) for part in send.parts] for send in sends]
+    parts = [(node, b"".join(packed), counts[node]) for node, packed in commands.items()]
+    replies = dict(zip(commands, (yield Send(parts, max(send.blocks for send in sends))), strict=True))
+    return [[replies[node][start : start + count] for node, start, count in own] for own in places]

@@ -6,9 +6,10 @@ Whenever that cannot be shown, there is no filter, and every call goes through.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from uuid import UUID
 
 import msgspec
 from rbloom import Bloom as Bits
@@ -20,7 +21,9 @@ from seawall.core.invalidation import invalidate
 from seawall.core.names import EVERYTHING, KEPT_PREFIX, Template
 from seawall.core.steps import Signal, Steps
 
-_SAMPLE_EVERY = 2000  # rejections, so sampling lets through half as many as a 0.1% error rate does
+_OVERFULL = 1.05  # of its capacity; the error rate has then risen by a third
+_BIG = 2**64
+SAMPLE_EVERY = 2000  # rejections, so sampling lets through half as many as a 0.1% error rate does
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,21 +65,33 @@ class Filter:
                 self.facts.count += 1
 
     def add_rows(self, rows: list[Any], pattern: Template) -> None:
-        """Add what the source gave: an id each or, for a pattern of several fields, a tuple."""
-        width, names, shapes = len(pattern.fields), [], set()
-        for row in rows:
-            values = (
-                tuple(row)
-                if type(row) not in SIMPLE and isinstance(row, Sequence) and type(row) is not bytes
-                else (row,)
-            )
-            if len(values) != width:
-                raise ValueError(f"the source gave {row!r}, but the pattern {pattern.text!r} has {width} field(s)")
-            shapes.add(shape := tuple(map(type, values)))
-            names.append(((SIMPLE.issuperset(shape) and pattern.quick(values)) or pattern.render(values)[1]).encode())
-        self.bits.update(names)
-        self.facts.count += len(names)
+        """Add what the source gave: an id each or, for a pattern of several fields, a row of them."""
+        if len(pattern.fields) == 1 and SIMPLE.issuperset(kinds := set(map(type, rows))):
+            ids: list[tuple[Any, ...]] = list(zip(rows))
+            shapes: set[tuple[type, ...]] = set(zip(kinds))
+        else:
+            ids = [_ids(row, pattern) for row in rows]
+            shapes = {tuple(map(type, values)) for values in ids}
+        quick = pattern.quick
+        self.bits.update([(quick(values) or pattern.render(values)[1]).encode() for values in ids])
+        self.facts.count += len(ids)
         self.facts.types.update(tuple(cls.__name__ for cls in shape) for shape in shapes)
+
+    def is_overfull(self) -> bool:
+        return self.facts.count > self.facts.capacity * _OVERFULL
+
+
+def _ids(row: Any, pattern: Template) -> tuple[Any, ...]:
+    is_row = hasattr(row, "__getitem__") and not isinstance(row, str | bytes | Mapping)
+    values = tuple(row) if is_row else (row,)
+    if len(values) != len(pattern.fields):
+        raise ValueError(f"the source gave {row!r}, but {pattern.text!r} has {len(pattern.fields)} field(s)")
+    if not SIMPLE.issuperset(map(type, values)):
+        values = tuple(UUID(int=value.int) if isinstance(value, UUID) else value for value in values)  # as from asyncpg
+        if not SIMPLE.issuperset(map(type, values)):
+            # Others have several spellings for one value, so a filter of their text would deny rows that exist.
+            raise TypeError(f"the source gave {row!r}, but an id must be an int, str, UUID or date")
+    return values
 
 
 class Replica:
@@ -104,7 +119,7 @@ class Replica:
         """Start to collect names for a filter that is on its way. Returns the era, epoch and position."""
         engine = self.engine
         with engine.lock:
-            self._heard = self.matching(list(engine.backlog.names)) or []
+            self._heard = self.matching(list(engine.backlog.names))  # None if they will void it
             return self.era, engine.reader.epoch, engine.reader.position
 
     def finish(self, era: int, new: Filter | None) -> bool:
@@ -139,15 +154,27 @@ class BloomGuard:
         self._replica = replica
         self._pattern = pattern
         self.touch = touch
-        self._judged: Filter | None = None
+        self._judged: Facts | None = None  # not the filter, which must be freed once it is replaced
         self._comparable: dict[tuple[type, ...], bool] = {}
+        # One int is the usual id, and `rejects` has a short way for it. It is right for the filter with these facts.
+        self._format = "%d".join(literal.replace("%", "%%") for literal in pattern.literals).encode(errors="replace")
+        self._takes_ints: Facts | None = None
 
     def rejects(self, arguments: tuple[Any, ...]) -> bool:
         replica = self._replica
-        if replica.rejections < _SAMPLE_EVERY and self.denies(arguments):
-            replica.rejections += 1
-            return True
-        return False
+        current = replica.filter
+        if current is None or replica.rejections >= SAMPLE_EVERY:
+            return False
+        if (
+            current.facts is self._takes_ints
+            and type(id := self._pattern.values(arguments)[0]) is int
+            and -_BIG < id < _BIG
+        ):
+            denied = self._format % id not in current.bits
+        else:
+            denied = self.denies(arguments)
+        replica.rejections += denied
+        return denied
 
     def denies(self, arguments: tuple[Any, ...]) -> bool:
         current, pattern = self._replica.filter, self._pattern
@@ -155,7 +182,7 @@ class BloomGuard:
             return False
         values = pattern.values(arguments)
         types = (type(values[0]),) if len(values) == 1 else tuple(map(type, values))
-        if not (current is self._judged and self._comparable.get(types)) and not self._compares(current, types):
+        if not (current.facts is self._judged and self._comparable.get(types)) and not self._compares(current, types):
             return False
         if (name := pattern.quick(values)) is not None:
             return name.encode() not in current.bits
@@ -163,7 +190,7 @@ class BloomGuard:
 
     def wants_sample(self) -> bool:
         replica = self._replica
-        replica.rejections = (replica.rejections + 1) if replica.rejections < _SAMPLE_EVERY else 0
+        replica.rejections = (replica.rejections + 1) if replica.rejections < SAMPLE_EVERY else 0
         return not replica.rejections
 
     def names(self, arguments: tuple[Any, ...]) -> list[str]:
@@ -175,12 +202,14 @@ class BloomGuard:
 
     def _compares(self, current: Filter, types: tuple[type, ...]) -> bool:
         """A database finds the row 7 by 7.0 and by "07" too, so only ids of the source's own type can be denied."""
-        if current is not self._judged:
-            self._judged, self._comparable = current, {}
+        if current.facts is not self._judged:
+            self._judged, self._comparable = current.facts, {}
         if types not in self._comparable:
             given, known = tuple(cls.__name__ for cls in types), current.facts.types
             self._comparable[types] = SIMPLE.issuperset(types) and (given in known or not known)
-            if not self._comparable[types]:
+            if self._comparable[types] and types == (int,) and self._pattern.quick((-_BIG,)) is not None:
+                self._takes_ints = current.facts
+            elif not self._comparable[types]:
                 self._replica.engine.warn_once(
                     f"guard {self._pattern.text}",
                     f"The guard {self._pattern.text!r} lets ids of type {', '.join(given)} through. It compares an "

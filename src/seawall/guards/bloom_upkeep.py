@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import inspect
 import time
 from collections.abc import AsyncIterable, Callable, Iterable
@@ -19,7 +20,7 @@ from seawall.core.steps import Signal, Steps, Wait
 from seawall.guards.bloom import Facts, Filter, Replica
 
 _CHUNK = 500  # rows; between chunks, other threads and tasks get their turn
-_OVERFULL, _GROWTH = 1.05, 1.3
+_GROWTH = 1.3
 
 
 class Head(msgspec.Struct, array_like=True):
@@ -84,25 +85,23 @@ class Upkeep:
     def keep_lock(self) -> Steps[None]:
         """A chore for the keeper, since the source may hold this thread for longer than the lock lasts."""
         if self._locked and self._snapshots is not None:
-            yield from self._snapshots.lock()
+            with contextlib.suppress(Refused):
+                yield from self._snapshots.lock()
 
     def step(self) -> Steps[None]:
-        snapshots = self._snapshots
         yield from self._engine.reader.catch_up()
-        if snapshots is None:
-            if self._needs_build():
-                yield from self._build()
+        if self._snapshots is not None:
+            # If Redis is full, or has something else under our keys, each process looks after itself.
+            with contextlib.suppress(Refused):
+                yield from self._share(self._snapshots)
+                return
+        if self._needs_build():
+            yield from self._build()
+
+    def _share(self, snapshots: Snapshots) -> Steps[None]:
+        if not (yield from self._compare(snapshots)) or not (yield from snapshots.lock()):
             return
-        if not (yield from self._compare(snapshots)):
-            return
-        try:
-            self._locked = yield from snapshots.lock()
-        except Refused:  # Redis is full, so each process looks after itself
-            if self._needs_build():
-                yield from self._build()
-            return
-        if not self._locked:
-            return
+        self._locked = True
         try:
             if (yield from self._compare(snapshots)):  # the last holder of the lock may just have done it
                 if self._needs_build():
@@ -128,7 +127,7 @@ class Upkeep:
         current = self._replica.filter
         return (
             current is None
-            or current.facts.count > current.facts.capacity * _OVERFULL
+            or current.is_overfull()
             or self._redis_time() > current.facts.built + self._replica.design.rebuild_every
         )
 
@@ -164,9 +163,8 @@ class Upkeep:
     def _build(self) -> Steps[None]:
         replica, design, done = self._replica, self._replica.design, None
         capacity = design.capacity
-        if (old := replica.filter) is not None:
-            overfull = old.facts.count > old.facts.capacity * _OVERFULL
-            capacity = max(capacity, int(old.facts.count * _GROWTH) + 1 if overfull else old.facts.capacity)
+        if (old := replica.filter) is not None and (old.is_overfull() or old.facts.capacity > capacity):
+            capacity = max(capacity, int(old.facts.count * _GROWTH) + 1)
         era, _, _ = replica.begin()
         try:
             # A row that was announced just before we began to listen must reach the replica before we scan.
@@ -192,7 +190,7 @@ class Upkeep:
         rest = iter(rows)
         while chunk := list(islice(rest, _CHUNK)):
             add(chunk)
-            time.sleep(0)
+            time.sleep(0)  # hands the interpreter to a waiting thread
 
     def _on_loop(self, scan: Any) -> Any:
         loop = self.loop
@@ -226,10 +224,11 @@ async def _scan_async(rows: Any, add: Callable[[list[Any]], None]) -> Any:
     if not isinstance(rows, AsyncIterable):
         return rows
     chunk = []
-    async for row in rows:
-        chunk.append(row)
-        if len(chunk) == _CHUNK:
-            add(chunk)
-            chunk = []
-            await asyncio.sleep(0)
+    async with contextlib.aclosing(rows) if inspect.isasyncgen(rows) else contextlib.nullcontext():
+        async for row in rows:
+            chunk.append(row)
+            if len(chunk) == _CHUNK:
+                add(chunk)
+                chunk = []
+                await asyncio.sleep(0)
     return chunk
