@@ -11,6 +11,7 @@ class Counts:
     """What became of the calls to one function, in this process."""
 
     local_hits: int = 0
+    host_hits: int = 0
     redis_hits: int = 0
     misses: int = 0
     """Calls that found no value to serve in any tier."""
@@ -31,6 +32,10 @@ class Counts:
     """Stored entries that gave no value: damaged, unsigned, of another format, or of a class that has changed."""
     conflicts: int = 0
     """Calls whose Redis key held something that Seawall did not write."""
+    checks: int = 0
+    """Cached values that were compared with the source, with no invalidation in the way."""
+    mismatches: int = 0
+    """Checks in which the two differed, and no invalidation followed."""
 
     @classmethod
     def sum(cls, counts: Iterable[Counts]) -> Counts:
