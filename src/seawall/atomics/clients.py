@@ -1,0 +1,153 @@
+"""redis-py clients for a cache's URL: one for each process, event loop and set of options."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from seawall.core.errors import ConfigError
+from seawall.runtime.url import Login
+from seawall.wiring import Wiring
+
+try:
+    import redis.asyncio.retry
+    import redis.backoff
+    import redis.retry
+except ModuleNotFoundError as error:
+    raise ConfigError("client() and aclient() need redis-py. Install it with: pip install 'seawall[client]'") from error
+
+_CONNECTIONS = 100  # further callers wait for one
+_LEAST_TIMEOUT = 5.0  # users' commands may take longer than ours
+
+
+class Clients:
+    def __init__(self, wiring: Wiring) -> None:
+        self._wiring = wiring
+        self._blocking: dict[object, Any] = {}
+        self._loops: dict[asyncio.AbstractEventLoop, _LoopClients] = {}
+        wiring.closing.wakers.add(self._close)
+
+    def blocking(self, options: dict[str, Any]) -> Any:
+        which = _identity(options)
+        if which not in self._blocking:
+            self._blocking.setdefault(which, self._connect(redis, options))
+        return self._blocking[which]
+
+    def for_loop(self, options: dict[str, Any]) -> Any:
+        if (loop := asyncio._get_running_loop()) is None:
+            raise ConfigError("aclient() belongs to one event loop, so call it inside the coroutine that uses it.")
+        if loop not in self._loops:
+            for closed in [other for other in self._loops.copy() if other.is_closed()]:
+                self._loops.pop(closed, None)
+            self._loops[loop] = _LoopClients()
+        clients, which = self._loops[loop].clients, _identity(options)
+        if which not in clients:
+            clients[which] = self._connect(redis.asyncio, options)
+        return clients[which]
+
+    def _close(self) -> None:
+        for client in list(self._blocking.values()):
+            for each in (client, *_sentinels(client)):
+                each.close()
+        for loop, held in self._loops.copy().items():
+            with contextlib.suppress(RuntimeError):  # the loop is closed
+                loop.call_soon_threadsafe(held.close)
+
+    def _connect(self, library: Any, options: dict[str, Any]) -> Any:
+        """`library` is `redis` or `redis.asyncio`, which have the same names."""
+        endpoint = self._wiring.endpoint
+        if endpoint.topology == "memory":
+            from seawall.atomics.fake import fake_client
+
+            return fake_client(self._wiring, options, blocking=library is redis)
+        timeout = max(endpoint.timeout, _LEAST_TIMEOUT)
+        # By default redis-py repeats a command whose reply was lost, an INCR too.
+        common = {"retry": library.retry.Retry(redis.backoff.NoBackoff(), 0), "socket_timeout": timeout}
+        common["socket_connect_timeout"] = timeout
+        tls: dict[str, Any] = dict(endpoint.tls or {})
+        if endpoint.tls is not None:
+            tls["ssl_check_hostname"] = tls.get("ssl_cert_reqs") != "none" and tls.get("ssl_check_hostname") != "false"
+        secure = {} if endpoint.tls is None else {"ssl": True, **tls}
+        given = {**common, **_login(endpoint.login), **options}
+        if endpoint.topology == "cluster":
+            nodes = [library.cluster.ClusterNode(*address) for address in endpoint.addresses]
+            # Its pools cannot wait, and would raise when they are empty.
+            return library.RedisCluster(startup_nodes=nodes, **{"max_connections": 2**31, **secure, **given})
+        given = {"db": endpoint.login.db, "max_connections": _CONNECTIONS, "timeout": timeout, **given}
+        if endpoint.topology == "sentinel":
+            asking = {**common, **secure, **_login(endpoint.sentinel_login), "socket_timeout": endpoint.timeout}
+            sentinels = library.Sentinel(endpoint.addresses, sentinel_kwargs=asking)
+            pool = (_Pool if library is redis else _AsyncPool)(endpoint.service, sentinels, **{**secure, **given})
+            pool.wiring = self._wiring
+            self._wiring.start()
+            return library.Redis.from_pool(pool)
+        if isinstance(address := endpoint.addresses[0], str):
+            place = {"connection_class": library.UnixDomainSocketConnection, "path": address}
+        else:
+            kind = library.Connection if endpoint.tls is None else library.SSLConnection
+            place = {"connection_class": kind, "host": address[0], "port": address[1], **tls}
+        return library.Redis.from_pool(library.BlockingConnectionPool(**{**place, **given}))
+
+
+class _LoopClients:
+    def __init__(self) -> None:
+        self.clients: dict[object, Any] = {}
+        self._closing: asyncio.Task[None] | None = None
+        # A loop closes unfinished async generators before it ends, and gives no other notice.
+        self._notice = self._until_shutdown()
+        with contextlib.suppress(StopIteration):
+            self._notice.asend(None).send(None)
+
+    def close(self) -> None:
+        self._closing = asyncio.create_task(self._disconnect())
+
+    async def _until_shutdown(self) -> AsyncGenerator[None, None]:
+        try:
+            yield
+        finally:
+            await self._disconnect()
+
+    async def _disconnect(self) -> None:
+        for client in list(self.clients.values()):
+            for each in (client, *_sentinels(client)):
+                await each.aclose()
+
+
+class _FollowsFailovers:
+    """redis-py asks Sentinel only when it connects, and would write to a deposed primary for ten seconds."""
+
+    wiring: Wiring
+    master_address: Any
+
+    def is_outdated(self) -> bool:
+        node = None if self.wiring.redis is None else self.wiring.redis.router.only
+        return node is not None and node.ready and self.master_address not in (None, node.address)
+
+
+class _Pool(_FollowsFailovers, redis.sentinel.SentinelConnectionPool, redis.BlockingConnectionPool):
+    def get_connection(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_outdated():
+            self.get_master_address()  # type: ignore[no-untyped-call]
+        return super().get_connection(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+
+class _AsyncPool(_FollowsFailovers, redis.asyncio.SentinelConnectionPool, redis.asyncio.BlockingConnectionPool):  # type: ignore[misc]
+    async def get_connection(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_outdated():
+            await self.get_master_address()  # type: ignore[no-untyped-call]
+        return await super().get_connection(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+
+def _sentinels(client: Any) -> list[Any]:
+    manager = getattr(getattr(client, "connection_pool", None), "sentinel_manager", None)
+    return [] if manager is None else list(manager.sentinels)
+
+
+def _login(login: Login) -> dict[str, str | None]:
+    return {"username": login.username or None, "password": login.password or None}
+
+
+def _identity(options: dict[str, Any]) -> object:
+    return repr(sorted(options.items())) if options else ""

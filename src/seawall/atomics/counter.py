@@ -1,0 +1,106 @@
+"""Counters: 64-bit integers with optional bounds and expiry."""
+
+from __future__ import annotations
+
+import struct
+from typing import TYPE_CHECKING
+
+from seawall.atomics.errors import OutOfBounds
+from seawall.atomics.store import MICROSECONDS, YES, Store, Stored, Text, checked_name, key_prefix, script, spelt, whole
+from seawall.core.errors import ConfigError
+from seawall.core.steps import Steps
+from seawall.core.units import Duration, seconds
+
+if TYPE_CHECKING:
+    from seawall.atomics.api import Atomics
+
+LEAST, MOST = -(2**63), 2**63 - 1
+
+_COUNTER = script("counter")
+_HALF = 2**32
+_pack_terms = struct.Struct(">ddddd").pack
+_unpack_value = struct.Struct(">xdd").unpack
+
+
+class Counter(Stored):
+    """See `Cache.counter`."""
+
+    def __init__(
+        self,
+        cache: Atomics,
+        name: str,
+        minimum: int | None,
+        maximum: int | None,
+        ttl: Duration | None,
+        replay_ttl: Duration,
+    ) -> None:
+        super().__init__(cache)
+        self.name = checked_name(name, "counter")
+        self.minimum = LEAST if minimum is None else whole(minimum, "minimum", LEAST, MOST, ConfigError)
+        self.maximum = MOST if maximum is None else whole(maximum, "maximum", self.minimum, MOST, ConfigError)
+        self._life = 0 if ttl is None else seconds(ttl, "ttl") * MICROSECONDS
+        self._replay_ttl = seconds(replay_ttl, "replay_ttl")
+        self._key = key_prefix(self._holder.settings.namespace, "counter") + spelt(name, "name")
+
+    def __repr__(self) -> str:
+        return f"<Counter {self.name!r}>"
+
+    def add(self, amount: int = 1, request_id: Text | None = None) -> int:
+        """Add `amount`, which may be negative, and return the sum. Raises `OutOfBounds`, and then changes nothing."""
+        return self._block(self._add, amount, request_id)
+
+    async def aadd(self, amount: int = 1, request_id: Text | None = None) -> int:
+        """Like `add`."""
+        return await self._await(self._add, amount, request_id)
+
+    def get(self) -> int:
+        """The value. A counter that was never written, was reset or has expired is 0."""
+        return self._block(self._get)
+
+    async def aget(self) -> int:
+        """Like `get`."""
+        return await self._await(self._get)
+
+    def set(self, value: int) -> None:
+        """Replace the value, and keep its expiry."""
+        self._block(self._set, value)
+
+    async def aset(self, value: int) -> None:
+        """Like `set`."""
+        await self._await(self._set, value)
+
+    def reset(self) -> None:
+        """Remove the value and its expiry. Request ids are still remembered."""
+        self._block(Store.write, _COUNTER, self._key, b"r")
+
+    async def areset(self) -> None:
+        """Like `reset`."""
+        await self._await(Store.write, _COUNTER, self._key, b"r")
+
+    def _add(self, store: Store, amount: int, request_id: Text | None) -> Steps[int]:
+        amount = whole(amount, "amount", LEAST, MOST)
+        # Only the bound ahead counts, so that a value beyond one that has since been tightened can come back.
+        bound = self.minimum if amount < 0 else self.maximum if amount else MOST
+        terms = _pack_terms(self._life, *divmod(amount, _HALF), *divmod(bound, _HALF))
+        if request_id is None:
+            reply = yield from store.write(_COUNTER, self._key, b"a", terms)
+        else:
+            reply, _ = yield from store.write_as(request_id, amount, self._replay_ttl, _COUNTER, self._key, b"a", terms)
+        value = _value(reply)
+        if reply[0] != YES:
+            raise OutOfBounds(
+                f"The counter {self.name!r} is at {value}, and adding {amount} would pass {bound}.", value
+            )
+        return value
+
+    def _get(self, store: Store) -> Steps[int]:
+        return _value((yield from store.read(_COUNTER, (self._key,), b"g"))[0])
+
+    def _set(self, store: Store, value: int) -> Steps[bytes]:
+        value = whole(value, f"The value of the counter {self.name!r}", self.minimum, self.maximum)
+        return store.write(_COUNTER, self._key, b"s", _pack_terms(self._life, *divmod(value, _HALF), 0, 0))
+
+
+def _value(reply: bytes) -> int:
+    high, low = _unpack_value(reply)
+    return int(high) * _HALF + int(low)

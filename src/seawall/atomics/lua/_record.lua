@@ -1,0 +1,80 @@
+-- What every atomic script starts with: check the key, replay a repeated call, and read the state.
+--
+-- The key is a hash. Field `s` holds FORM (kind and version), four times in microseconds, and the state. Each call
+-- that changes the state leaves a record with its reply, in the same write: `#` and a request id, or `@` and a
+-- lane, which one process uses for one call after another.
+--
+-- KEYS: the key. ARGV: the record's field or '', the call's mark and how long to keep its record, the action, ...
+-- A reply starts with a letter that says how it went. A replayed one comes inside an array.
+local key, field, action = KEYS[1], ARGV[1], ARGV[3]
+local NEVER = 2 ^ 62
+local time = redis.call('TIME')
+local now = time[1] * 1000000 + time[2]
+
+local found = redis.call('HMGET', key, 's', field)
+local ends, recorded, expires, sweep_at, state = 0, 0, 0, now + 5000000, nil
+if found[1] then
+  if #found[1] < 34 or string.sub(found[1], 1, 2) ~= FORM then return redis.error_reply('WRONGTYPE another form') end
+  ends, recorded, expires, sweep_at = struct.unpack('>dddd', found[1], 3)
+  if ends > now then state = string.sub(found[1], 35) end
+elseif redis.call('EXISTS', key) == 1 then
+  return redis.error_reply('WRONGTYPE another hash')
+end
+
+local mark, named = string.sub(ARGV[2], 1, 8), string.byte(field) == 35
+if found[2] and struct.unpack('>d', found[2]) > now then
+  if string.sub(found[2], 9, 16) == mark then return {string.sub(found[2], 17)} end
+  if named then return redis.error_reply('MISMATCH another amount') end
+end
+
+-- Fields cannot expire before Redis 7.4, so do as Redis does for keys: sample until few are found dead.
+local function sweep()
+  local fields, dead = {}, {}
+  for _, name in ipairs(redis.call('HRANDFIELD', key, 32)) do
+    if #name > 1 then fields[#fields + 1] = name end
+  end
+  if #fields > 0 then
+    for i, record in ipairs(redis.call('HMGET', key, unpack(fields))) do
+      if struct.unpack('>d', record) <= now then dead[#dead + 1] = fields[i] end
+    end
+  end
+  if #dead > 0 then redis.call('HDEL', key, unpack(dead)) end
+  if #dead < 8 then sweep_at = now + 5000000 end
+end
+
+local function has_room(most)
+  if found[2] or redis.call('HLEN', key) <= most then return true end
+  sweep()
+  return redis.call('HLEN', key) <= most
+end
+
+-- Store a state that lasts until `new_ends`, with the record of this call and any further fields.
+local function save(reply, new_state, new_ends, ...)
+  if named and not has_room(100000) then return redis.error_reply('TOOMANY request ids') end
+  if now >= sweep_at then sweep() end
+  local kept = now + struct.unpack('>d', ARGV[2], 9)
+  if kept > recorded then recorded = kept end
+  -- A second of slack spares most calls a command. The state itself ends on time.
+  local needed = new_ends > recorded and new_ends or recorded
+  local moves = needed > expires or needed < expires - 2000000
+  if moves then expires = needed + 1000000 end
+  redis.call('HSET', key, 's', FORM .. struct.pack('>dddd', new_ends, recorded, expires, sweep_at) .. new_state,
+    field, struct.pack('>d', kept) .. mark .. reply, ...)
+  if moves and needed >= NEVER then
+    redis.call('PERSIST', key)
+  elseif moves then
+    redis.call('PEXPIREAT', key, string.format('%.0f', expires / 1000))
+  end
+  return reply
+end
+
+-- A call that changes nothing is safe to repeat, so only a request id earns it a record. It gets a small share of
+-- the room, or a flood of refused requests would crowd out the others.
+local function refuse(reply)
+  if named and has_room(10000) then return save(reply, state or '', ends) end
+  return reply
+end
+
+local function after(life)
+  return life > 0 and now + life or NEVER
+end

@@ -1,0 +1,14 @@
+-- A value for optimistic updates. Its state is a revision, new and random at each write; field `v` has the value.
+-- Actions: 'g' get, 'u' update, 's' set, 'd' delete.
+-- ARGV[4]: the life or 0. ARGV[5]: the revision that an update read. ARGV[6]: the new one. ARGV[7]: the value.
+-- Replies: 'y' or 'n'. A get's 'y' comes with the revision and the value.
+local FORM = 'a1'
+-- include _record.lua
+if action == 'g' then return state and 'y' .. state .. redis.call('HGET', key, 'v') or 'n' end
+if action == 'd' then
+  if not state then return save('n', '', 0) end
+  redis.call('HDEL', key, 'v') -- first, as a full server then lets the script go on
+  return save('y', '', 0)
+end
+if action == 'u' and (state or '') ~= ARGV[5] then return 'n' end
+return save('y', ARGV[6], state and ends or after(struct.unpack('>d', ARGV[4])), 'v', ARGV[7])

@@ -1,0 +1,137 @@
+"""ASGI and WSGI middleware that charges each HTTP request to a quota."""
+
+from __future__ import annotations
+
+import inspect
+import ipaddress
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from http import HTTPStatus
+from typing import Any, TypeAlias
+
+from seawall.atomics.quota import Decision, Quota
+from seawall.atomics.store import Text
+from seawall.core.errors import ConfigError, RedisError
+
+Request: TypeAlias = MutableMapping[str, Any]  # an ASGI scope or a WSGI environ
+Headers: TypeAlias = list[tuple[str, str]]
+
+
+def by_address(address: str | None) -> str:
+    """The subject for a client's address. One IPv6 customer has a whole /64 to send from."""
+    if not address or ":" not in address:
+        return address or ""
+    try:
+        parsed = ipaddress.IPv6Address(address)
+    except ValueError:
+        return address
+    return str(parsed.ipv4_mapped or ipaddress.IPv6Network((int(parsed), 64), strict=False))
+
+
+class _Middleware:
+    def __init__(
+        self,
+        app: Callable[..., Any],
+        quota: Quota,
+        *,
+        subject: Callable[[Any], Awaitable[Text | None] | Text | None] | None = None,
+        cost: Callable[[Any], Awaitable[int] | int] | int = 1,
+    ) -> None:
+        """
+        Args:
+            subject: Whom to charge for a request, or None to let it pass. By default, the client's address.
+            cost: The units that a request takes, or a function of the request that says so.
+        """
+        if not isinstance(quota, Quota):
+            raise ConfigError(f"quota must come from cache.quota(), and is a {type(quota).__name__}.")
+        if subject is not None and not callable(subject):
+            raise ConfigError("subject must be a function of the request.")
+        self.app = app
+        self.quota = quota
+        self._subject: Callable[[Any], Any] = subject or self._client
+        self._cost: Callable[[Any], Any] = cost if callable(cost) else lambda request: cost
+
+    def _client(self, request: Request) -> str:
+        raise NotImplementedError
+
+    def _refusal(self, outcome: Decision | RedisError, method: str) -> tuple[HTTPStatus, Headers, bytes]:
+        if isinstance(outcome, Decision):
+            status, headers = HTTPStatus.TOO_MANY_REQUESTS, outcome.headers()
+        else:
+            status, headers = HTTPStatus.SERVICE_UNAVAILABLE, {"Retry-After": "1"}
+            self.quota._live().wiring.engine.warn_once(
+                f"refuse {self.quota.name}", f"Requests get 503, as the quota {self.quota.name!r} failed: {outcome}"
+            )
+        body = f"{status.phrase}\n".encode()
+        headers |= {"Content-Type": "text/plain", "Content-Length": str(len(body)), "Cache-Control": "no-store"}
+        return status, list(headers.items()), b"" if method == "HEAD" else body
+
+
+def _added(decision: Decision, present: Iterable[str]) -> Headers:
+    """A quota further in has spoken for this response, and a client could not read two sets of figures."""
+    return [] if any(name.lower() == "ratelimit-limit" for name in present) else list(decision.headers().items())
+
+
+class ASGIQuota(_Middleware):
+    """Answers 429 once the quota is used up. `subject` and `cost` are given the scope, and may be async."""
+
+    def _client(self, request: Request) -> str:
+        return by_address((request.get("client") or ("",))[0])
+
+    async def __call__(self, scope: Request, receive: Callable[..., Any], send: Callable[..., Any]) -> None:
+        if scope["type"] != "http" or (subject := await _result(self._subject(scope))) is None:
+            await self.app(scope, receive, send)
+            return
+        cost = await _result(self._cost(scope))
+        try:
+            outcome: Decision | RedisError = await self.quota.atake(subject, cost)
+        except RedisError as error:
+            outcome = error
+        if isinstance(outcome, RedisError) or not outcome:
+            status, headers, body = self._refusal(outcome, scope["method"])
+            await send({"type": "http.response.start", "status": status.value, "headers": _encoded(headers)})
+            await send({"type": "http.response.body", "body": body})
+            return
+
+        async def send_with_headers(message: MutableMapping[str, Any]) -> None:
+            if message["type"] == "http.response.start":
+                own = list(message.get("headers", ()))
+                added = _added(outcome, (name.decode("latin-1") for name, _ in own))
+                message = {**message, "headers": own + _encoded(added)}
+            await send(message)
+
+        await self.app(scope, receive, send_with_headers)
+
+
+class WSGIQuota(_Middleware):
+    """Answers 429 once the quota is used up. `subject` and `cost` are given the environ."""
+
+    def _client(self, request: Request) -> str:
+        return by_address(request.get("REMOTE_ADDR"))
+
+    def __call__(self, environ: dict[str, Any], start_response: Callable[..., Any]) -> Iterable[bytes]:
+        if (subject := self._subject(environ)) is None:
+            return self.app(environ, start_response)  # type: ignore[no-any-return]
+        cost = self._cost(environ)
+        try:
+            outcome: Decision | RedisError = self.quota.take(subject, cost)
+        except RedisError as error:
+            outcome = error
+        if isinstance(outcome, RedisError) or not outcome:
+            status, headers, body = self._refusal(outcome, environ["REQUEST_METHOD"])
+            start_response(f"{status.value} {status.phrase}", headers)
+            return [body]
+
+        def start_with_headers(status: str, headers: Headers, *failure: Any, **named: Any) -> Any:
+            return start_response(
+                status, [*headers, *_added(outcome, (name for name, _ in headers))], *failure, **named
+            )
+
+        return self.app(environ, start_with_headers)  # type: ignore[no-any-return]
+
+
+async def _result(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+def _encoded(headers: Headers) -> list[tuple[bytes, bytes]]:
+    return [(name.lower().encode(), value.encode()) for name, value in headers]

@@ -1,0 +1,224 @@
+"""Running a script so that it takes effect once, however often it is sent. `lua/_record.lua` is the other half."""
+
+from __future__ import annotations
+
+import os
+import struct
+import time
+from collections.abc import Callable, Sequence
+from hashlib import blake2b
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+from urllib.parse import quote
+from uuid import UUID
+
+from seawall.atomics.errors import Conflict, RequestMismatch, TooManyRequestIds
+from seawall.core.errors import ConfigError, RedisError, Refused, Unreachable
+from seawall.core.steps import Steps, Wait
+from seawall.runtime.forks import ALIVE
+from seawall.runtime.scripts import Script
+from seawall.wiring import Holder, Wiring
+
+T = TypeVar("T")
+Text: TypeAlias = str | int | UUID
+Arguments: TypeAlias = tuple[bytes | int, ...]
+
+YES = ord("y")
+MICROSECONDS = 1e6
+pack_number = struct.Struct(">d").pack
+_pack_ticket = struct.Struct(">qd").pack
+_NO_TICKET = _pack_ticket(0, 0)
+_LONGEST_TEXT = 200
+
+
+def script(name: str) -> Script:
+    return Script(Path(__file__).parent / "lua" / f"{name}.lua")
+
+
+def spelt(value: object, what: str) -> bytes:
+    """Text as part of a key or a field. The first byte tells it from the hash that stands for a long one."""
+    if type(value) is not str:
+        if not isinstance(value, str | int | UUID) or isinstance(value, bool):
+            raise TypeError(f"{what} must be text, an int or a UUID, not {type(value).__name__}.")
+        value = str.__str__(value) if isinstance(value, str) else str(value if isinstance(value, UUID) else int(value))
+    data = value.encode("utf-8", "surrogatepass")
+    return b":" + data if len(data) <= _LONGEST_TEXT else b"#" + blake2b(data, digest_size=24).hexdigest().encode()
+
+
+def key_prefix(namespace: str, kind: str, *parts: str) -> bytes:
+    """Its empty braces make a Cluster hash the whole key, so that braces in users' text choose no shard."""
+    escaped = "".join(f":{quote(part, safe='', errors='surrogatepass')}" for part in parts)
+    return f"seawall:{namespace}:{kind}{{}}{escaped}".encode()
+
+
+def checked_name(name: object, kind: str) -> str:
+    if not isinstance(name, str) or not name:
+        raise ConfigError(f'A {kind} needs a name as text, such as "orders:42", not {name!r}.')
+    return name
+
+
+def whole(value: object, what: str, least: int, most: int, error: type[Exception] | None = None) -> int:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise (error or TypeError)(f"{what} must be a whole number, not {type(value).__name__}.")
+    if not least <= value <= most:
+        raise (error or ValueError)(f"{what} must be from {least:,} to {most:,}.")
+    return int(value)
+
+
+class Store:
+    """Where one process sends its scripts: to Redis, or on `memory://` to a stand-in that runs the same ones."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        self.wiring = wiring
+        self.router = router = None if wiring.redis is None else wiring.redis.router
+        self._send: Callable[[Sequence[bytes], Sequence[bytes]], Steps[list[Any]]]
+        if router is None:
+            from seawall.atomics.memory import sender
+
+            self._send = sender(wiring)
+        else:
+            self._send = router.send
+        self._patience = wiring.endpoint.timeout
+        self._life = max(10.0, 6 * self._patience)  # of a lane's record: far past the last time that we send its call
+        # A lane serves one call at a time, so a key's records grow with its callers and not with its rate.
+        self._lanes: list[bytes] = []
+        self._marks = count()
+
+    def read(self, script: Script, keys: Sequence[bytes], *arguments: bytes) -> Steps[list[Any]]:
+        commands = [script((key,), b"", _NO_TICKET, *arguments) for key in keys]
+        return self.send(keys, commands)
+
+    def send(self, keys: Sequence[bytes], commands: Sequence[bytes]) -> Steps[list[Any]]:
+        """Send commands that change nothing, or that do no harm when they are repeated."""
+        replies = yield from self._send(keys, commands)
+        for key, reply in zip(keys, replies, strict=True):
+            if isinstance(reply, RedisError):
+                raise _explained(reply, key)
+        return replies
+
+    def write(self, script: Script, key: bytes, *arguments: bytes | int) -> Steps[bytes]:
+        """The reply of a call that changes the state at most once. Raises `RedisError` or `Conflict`."""
+        lane, ticket = self._lane()
+        replies, clean = yield from self._once((key,), (script((key,), lane, ticket, *arguments),))
+        if clean:  # otherwise a copy may still be under way, and its record has to stay
+            self._lanes.append(lane)
+        reply = replies[0]
+        return reply if type(reply) is bytes else reply[0]
+
+    def write_many(self, script: Script, calls: dict[bytes, Arguments]) -> Steps[list[bytes]]:
+        """Like `write` for each key, in one round trip. After an error, some of them may have been made."""
+        lane, ticket = self._lane()
+        commands = [script((key,), lane, ticket, *arguments) for key, arguments in calls.items()]
+        replies, clean = yield from self._once(list(calls), commands)
+        if clean:
+            self._lanes.append(lane)
+        return [reply if type(reply) is bytes else reply[0] for reply in replies]
+
+    def write_as(
+        self, request_id: Text, amount: int, life: float, script: Script, key: bytes, *arguments: bytes
+    ) -> Steps[tuple[bytes, bool]]:
+        """Like `write`, but once for all calls with this id. Also says whether an earlier call made the change."""
+        if request_id == "":
+            raise ValueError("request_id is empty, so it would make all such requests one. Pass None for no id.")
+        field = b"#" + spelt(request_id, "request_id")
+        ticket = _pack_ticket(amount, max(life, self._life) * MICROSECONDS if self.router else life * MICROSECONDS)
+        (reply,), _ = yield from self._once((key,), (script((key,), field, ticket, *arguments),))
+        return (reply, False) if type(reply) is bytes else (reply[0], True)
+
+    def _lane(self) -> tuple[bytes, bytes]:
+        try:
+            lane = self._lanes.pop()
+        except IndexError:
+            lane = b"@" + os.urandom(12)
+        return lane, _pack_ticket(next(self._marks), self._life * MICROSECONDS)
+
+    def _once(self, keys: Sequence[bytes], commands: Sequence[bytes]) -> Steps[tuple[list[Any], bool]]:
+        """The replies, and whether the commands left only once."""
+        started, unsure = time.monotonic(), False
+        while True:
+            job = self._send(keys, commands)
+            try:
+                step = next(job)
+                while True:
+                    outcome = yield step
+                    step = job.send(outcome)
+                    unsure = unsure or _may_have_run(outcome)
+                    if unsure and time.monotonic() > started + self._life / 2:
+                        # This process was paused. Its record may be gone, and a repeat would then count again.
+                        raise Unreachable("the reply was lost, and it is too late to ask again", outcome_unknown=True)
+            except StopIteration as stop:
+                replies: list[Any] = stop.value
+            for index, reply in enumerate(replies):
+                if isinstance(reply, RedisError):
+                    failure, key = reply, keys[index]
+                    break
+            else:
+                return replies, not unsure
+            unsure = unsure or _may_have_run([replies])
+            if not unsure:
+                raise _explained(failure, key)
+            # Asking again is free of risk, and is the only way to learn what happened.
+            deadline = started + self._patience
+            if isinstance(failure, Unreachable) and self.router is not None and time.monotonic() < deadline:
+                yield Wait([], time.monotonic() + 0.002)
+                yield Wait([self.router.request_survey()], deadline)
+            if isinstance(failure, Refused) and failure.code in _EXPLAINED:
+                raise _explained(failure, key)
+            if not isinstance(failure, Unreachable) or time.monotonic() >= deadline:
+                raise Unreachable(f"{failure}. The change may or may not have been made", outcome_unknown=True)
+
+
+class Stored:
+    """An object that names something in a store. It holds no connection, so it may outlive a fork or a close."""
+
+    _store: Store | None = None
+
+    def __init__(self, cache: Any) -> None:
+        self._cache = cache  # which stays open for as long as this exists
+        self._holder: Holder = cache._holder
+
+    def _live(self) -> Store:
+        store = self._store
+        if store is None or not store.wiring.gate[ALIVE]:
+            store = self._store = self._holder.live().part(Store, Store)
+        return store
+
+    def _block(self, job: Callable[..., Steps[T]], *arguments: Any) -> T:
+        store = self._live()
+        return store.wiring.blocking.run(job(store, *arguments))
+
+    async def _await(self, job: Callable[..., Steps[T]], *arguments: Any) -> T:
+        store = self._live()
+        return await store.wiring.aio.run(job(store, *arguments))
+
+
+def _may_have_run(outcome: list[list[Any]] | None) -> bool:
+    return any(isinstance(reply, Unreachable) and reply.outcome_unknown for part in outcome or () for reply in part)
+
+
+_EXPLAINED: dict[str, tuple[type[Exception], str]] = {
+    "WRONGTYPE": (
+        Conflict,
+        "The Redis key {key} holds data that this release of Seawall did not write there. It is left alone: delete "
+        "it, or use another name.",
+    ),
+    "MISMATCH": (
+        RequestMismatch,
+        "This request_id was used on {key} with another cost or amount. Nothing was changed.",
+    ),
+    "TOOMANY": (
+        TooManyRequestIds,
+        "{key} remembers 100,000 request ids already. Nothing was changed. Shorten replay_ttl, or spread the "
+        "requests over more names.",
+    ),
+}
+
+
+def _explained(failure: RedisError, key: bytes) -> Exception:
+    if isinstance(failure, Unreachable):
+        return Unreachable(f"{failure}. Nothing was changed")
+    if isinstance(failure, Refused) and failure.code in _EXPLAINED:
+        kind, message = _EXPLAINED[failure.code]
+        return kind(message.format(key=repr(key.decode(errors="replace"))))
+    return failure

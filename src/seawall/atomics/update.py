@@ -1,0 +1,121 @@
+"""A value that is changed by optimistic updates: read it, compute, and write if nobody else has."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from seawall.atomics.errors import Conflict, Contended
+from seawall.atomics.store import (
+    MICROSECONDS,
+    YES,
+    Store,
+    Stored,
+    checked_name,
+    key_prefix,
+    pack_number,
+    script,
+    spelt,
+    whole,
+)
+from seawall.core.errors import UnsupportedValue
+from seawall.core.policy import backoff
+from seawall.core.scope import current
+from seawall.core.steps import Run, Steps, Wait
+from seawall.core.units import Duration, seconds
+from seawall.core.values import TooBig, Unreadable
+
+if TYPE_CHECKING:
+    from seawall.atomics.api import Atomics
+
+T = TypeVar("T")
+
+_ATOMIC = script("atomic")
+_REVISION = 12  # bytes
+
+
+class Atomic(Stored):
+    """See `Cache.atomic`."""
+
+    def __init__(self, cache: Atomics, name: str, ttl: Duration | None) -> None:
+        super().__init__(cache)
+        self.name = checked_name(name, "atomic value")
+        self._life = pack_number(0 if ttl is None else seconds(ttl, "ttl") * MICROSECONDS)
+        self._key = key_prefix(self._holder.settings.namespace, "atomic") + spelt(name, "name")
+        self._place = self._key.hex()  # what a pickle is signed with
+
+    def __repr__(self) -> str:
+        return f"<Atomic {self.name!r}>"
+
+    def update(self, change: Callable[[Any], T], *, default: Any = None, attempts: int = 50) -> T:
+        """Store `change(value)` and return it. Raises `Contended`.
+
+        Args:
+            change: It runs again whenever another writer came first, so it must have no other effect.
+            default: What `change` is given, as a copy, if there is no value.
+            attempts: How often it may run.
+        """
+        return self._block(self._update, change, default, attempts)  # type: ignore[no-any-return]
+
+    async def aupdate(self, change: Callable[[Any], Awaitable[T] | T], *, default: Any = None, attempts: int = 50) -> T:
+        """Like `update`. `change` may be async."""
+        return await self._await(self._update, change, default, attempts)  # type: ignore[no-any-return]
+
+    def get(self, default: Any = None) -> Any:
+        return self._block(self._read, default)[1]
+
+    async def aget(self, default: Any = None) -> Any:
+        return (await self._await(self._read, default))[1]
+
+    def set(self, value: object) -> None:
+        """Replace the value, whatever it is, and keep its expiry."""
+        self._block(self._write, b"s", b"", value)
+
+    async def aset(self, value: object) -> None:
+        """Like `set`."""
+        await self._await(self._write, b"s", b"", value)
+
+    def delete(self) -> bool:
+        """Remove the value. False if there was none."""
+        return self._block(Store.write, _ATOMIC, self._key, b"d")[0] == YES
+
+    async def adelete(self) -> bool:
+        """Like `delete`."""
+        return (await self._await(Store.write, _ATOMIC, self._key, b"d"))[0] == YES
+
+    def _update(self, store: Store, change: Callable[[Any], Any], default: Any, attempts: int) -> Steps[Any]:
+        if not callable(change):
+            raise TypeError(f"update() takes a function from the old value to the new, not a {type(change).__name__}.")
+        for attempt in range(whole(attempts, "attempts", 1, 10_000)):
+            if attempt:
+                yield Wait([], store.wiring.engine.now() + backoff(attempt, 0.0005, 0.05))
+            revision, value = yield from self._read(store, default)
+            value = yield Run(change, (value if revision else copy.deepcopy(default),), current.get())
+            if (yield from self._write(store, b"u", revision, value)):
+                return value
+        raise Contended(
+            f"Another writer changed {self.name!r} during each of {attempts} attempts, so this update was not made. "
+            "Raise attempts, split the value, or take a lock around its updates."
+        )
+
+    def _read(self, store: Store, default: Any) -> Steps[tuple[bytes, Any]]:
+        (reply,) = yield from store.read(_ATOMIC, (self._key,), b"g")
+        if reply[0] != YES:
+            return b"", default
+        try:
+            return reply[1 : 1 + _REVISION], self._holder.settings.codec.decode(reply[1 + _REVISION :], self._place)
+        except Unreadable as error:
+            raise Conflict(
+                f"The value of {self.name!r} cannot be read here: its class has changed or is not imported, or it "
+                "was signed with another secret. It is left alone; set() or delete() replaces it."
+            ) from error
+
+    def _write(self, store: Store, action: bytes, revision: bytes, value: object) -> Steps[bool]:
+        try:
+            data = self._holder.settings.codec.encode(value, self._place)
+        except (TooBig, UnsupportedValue) as error:
+            raise UnsupportedValue(f"The value of {self.name!r} cannot be stored: {error}") from error.__cause__
+        reply = yield from store.write(_ATOMIC, self._key, action, self._life, revision, os.urandom(_REVISION), data)
+        return reply[0] == YES
