@@ -8,11 +8,10 @@ import re
 import weakref
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from seawall.atomics.api import Atomics
-from seawall.cached import Cached, Method, checked_limit
+from seawall.cached import Cached, checked_limit
 from seawall.core import scope
 from seawall.core.counts import Counts, Stats
 from seawall.core.engine import Settings
@@ -22,11 +21,13 @@ from seawall.core.names import EVERYTHING, checked
 from seawall.core.policy import LoadOptions, Policy, text_list
 from seawall.core.units import Duration, seconds, size
 from seawall.core.values import Codec
+from seawall.methods import ClassMethod, Method
 from seawall.named import Named
 from seawall.ops.api import Operations
 from seawall.recipes import Registry, make_recipe
 from seawall.runtime import url as urls
 from seawall.signatures import ABSENT, Signature
+from seawall.tiers.host import SMALLEST
 from seawall.typed import Decorator, IgnoringDecorator
 from seawall.wiring import DEFAULT_MEMORY, Holder
 
@@ -47,6 +48,7 @@ class Cache(Atomics, Operations):
             or `memory://`, for one process alone.
         namespace: Caches with one namespace on one Redis share their values and invalidations.
         local_memory: The size of the tier in process memory; 0 turns it off. 64 MB, or 0 on AWS Lambda.
+        host_memory: The size of the tier that this host's processes share; 0 turns it off.
         outage_ttl: How old a value may be when it is served while Redis is unreachable.
         replica_lag: How far the database that loaders read may lag behind the one that is written.
         secret: Lets values of any other type be stored, as pickles signed with it.
@@ -58,6 +60,7 @@ class Cache(Atomics, Operations):
         *,
         namespace: str,
         local_memory: int | str | None = None,
+        host_memory: int | str = 0,
         outage_ttl: Duration = "1s",
         replica_lag: Duration = 0,
         secret: str | bytes | None = None,
@@ -81,7 +84,12 @@ class Cache(Atomics, Operations):
             seconds(outage_ttl, "outage_ttl", zero=True),
             seconds(replica_lag, "replica_lag", zero=True),
             Codec(namespace, secret.encode() if isinstance(secret, str) else secret),
+            size(host_memory, "host_memory"),
         )
+        if settings.host_memory and (alone or settings.host_memory < SMALLEST):
+            raise ConfigError(
+                'host_memory must be 0 or at least "1MB", and needs Redis to keep its processes coherent.'
+            )
         if alone and not settings.local_memory:
             raise ConfigError("memory:// has only the local tier, so local_memory must be above 0.")
         self._holder = Holder(settings, endpoint)
@@ -165,7 +173,9 @@ class Cache(Atomics, Operations):
                 return staticmethod(cached.hit)
             owner = getattr(function, "__qualname__", "").rpartition(".")[0]
             in_class = bool(owner) and not owner.endswith("<locals>")
-            return Method(cached) if cached.receiver is not None and in_class else cached.hit
+            if cached.receiver is None or not in_class:
+                return cached.hit
+            return Method(cached) if cached.receiver == "self" else ClassMethod(cached)
 
         return decorate
 
@@ -251,12 +261,8 @@ class Cache(Atomics, Operations):
     def stats(self) -> Stats:
         """This process's counts, per function and tier."""
         wiring = self._holder.live()
-        with wiring.engine.lock:
-            live = wiring.local.live_hits()
-            counts = [
-                (f.name[1:], replace(f.counts, local_hits=f.counts.local_hits + live.get(f, 0)))
-                for f in wiring.functions
-            ]
+        wiring.engine.watcher.count_hits()
+        counts = [(f.name[1:], f.counts) for f in list(wiring.functions)]
         functions: dict[str, Counts] = {}
         for name, own in counts:
             functions[name] = Counts.sum([own, functions.get(name, Counts())])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from seawall.core.batches import approach
 from seawall.core.calls import Call, Function, Recipe
 from seawall.core.errors import ConfigError, UnstableArgument
 from seawall.core.invalidation import Receipt, invalidate
@@ -82,7 +83,8 @@ class Cached(Site):
         if bloom is not None:
             otherwise = f"    if _sw_rejects({{arguments}}):\n        return None\n{otherwise}"
         compile_hit = functools.partial(signature.compile_hit, recipe.template.fields, self.receiver, self.globals)
-        self.hit = functools.update_wrapper(compile_hit(otherwise, awaits=not recipe.blocking), plain)
+        self.compile_hit = functools.partial(compile_hit, otherwise, awaits=not recipe.blocking)
+        self.hit = functools.update_wrapper(self.compile_hit(), plain)
         self._peek = compile_hit("    return _sw_absent", awaits=False, flat=True)
         vars(self.hit).update({name: getattr(self, name) for name in (*HELPERS, "batch")}, _seawall=self)
 
@@ -93,7 +95,9 @@ class Cached(Site):
         return name
 
     def invalidate(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._invalidate(self._names(args, kwargs)))
+        # The row may be new, and the guard hears only names of its own pattern.
+        guarded = self._names(args, kwargs, self._pattern) if self._pattern else []
+        return self._run(self._invalidate(self._names(args, kwargs) + guarded))
 
     def invalidate_all(self) -> Any:
         # Whoever needs this has changed rows without saying which, and may have added some.
@@ -127,6 +131,7 @@ class Cached(Site):
         call = Call(function, self.recipe, arguments, current.get())
         if (batch := self.recipe.batch) is not None and type(arguments[batch.position]).__hash__ is not None:
             call.batches, call.is_single = wiring.aio.state().batches, True
+            return wiring.aio.run(approach(call, function.lookup(call)))
         return wiring.aio.run(function.lookup(call))
 
     def _rejects(self, arguments: tuple[Any, ...]) -> bool:
@@ -134,7 +139,8 @@ class Cached(Site):
         if self._bound is None or current.get() is not None:
             return False
         wiring, function = self._bound
-        if function.guard is not None and wiring.engine.now() < wiring.gate[0] and function.guard.rejects(arguments):
+        guard = None if function.is_steered else function.guard
+        if guard is not None and wiring.engine.now() < wiring.gate[0] and guard.rejects(arguments):
             function.counts.rejections += 1
             return True
         return False
@@ -152,7 +158,7 @@ class Cached(Site):
 
     def _refresh(self, arguments: tuple[Any, ...]) -> Steps[Any]:
         call = Call(self.bind()[1], self.recipe, arguments, current.get())
-        yield from invalidate(call.engine, [call.name])
+        yield from invalidate(call.engine, [call.name, *([self._pattern.tag(arguments)] if self._pattern else [])])
         return (yield from call.function.lookup(call))
 
     def _many(self, calls: Iterable[tuple[Any, ...]]) -> Steps[list[Any]]:
@@ -187,9 +193,9 @@ class Cached(Site):
         before, after = arguments[:position], arguments[position + 1 :]
         return zip(given[-1]) if len(names) == 1 else ((*before, item, *after) for item in given[-1])
 
-    def _names(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    def _names(self, args: tuple[Any, ...], kwargs: dict[str, Any], template: Template | None = None) -> list[str]:
         """The name for these arguments, with or without the ignored ones. If they fit both ways, both names."""
-        template, names, errors = self.recipe.template, [], []
+        template, names, errors = template or self.recipe.template, [], []
         omitted = self._ignore.difference(kwargs)
         for without in dict.fromkeys([frozenset(), omitted - {self.receiver}, omitted]):
             try:
@@ -200,35 +206,6 @@ class Cached(Site):
             unstable = [error for error in errors if isinstance(error, UnstableArgument)]
             raise unstable[0] if unstable else TypeError(f"{self._label}: {errors[-1]}")
         return list(dict.fromkeys(names))
-
-
-class Method:
-    """A cached method. A plain function would bind `self` for calls, but not for `invalidate` and the rest."""
-
-    def __init__(self, cached: Cached) -> None:
-        self._hit = cached.hit
-        self._on_class = cached.receiver == "cls"
-        functools.update_wrapper(self, cached.hit)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if self._on_class:
-            return _Bound(self._hit, owner if instance is None or not isinstance(instance, type) else instance)
-        return self._hit if instance is None else _Bound(self._hit, instance)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._hit(*args, **kwargs)
-
-
-class _Bound(functools.partial[Any]):
-    __slots__ = ()
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "__self__":
-            return self.args[0]
-        if name in ("__wrapped__", "__signature__", "__code__"):  # these would bring `self` back into the signature
-            raise AttributeError(name)
-        found = getattr(self.func, name)
-        return functools.partial(found, *self.args) if name in HELPERS and name != "invalidate_all" else found
 
 
 def checked_limit(most_loads: object) -> int | None:

@@ -16,15 +16,20 @@ ABSENT: Any = object()
 _P = inspect.Parameter
 
 # The local hit. It must check all that `core.hits.from_local` does, and leaves every other case to that path.
-# The gate stands for the reader lease, and reads as 0 in a forked child.
+# The gate stands for the reader lease, and reads as 0 in a forked child. It comes before `until`, which is 0 once the
+# entry has left the tier: another thread may renew the lease, and drop the entry, after we took it from the index.
 _HIT = """\
 {define} hit({declaration}):
+    {prelude}
     try:
         _sw_entry = _sw_index[{alias}]
-        if {types}_sw_entry.until > _sw_now() < _sw_entry.gate[0] and _sw_scope() is None:
+        _sw_time = _sw_now()
+        {unpack}
+        if {types}_sw_time < _sw_entry.gate[0] and _sw_time < _sw_entry.until and _sw_scope() is None:
             _sw_entry.hits += 1
-            _sw_copy = _sw_entry.copy
-            return _sw_entry.value if _sw_copy is None else _sw_copy()
+            if _sw_entry.copy is None:
+                return _sw_entry.value
+            return _sw_entry.copy()
     except _sw_unindexed:
         pass
 {otherwise}
@@ -60,18 +65,22 @@ class Signature:
         *,
         awaits: bool,
         flat: bool = False,
+        bound: bool = False,
     ) -> Any:
-        """The local hit for a key made of `fields`. With `flat`, it takes each item of the tuple by position."""
+        """The local hit for a key made of `fields`.
+
+        With `flat`, it takes each item of the tuple by position. With `bound`, it is the `__call__` of an object
+        that holds the receiver.
+        """
         values = [*fields, *{"self": ["_sw_type(self)"], "cls": ["cls"], None: []}[receiver]]
-        if len(fields) == 1:
-            types = f"_sw_entry.types is _sw_type({fields[0]}) and "
-        else:
-            types = "".join(f"_sw_entry.types[{i}] is _sw_type({field}) and " for i, field in enumerate(fields))
+        expected = ["_sw_entry.types"] if len(fields) == 1 else [f"_sw_t{i}" for i in range(len(fields))]
         source = _HIT.format(
             define="async def" if awaits else "def",
             declaration=", ".join(self.names) if flat else self._declaration(),
             alias=values[0] if len(values) == 1 else f"({''.join(f'{value},' for value in values)})",
-            types=types,
+            prelude=f"{receiver} = {receiver}.__self__" if bound else "",
+            unpack=f"{', '.join(expected)} = _sw_entry.types" if len(fields) > 1 else "",
+            types="".join(f"{cls} is _sw_type({field}) and " for cls, field in zip(expected, fields, strict=True)),
             otherwise=otherwise.format(arguments=self.packed()),
         )
         exec(compile(source, "<seawall hit>", "exec"), scope)  # noqa: S102

@@ -28,6 +28,7 @@ from seawall.runtime.router import Router
 from seawall.runtime.scout import Scout
 from seawall.runtime.url import Endpoint
 from seawall.tiers.epochs import Epochs
+from seawall.tiers.host import Host
 from seawall.tiers.local import Local
 from seawall.tiers.redis import RedisTier
 from seawall.tiers.solitary import Solitary
@@ -55,6 +56,7 @@ class Wiring:
         self.aio = AsyncDriver(now, self.gate)
         self.functions: list[Function] = []
         self.chores: list[workers.Chore] = [lambda: deliver_backlog(engine), lambda: tend_leases(engine)]
+        self.farewells: list[workers.Chore] = []  # run once, as the cache closes
         self.closing = Signal()
         self.redis: RedisTier | None = None
         self.scout: Scout | None = None
@@ -62,6 +64,8 @@ class Wiring:
             engine.shared = Solitary(engine)
         else:
             engine.shared = self.redis = RedisTier(engine, Router(endpoint, self.start))
+            if settings.host_memory:
+                engine.host, engine.reader.holds = Host(engine, self.redis, settings.host_memory), True
             self.scout = Scout(self.redis.router, Epochs(self.redis.keys), self._surveyed)
         self._pid = os.getpid()
         self._threads: list[threading.Thread] = []
@@ -138,6 +142,8 @@ class Wiring:
                 yield from deliver_backlog(engine)
                 if engine.reader.epoch:
                     yield from engine.shared.leave()
+                    for farewell in self.farewells:
+                        yield from farewell()
             if engine.backlog.names:
                 log.error(
                     "%d invalidations never reached Redis, so old values may be served.", len(engine.backlog.names)
@@ -158,6 +164,7 @@ class Wiring:
         self.engine.reader.surrender()
         self.gate[ALIVE] = 0.0
         self.aio.close()
+        self.engine.host = None  # which closes its file
 
     def _surveyed(self, epoch: bytes, replaced: bool) -> None:
         engine = self.engine

@@ -82,7 +82,7 @@ def key_of(cache, name):
 
 def until_waiting(cache, callers):
     """Until this many callers wait on the cache's flights."""
-    flying = engine_of(cache).flights._flying
+    flying = engine_of(cache).flights.flying
     eventually(lambda: sum(len(flight.landed.wakers) for flight in list(flying.values())) >= callers)
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from seawall.core.arguments import SIMPLE, is_indexable
+from seawall.core.arguments import is_indexable
 from seawall.core.counts import Counts
 from seawall.core.entry import Entry
 from seawall.core.names import Template, digest
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from seawall.core.batches import BatchLoader
     from seawall.core.engine import Engine
     from seawall.core.ports import Guard, Limit
+
+
+_MOST_VARIANTS = 1000
 
 
 class Function:
@@ -41,6 +44,8 @@ class Function:
         self.lookup_many = lookup_many
         self.index: dict[Any, Entry] = {}  # by argument values, so that a local hit need not build a name
         self.counts = Counts()
+        self.local_bytes = 0
+        self.is_steered = False  # a switch is set, so not even the guard may answer ahead of `lookup`
         self.missed = False  # the last call missed in Redis, so the next goes straight for the fill lease
 
 
@@ -57,21 +62,19 @@ class Recipe:
     batch: BatchLoader | None = None
     blocking: bool = True
     indexed: bool = True
-    variants: dict[tuple[type, ...], str] | None = None
+    variants: dict[tuple[type, ...], str] = field(default_factory=dict)
 
     def identify(self, arguments: tuple[Any, ...]) -> tuple[str, str, str]:
         """The name of a call, its spelling without escapes, and its variant."""
         template = self.template
-        values = template.values(arguments)
-        types = tuple(map(type, values))
+        quick, types = template.sketch(*arguments)
         owner = () if self.receiver is None else (self.receiver(arguments[0]),)
-        variant = self.variants.get(types + owner) if self.variants else None
-        if variant is not None and (name := template.quick(values)) is not None:
-            return name, name, variant
-        name, written, shape = template.render(values)
+        if quick is not None and (variant := self.variants.get(types + owner)) is not None:
+            return quick, quick, variant
+        name, written, shape = template.render(template.values(arguments))
         variant = digest(repr((template.text, self.policy.version, shape, *map(qualified, owner))), 12)
-        if SIMPLE.issuperset(types) and template.quick(values) is not None:
-            self.variants = {**(self.variants or {}), types + owner: variant}
+        if quick is not None and len(self.variants) < _MOST_VARIANTS:
+            self.variants[types + owner] = variant
         return name, written, variant
 
     def alias(self, arguments: tuple[Any, ...]) -> tuple[Any, Any] | None:
@@ -92,10 +95,15 @@ class Call:
     value: Any = None
     trusted = False  # the reader lease held when the call began
     offline = False  # Redis has failed this call, which will not wait for it again
+    cut_off = False  # the same, and it will not even ask for the log
     seen = b""  # the identity of a stored entry that was of no use
     held: Entry | None = None  # valid, but due for a refresh or expired within `stale_ttl`
     held_since = 0
     horizon = 0.0
+    cutoff = float("-inf")  # entries that were loaded before this time are of no use to it
+    entry: Entry | None = None  # what it was answered with
+    is_local = False  # it was counted in a local entry's `hits`
+    loaded = False  # its own load has returned
     waited = False  # for another process's load
     sampled = False  # the guard would have rejected it
     deadline = 0.0
@@ -122,7 +130,9 @@ class Call:
     def tags(self) -> list[str]:
         """The names, other than its own, that the call is known to depend on before it loads."""
         if self._tags is None:
-            self._tags = [self.function.name, *[tag.tag(self.arguments) for tag in self.recipe.tags]]
+            self._tags = [self.function.name]
+            for tag in self.recipe.tags:
+                self._tags.append(tag.tag(self.arguments))
             if self._written != self.name:
                 self._tags.append(self._written)  # so that a name written by hand, without escapes, reaches it
         return self._tags
@@ -135,7 +145,7 @@ class Call:
         return twin
 
     def answer(self, value: Any, entry: Entry) -> None:
-        self.answered, self.value = True, value
+        self.answered, self.value, self.entry = True, value, entry
         if self.outer is not None:
             self.outer.inherit(entry)
             if not self.trusted:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from seawall.core.backlog import Backlog
-from seawall.core.errors import RedisError, Refused
+from seawall.core.errors import RedisError, Refused, TimedOut
 from seawall.core.flights import Flights
 from seawall.core.ledger import Ledger
 from seawall.core.reader import Reader
@@ -18,7 +18,7 @@ from seawall.core.values import Codec
 
 if TYPE_CHECKING:
     from seawall.core.calls import Call
-    from seawall.core.ports import Limit, LocalTier, SharedTier
+    from seawall.core.ports import HostTier, Limit, LocalTier, SharedTier, Watcher
 
 log = logging.getLogger("seawall")
 
@@ -34,10 +34,13 @@ class Settings:
     outage_ttl: float
     replica_lag: float
     codec: Codec
+    host_memory: int = 0
 
 
 class Engine:
     shared: SharedTier
+    watcher: Watcher
+    host: HostTier | None = None
 
     def __init__(self, settings: Settings, now: Callable[[], float], gate: Any, local: LocalTier, limit: Limit) -> None:
         self.settings = settings
@@ -56,6 +59,7 @@ class Engine:
 
     def fail(self, call: Call, error: RedisError) -> None:
         """Take a call off Redis. Outages are logged where they are detected; refusals are logged here."""
+        call.cut_off |= isinstance(error, TimedOut)
         if call.offline:
             return
         call.offline = True

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
-from zlib import crc32
 
+import lz4.block
 import msgspec
+from xxhash import xxh3_64_digest
 
 FORMAT = 1
+_COMPRESSED = 0x80
+_COMPRESS_FROM = 8192  # below this, the transfer that it saves takes less time than it does
+_LARGEST = 64 << 20
 
 # Stands where no stamp is known. It matches none, so the entry can be kept in this process alone.
 UNSTAMPED = b""
 
-# Enough of the stored form to tell one fill from another: the format, the checksum and the expiry.
+# Enough of the stored form to tell one fill from another: it includes the checksum.
 IDENTITY = 16
 
 
@@ -32,6 +36,7 @@ class Entry:
         "name",
         "needs",
         "payload",
+        "place",
         "provisional",
         "size",
         "spent",
@@ -48,6 +53,7 @@ class Entry:
     function: Any
     size: int
     hits: int
+    place: int  # in the list of entries whose hits are collected, or -1
     spent: int  # hits that the eviction policy has already credited
     alias: Any  # its key in the function's index, with the `types` that the arguments must have
     types: Any
@@ -82,23 +88,29 @@ class Entry:
         return (self.name, *self.needs)
 
     def pack(self, clock_offset: float) -> bytes:
-        """The stored form. Its expiry is on Redis's clock, which is `clock_offset` ahead of ours."""
+        """The stored form: a byte for the format, a checksum, and MessagePack. The expiry is on Redis's clock."""
         times = (self.expires + clock_offset, self.life, self.grace, self.cost)
         body = _encode((*times, self.provisional, self.stamp, self.needs, self.payload))
-        return b"%c%b%b" % (FORMAT, crc32(body).to_bytes(4), body)
+        if len(body) > _COMPRESS_FROM and len(smaller := lz4.block.compress(body)) < 0.7 * len(body):
+            return b"%c%b%b" % (FORMAT | _COMPRESSED, xxh3_64_digest(smaller), smaller)
+        return b"%c%b%b" % (FORMAT, xxh3_64_digest(body), body)
 
 
 def unpack(data: bytes, clock_offset: float) -> Entry | None:
     """Read a stored entry. A damaged one, or one of a format that we do not know, gives None."""
-    body = data[5:]
-    if not body or data[0] != FORMAT or crc32(body).to_bytes(4) != data[1:5]:
+    body = data[9:]
+    if not data.startswith(xxh3_64_digest(body), 1):
         return None
     try:
-        entry = Entry(*_decode(body))
-    except (msgspec.DecodeError, UnicodeDecodeError):
+        if data[0] != FORMAT:
+            # The claimed size is allocated up front.
+            if data[0] != FORMAT | _COMPRESSED or int.from_bytes(body[:4], "little") > min(255 * len(body), _LARGEST):
+                return None
+            body = lz4.block.decompress(body)
+        expires, life, grace, cost, provisional, stamp, needs, payload = _decode(body)
+    except (ValueError, msgspec.DecodeError, lz4.block.LZ4BlockError):
         return None
-    entry.expires -= clock_offset
-    return entry
+    return Entry(expires - clock_offset, life, grace, cost, provisional, stamp, needs, payload)
 
 
 _encode = msgspec.msgpack.Encoder().encode

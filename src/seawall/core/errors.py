@@ -37,6 +37,10 @@ class Unreachable(RedisError, ConnectionError):
         self.outcome_unknown = outcome_unknown
 
 
+class TimedOut(Unreachable):
+    """The server did not answer in time."""
+
+
 class Refused(RedisError):
     """Redis answered with an error."""
 

@@ -28,7 +28,7 @@ def keep(flight: Flight, claim: Claim, frame: Frame, value: Any) -> Steps[None]:
         engine.flights.unmark(call.key)
         yield from _sign(call, claim, frame, entry)
         hits.adopt(call, entry, engine.now())
-        entry.verified = min(entry.verified, frame.verified)
+        entry.verified = min(frame.ended, frame.verified)
         flight.entry = entry
         flight.kept = (
             may_fill(flight)
@@ -60,7 +60,7 @@ def _entry(call: Call, claim: Claim, frame: Frame, value: Any) -> Entry | None:
         raise UnsupportedValue(f"The value of {call.name!r} cannot be cached: {error}") from error.__cause__
     if not (life := policy.life(value)):
         return None
-    expires = min(frame.ended + life, frame.expires)
+    expires = min(frame.ended + call.engine.watcher.life(call, payload, life), frame.expires)
     cost = frame.ended - frame.started
     return Entry(expires, expires - frame.ended, policy.grace(value), cost, frame.provisional, claim.stamp, {}, payload)
 

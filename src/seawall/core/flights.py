@@ -34,6 +34,7 @@ class Flight:
         self.thread = threading.get_ident()
         self.born = call.engine.ledger.tick
         self.landed = Signal()
+        self.lent = Signal()  # a load that holds a permit waits for this one
 
     def is_outdated(self) -> bool:
         """Whether something that the result depends on has been invalidated since its load or read began."""
@@ -46,31 +47,28 @@ class Flight:
 class Flights:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._flying: dict[str, Flight] = {}
+        self.flying: dict[str, Flight] = {}
         self.leased: set[Flight] = set()  # those whose fill lease the keeper renews
         self.in_background: set[Flight] = set()
         self._passes: dict[str, float] = {}
         self._rests: dict[str, tuple[float, int]] = {}
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._flying
 
     def join(self, call: Call) -> Flight:
         """The flight that will answer `call`. The caller has to lead it if it is the flight's own `call`."""
         if _is_loading(call) or (self._passes and self._passes.get(call.key, 0) > self._engine.now()):
             return Flight(call)
         with self._engine.lock:
-            flight = self._flying.get(call.key)
+            flight = self.flying.get(call.key)
             if flight is None or flight.is_outdated():
-                flight = self._flying[call.key] = Flight(call)
+                flight = self.flying[call.key] = Flight(call)
             elif call.blocking and flight.thread == threading.get_ident() and not _are_siblings(call, flight.call):
                 return Flight(call)  # its leader cannot go on while this thread waits
         return flight
 
     def land(self, flight: Flight) -> None:
         with self._engine.lock:
-            if self._flying.get(flight.call.key) is flight:
-                del self._flying[flight.call.key]
+            if self.flying.get(flight.call.key) is flight:
+                del self.flying[flight.call.key]
         self.leased.discard(flight)
         self.in_background.discard(flight)
         flight.landed.fire()

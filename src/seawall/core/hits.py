@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 from seawall.core.calls import Call
 from seawall.core.copies import Plan
 from seawall.core.engine import log
-from seawall.core.entry import IDENTITY, Entry, unpack
-from seawall.core.errors import RedisError
+from seawall.core.entry import Entry
 from seawall.core.flights import Flight
 from seawall.core.kinds import Unsupported
 from seawall.core.policy import refresh_time
-from seawall.core.ports import Claim, Guard
+from seawall.core.ports import Guard
 from seawall.core.scope import Frame
 from seawall.core.steps import Steps
 from seawall.core.values import NONE, Unreadable
@@ -28,11 +27,15 @@ def from_local(call: Call) -> bool:
     now = engine.now()
     if not call.trusted and not _survives_outage(call, entry, now):
         return False
-    if now >= entry.expires + entry.grace or not _open(call, entry):
+    alive = now < entry.expires + entry.grace
+    if alive and not is_fresh(call, entry, now, born):
+        return False
+    if not alive or not _open(call, entry):
         with engine.lock:
             engine.local.drop(entry)
-    elif _is_fresh(call, entry, now, born):
+    else:
         entry.hits += 1
+        call.is_local = True
         call.answer(value_of(call, entry), entry)
     return call.answered
 
@@ -53,95 +56,6 @@ def from_guard(call: Call, guard: Guard) -> bool:
     return True
 
 
-def from_redis(calls: Sequence[Call]) -> Steps[None]:
-    first, engine = calls[0], calls[0].engine
-    born = engine.ledger.tick
-    # Stamps that are sure to be needed travel with the entries.
-    names = first.tags() if len(calls) == 1 else [first.function.name]
-    if first.trusted:
-        names = [name for name in names if name not in engine.reader.stamps]
-    replies = yield from engine.shared.read(calls, names)
-    stamps = dict(zip(names, replies[len(calls) :], strict=True))
-    yield from _accept(calls, replies, stamps, born)
-    first.function.missed = not first.answered and len(calls) == 1
-
-
-def from_stored(call: Call, claim: Claim, born: int) -> Steps[Entry | None]:
-    """Try the entry that a claim found in Redis."""
-    entries = yield from _accept([call], [claim.stored], dict(claim.signed.stamps), born)
-    if not call.answered:
-        return None
-    call.function.missed = False
-    return entries[0][1]
-
-
-def _accept(
-    calls: Sequence[Call], stored: Sequence[Any], stamps: dict[str, Any], born: int
-) -> Steps[list[tuple[Call, Entry]]]:
-    """Answer calls from stored entries that are still valid. `stamps` are those just read from Redis."""
-    first, engine = calls[0], calls[0].engine
-    reader, counts = engine.reader, first.function.counts
-    known = (reader.stamps if first.trusted and not stamps else stamps).items()
-    offset = reader.clock_offset
-    valid, doubtful = [], []
-    for call, data in zip(calls, stored, strict=False):
-        if type(data) is bytes:
-            call.seen = data[:IDENTITY] or b"-"
-            if (entry := unpack(data, offset)) is None:
-                counts.corrupt += 1
-            elif entry.needs.items() <= known:
-                valid.append((call, entry))
-            else:
-                doubtful.append((call, entry))
-        elif data is not None:
-            engine.fail(call, data)
-    if doubtful:
-        valid += yield from _validate(doubtful, stamps)
-    if first.trusted and stamps:
-        reader.remember({name: stamp for name, stamp in stamps.items() if type(stamp) is bytes}, born)
-    if engine.ledger.floor > born:
-        for call in calls:
-            call.seen = b""
-        return []  # the epoch may have changed between the reads, which then prove nothing together
-    now = engine.now()
-    for call, entry in valid:
-        if now >= entry.expires + entry.grace:
-            continue
-        try:
-            value = engine.codec.decode(entry.payload, call.key)
-        except Unreadable:
-            counts.corrupt += 1
-            continue
-        adopt(call, entry, now)
-        if reader.holds:
-            install(call, entry, born)
-        if _is_fresh(call, entry, now, born):
-            if call.waited:
-                counts.misses += 1
-                counts.shared_loads += 1
-            else:
-                counts.redis_hits += 1
-            call.answer(value, entry)
-    return valid
-
-
-def _validate(found: list[tuple[Call, Entry]], stamps: dict[str, Any]) -> Steps[list[tuple[Call, Entry]]]:
-    """Keep the entries whose stamps all stand. A cached stamp may confirm one, but only Redis can reject it."""
-    first = found[0][0]
-    cached = first.engine.reader.stamps if first.trusted else {}
-    unconfirmed = [[need for need in entry.needs.items() if cached.get(need[0]) != need[1]] for _, entry in found]
-    if names := list({name: None for needs in unconfirmed for name, _ in needs if name not in stamps}):
-        stamps.update(zip(names, (yield from first.engine.shared.read((), names)), strict=True))
-    valid = []
-    for (call, entry), needs in zip(found, unconfirmed, strict=True):
-        wrong = [stamps[name] for name, stamp in needs if stamps[name] != stamp]
-        if not wrong:
-            valid.append((call, entry))
-        elif isinstance(wrong[0], RedisError):
-            call.engine.fail(call, wrong[0])
-    return valid
-
-
 def from_held(call: Call) -> bool:
     """Serve the value that is being refreshed, unless it has been invalidated or has run out since we found it."""
     entry, engine = call.held, call.engine
@@ -155,14 +69,19 @@ def from_held(call: Call) -> bool:
     ):
         call.held = None
         return False
+    try:
+        value = value_of(call, entry)
+    except Unreadable:
+        call.held = None
+        return False
     counts = call.function.counts
     if now >= entry.expires:
         counts.stale_serves += 1
-        call.answer_unkept(value_of(call, entry), spoils=True)
+        call.answer_unkept(value, spoils=True)
     else:
         counts.local_hits += engine.reader.holds
         counts.redis_hits += not engine.reader.holds
-        call.answer(value_of(call, entry), entry)
+        call.answer(value, entry)
     return True
 
 
@@ -214,25 +133,37 @@ def despite(call: Call, error: Exception, frame: Frame) -> Steps[None]:
 
 def adopt(call: Call, entry: Entry, now: float) -> None:
     entry.name = call.name
-    entry.verified = now
+    entry.verified = -math.inf  # it is as current as the reader
     # A provisional value would be replaced by one that expires at the same time.
-    entry.until = entry.expires if entry.provisional else refresh_time(entry.expires, entry.life, entry.cost)
+    # Nor is a draw worth its time for an entry that is far from due and that we will not hold.
+    if entry.provisional or (entry.expires - now > 1 + 50 * entry.cost and not call.engine.local.capacity):
+        entry.until = entry.expires
+    else:
+        entry.until = refresh_time(entry.expires, entry.life, entry.cost)
 
 
-def install(call: Call, entry: Entry, born: int) -> bool:
-    """Put an entry in the local tier. The check and the insert are one step, so no event can fall between them."""
-    engine = call.engine
-    entry.key, entry.function, entry.gate = call.key, call.function, engine.reader.gate
+def install(call: Call, entry: Entry, born: int, *, share: bool = True) -> bool:
+    """Put an entry in the local tier and, with `share`, the host tier.
+
+    The check and the insert are one step, so no event can fall between them.
+    """
+    engine, reader = call.engine, call.engine.reader
+    entry.key, entry.function, entry.gate = call.key, call.function, reader.gate
+    host = engine.host if share and not call.offline else None
+    data = b"" if host is None else entry.pack(reader.clock_offset)
     with engine.lock:
         if engine.ledger.changed(entry.names(), born):
             return False
-        engine.local.put(entry, missing=entry.payload == NONE)
+        epoch, position, missing = reader.epoch, reader.position, entry.payload == NONE
+        engine.local.put(entry, missing=missing)
+    if host is not None and not missing:  # junk ids must not push real values out
+        host.put(call, data, epoch, position)
     return True
 
 
-def _is_fresh(call: Call, entry: Entry, now: float, born: int) -> bool:
+def is_fresh(call: Call, entry: Entry, now: float, born: int) -> bool:
     """Whether to serve the entry as it is. One that is due for a refresh is held, to serve if that takes time."""
-    if entry.expires <= call.horizon:
+    if entry.expires <= call.horizon or entry.expires - entry.life < call.cutoff:
         return False
     if now < entry.until:
         return True
@@ -259,8 +190,10 @@ def _open(call: Call, entry: Entry) -> bool:
         try:
             value = codec.decode(payload, key)
             plan = Plan(value)
+            if plan.size > engine.local.capacity // 4:
+                raise Unsupported(value)
             entry.value, entry.copy, size = value, plan.copy, plan.size
-        except Unsupported:  # a pickle
+        except Unsupported:  # a pickle, or a value that fits only as bytes
             entry.value, entry.copy, size = None, lambda: codec.decode(payload, key), len(payload)
         except Unreadable:
             return False
@@ -273,7 +206,7 @@ def _open(call: Call, entry: Entry) -> bool:
         if size is not None and entry.payload:
             entry.payload = b""
             engine.local.resize(entry, size - len(payload))
-        if alias is not None and engine.local.get(call.key) is entry:
+        if engine.local.get(call.key) is entry and engine.watcher.opened(call, entry) and alias is not None:
             entry.alias, entry.types = alias
             call.function.index[entry.alias] = entry
     return True

@@ -37,6 +37,7 @@ def invalidate(engine: Engine, names: Sequence[str], *, wait: bool = True) -> St
         return Receipt(confirmed=True, sent=True)
     names = list(dict.fromkeys(names))
     topic, bell = os.urandom(8).hex() if wait else "", Signal()
+    started = engine.now()
     if wait:
         engine.bells[topic] = bell
     try:
@@ -54,6 +55,7 @@ def invalidate(engine: Engine, names: Sequence[str], *, wait: bool = True) -> St
             return Receipt(confirmed=False, sent=False)
         if wait:
             yield from wait_for_readers(engine, ticket, bell)
+        engine.watcher.invalidated(names, engine.now() - started if wait else None)
         return Receipt(confirmed=wait, sent=True)
     finally:
         engine.bells.pop(topic, None)
@@ -63,7 +65,7 @@ def wait_for_readers(engine: Engine, ticket: Ticket, bell: Signal) -> Steps[None
     announced = engine.now()
     if ticket.awaited:
         # With no word from Redis, one lease is enough: any lease granted since then includes the event.
-        yield Wait([bell], announced + READER_LEASE)
+        yield from engine.watcher.await_readers(ticket, bell, announced + READER_LEASE)
     if ticket.unsettled:
         yield Wait([], announced + ticket.unsettled)
 

@@ -1,8 +1,8 @@
 """The way of a call, from miss to fill.
 
-Try the local tier, then Redis. Join the key's flight, or lead it: take the name's stamp and the fill lease, load,
-and keep the value if nothing that it depends on was invalidated since the load was born. `hits` has the details
-of reading a tier, `source` those of calling the loader, and `fills` those of keeping its result.
+Try the local tier, the host tier, then Redis. Join the key's flight, or lead it: take the name's stamp and the fill
+lease, load, and keep the value if nothing that it depends on was invalidated since the load was born. `hits` and
+`stored` have the details of reading a tier, `source` those of calling the loader, and `fills` those of keeping.
 """
 
 from __future__ import annotations
@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-from seawall.core import fills, hits, source
+from seawall.core import fills, hits, source, stored
+from seawall.core.batches import NoTurn
 from seawall.core.calls import Call
 from seawall.core.engine import log
 from seawall.core.errors import RedisError
@@ -36,26 +37,34 @@ def lookup(call: Call) -> Steps[Any]:
 
 
 def find(calls: Sequence[Call]) -> Steps[None]:
-    """Answer those calls to one function that need no load: from the local tier, by the guard, or from Redis."""
+    """Answer those calls to one function that need no load: from a tier, or by the guard."""
     function, engine = calls[0].function, calls[0].engine
-    reader = engine.reader
-    trusted, failure = reader.is_trusted(), None
-    if not trusted and (reader.holds or not reader.epoch):
+    reader, host = engine.reader, engine.host
+    trusted, failure = reader.holds and reader.is_trusted(), None
+    if not trusted and (reader.holds or not reader.epoch) and not calls[0].offline:
         failure = yield from reader.renew()
         trusted = reader.holds and failure is None
     remote = []
     for call in calls:
         call.trusted = trusted
         if failure is not None:
+            call.cut_off = True
             engine.fail(call, failure)
         elif engine.backlog.names:
             call.offline = True  # Redis still holds what we invalidated
-        if reader.holds and (hits.from_local(call) or (function.guard and hits.from_guard(call, function.guard))):
+        if engine.local.capacity and hits.from_local(call):
             continue
-        if not call.offline and call.held is None and call.key not in engine.flights:
+        if function.guard is not None and hits.from_guard(call, function.guard):
+            continue
+        if call.offline or call.held is not None:
+            continue
+        if host is not None and trusted and not stored.from_host(call, host) and host.wants_recall:
+            yield from host.recall()
+            stored.from_host(call, host)
+        if not call.answered and call.held is None and call.key not in engine.flights.flying:
             remote.append(call)
     if remote and not (function.missed and len(calls) == 1):
-        yield from hits.from_redis(remote)
+        yield from stored.from_redis(remote)
 
 
 def miss(call: Call) -> Steps[None]:
@@ -72,9 +81,11 @@ def miss(call: Call) -> Steps[None]:
         elif not hits.from_held(call):
             if arrival is None:
                 # A waiter may take only what was still good when it arrived, so the ledger must reach that far.
-                if not call.trusted and not call.offline and (failure := (yield from engine.reader.renew())):
+                if not call.trusted and not call.cut_off and (failure := (yield from engine.reader.renew())):
                     engine.fail(call, failure)
                 arrival = engine.ledger.tick
+            if call.scope is not None and (outer := call.scope.running()) is not None and outer.may_lend():
+                flight.lent.fire()  # or it might queue for the very permit that we hold
             yield Wait([flight.landed], call.deadline)
             if flight.landed.fired:
                 yield from hits.from_flight(call, flight, arrival)
@@ -123,7 +134,7 @@ def _claim(call: Call, flight: Flight) -> Steps[Claim | None]:
                 else (yield from together([job, engine.reader.catch_up()], engine.now))[0]
             )
             if claim.stored is not None:
-                flight.entry = yield from hits.from_stored(call, claim, flight.born)
+                flight.entry = yield from stored.from_redis([call], claim, flight.born)
                 if flight.entry is not None:
                     flight.kept = True
                     return None
@@ -149,10 +160,11 @@ def _load(call: Call, flight: Flight, claim: Claim) -> Steps[None]:
     if claim.lease is not None:
         call.engine.flights.leased.add(flight)
     frame = flight.frame = source.begin(call)
+    frame.lent += (flight.lent,)
     try:
         value = yield from source.load(call, frame)
         yield from fills.keep(flight, claim, frame, value)
-    except source.NoTurn:
+    except NoTurn:
         flight.frame = None
         yield from source.give_up(call, or_raise=True)
     except Exception as error:
@@ -162,6 +174,7 @@ def _load(call: Call, flight: Flight, claim: Claim) -> Steps[None]:
         # The values of one batch may have parts in common, and go to different callers.
         if call.batches is not None and flight.entry is not None:
             value = hits.value_of(call, flight.entry)
+        call.loaded = True
         hits.from_load(call, flight, value)
 
 

@@ -6,6 +6,7 @@ import re
 from base64 import urlsafe_b64encode
 from collections.abc import Callable, Iterable, Sequence
 from hashlib import blake2b
+from keyword import iskeyword
 from string import Formatter
 from typing import Any
 
@@ -16,10 +17,31 @@ from seawall.core.records import qualified
 
 MAX_LENGTH = 200
 KEPT_PREFIX = 150
+VARIANT = 16  # characters; an entry's key is its variant and then its name
 
 # Names that start with this stand for a whole function or for the namespace. Their stamps sit beside the log.
 INTERNAL = "\x00"
 EVERYTHING = INTERNAL
+# A name that starts with this is a message to every process. Nothing depends on it.
+NOTICE = INTERNAL * 2
+
+Sketch = Callable[..., tuple[str | None, tuple[type, ...]]]
+
+# Every call that misses the local tier needs its name, so the common case is generated for each template.
+_SKETCH = f"""\
+def sketch({{parameters}}):
+    try:
+        {{pick}}
+        _sw_types = ({{types}})
+        if _sw_simple(_sw_types):
+            _sw_name = _sw_format % ({{values}})
+            if _sw_len(_sw_name) <= {MAX_LENGTH} and _sw_name >= "\\1"{{unescaped}}:
+                if _sw_name.isascii() or _sw_encodes(_sw_name):
+                    return _sw_name, _sw_types
+    except _sw_errors:
+        pass
+    return None, ()
+"""
 
 _FIELD = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 _SEPARATOR = re.compile(r"[^\w%]|_")
@@ -73,7 +95,10 @@ class Template:
         self._format = "%s".join(literal.replace("%", "%%") for literal in self.literals)
         # A field never contains the first separator that follows it, so a name can be read in one way only.
         self._separators = [found[0] if (found := _SEPARATOR.search(s)) else "" for s in self.literals[1:-1]]
-        self._expected = [(mark, "".join(self.literals).count(mark)) for mark in {"%", *self._separators}]
+        # Given the arguments: the name if it needs neither escaping nor shortening, and the fields' types.
+        self.sketch = self._compile_sketch(parameters, self.fields)
+        positions = [f"v{i}" for i in range(len(self.fields))]
+        self._sketch_values = self._compile_sketch(positions, positions)
         picks = "".join(f"{field}," for field in self.fields)
         self._pick: Callable[..., tuple[Any, ...]] = eval(f"lambda {','.join(parameters)}: ({picks})")  # noqa: S307
 
@@ -92,18 +117,23 @@ class Template:
             raise UnstableArgument(f"The template {self.text!r} of {self._owner} cannot be filled: {error}.") from error
 
     def quick(self, values: tuple[Any, ...]) -> str | None:
-        """The name for values of `SIMPLE` types, if it needs neither escaping nor shortening."""
-        try:
-            name = self._format % values
-        except ValueError:  # an int too long to print
-            return None
-        if len(name) > MAX_LENGTH or name[:1] == INTERNAL or not (name.isascii() or _encodes(name)):
-            return None
-        if self._separators:
-            for mark, count in self._expected:
-                if name.count(mark) != count:
-                    return None
-        return name
+        """The name that `sketch` gives, for the fields' values."""
+        return self._sketch_values(*values)[0]
+
+    def _compile_sketch(self, parameters: Sequence[str], fields: Sequence[str]) -> Sketch:
+        values = [f"_sw_v{i}" for i in range(len(fields))]
+        marks = {"%", *self._separators} - {""} if self._separators else ()
+        source = _SKETCH.format(
+            parameters=",".join(parameters),
+            pick="; ".join(f"{value} = {field}" for value, field in zip(values, fields, strict=True)),
+            types="".join(f"_sw_type({value})," for value in values),
+            values="".join(f"{value}," for value in values),
+            unescaped="".join(f" and _sw_name.count({m!r}) == {''.join(self.literals).count(m)}" for m in marks),
+        )
+        scope = {"_sw_format": self._format, "_sw_simple": SIMPLE.issuperset, "_sw_encodes": _encodes}
+        scope |= {"_sw_type": type, "_sw_len": len, "_sw_errors": (AttributeError, ValueError)}
+        exec(source, scope)  # noqa: S102
+        return scope["sketch"]  # type: ignore[return-value]
 
     def render(self, values: tuple[Any, ...]) -> tuple[str, str, str]:
         """Return the name, the name as someone would write it without escaping, and what tells its variants apart."""
@@ -118,8 +148,7 @@ class Template:
 
     def tag(self, arguments: tuple[Any, ...]) -> str:
         """A tag is not escaped: two that read the same only share their invalidations."""
-        values = self.values(arguments)
-        return (SIMPLE.issuperset(map(type, values)) and self.quick(values)) or self.render(values)[1]
+        return self.sketch(*arguments)[0] or self.render(self.values(arguments))[1]
 
     def _spell(self, field: str, value: object) -> tuple[str, str]:
         parameter = field.partition(".")[0]
@@ -153,7 +182,7 @@ def parse(template: object) -> tuple[list[str], list[str]]:
         literals[-1] += literal
         if field is None:
             continue
-        if spec or conversion or not _FIELD.fullmatch(field):
+        if spec or conversion or not _FIELD.fullmatch(field) or any(map(iskeyword, field.split("."))):
             raise ConfigError(
                 f"In the template {template!r}, each field must be a parameter or an attribute of one, "
                 "such as {id} or {user.id}, with no index or format."

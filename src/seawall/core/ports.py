@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from seawall.core.entry import UNSTAMPED, Entry
-from seawall.core.steps import Steps
+from seawall.core.steps import Run, Signal, Steps
 
 if TYPE_CHECKING:
     from seawall.core.calls import Call
@@ -46,6 +46,7 @@ class News:
     events: list[tuple[int, list[str]]]  # each with the position of its last name
     time: float  # on Redis's clock
     bells: list[str] = field(default_factory=list)
+    switches: bytes = b""  # what operators have set for the namespace
 
 
 @dataclass(slots=True)
@@ -110,8 +111,56 @@ class LocalTier(Protocol):
         """Remove some of the invalidated entries that are left. True when none remain."""
 
 
+class HostTier(Protocol):
+    """Memory that the processes of one host share. It never raises and never waits."""
+
+    wants_recall: bool  # the last miss was of an entry that is older than our knowledge of the log
+
+    def get(self, call: Call) -> Entry | None:
+        """The call's entry, if no event that we have applied voids it."""
+
+    def put(self, call: Call, data: bytes, epoch: bytes, position: int) -> None:
+        """Store a packed entry that no event up to that position voids."""
+
+    def record(self, position: int, names: Sequence[str]) -> None:
+        """Note an event of the log. Called under the engine's lock, like `restart`."""
+
+    def restart(self, position: int) -> None: ...
+
+    def recall(self) -> Steps[None]:
+        """Read a stretch of the log from before we joined it."""
+
+
+class Watcher(Protocol):
+    """Where operations see what the core does, and steer it."""
+
+    def opened(self, call: Call, entry: Entry) -> bool:
+        """A local entry is about to be hit. Returns whether it may enter the index. Called under the lock."""
+
+    def dropped(self, entry: Entry) -> None:
+        """An entry that `opened` gave a `place` has left the local tier. Called under the lock."""
+
+    def count_hits(self) -> None:
+        """Bring every function's `local_hits` up to date."""
+
+    def load(self, call: Call, step: Run) -> Steps[Any]:
+        """Carry out the step that calls a loader."""
+
+    def life(self, call: Call, payload: bytes, life: float) -> float:
+        """How long a loaded value lives, given how long its policy says."""
+
+    def await_readers(self, ticket: Ticket, bell: Signal, until: float) -> Steps[None]:
+        """Wait for the bell, or until that time."""
+
+    def invalidated(self, names: Sequence[str], seconds: float | None) -> None:
+        """An invalidation has reached Redis. `seconds` is how long it took, if it was confirmed."""
+
+    def heard(self, switches: bytes, sent: float) -> None:
+        """The switches, as Redis had them at some time after `sent`. Called under the lock."""
+
+
 class Limit(Protocol):
-    def acquire(self, until: float, *, blocking: bool) -> Steps[bool]: ...
+    def acquire(self, until: float, *, blocking: bool, lent: Sequence[Signal]) -> Steps[bool]: ...
 
     def release(self) -> None: ...
 

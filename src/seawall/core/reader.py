@@ -72,6 +72,7 @@ class Reader:
         with engine.lock:
             # Redis read its clock at some time between our two readings.
             self.clock_offset = min(max(self.clock_offset, news.time - engine.now()), news.time - sent)
+            engine.watcher.heard(news.switches, sent)
             complete = self._take(news, epoch)
             if complete:
                 self._verified = max(self._verified, sent)
@@ -106,6 +107,8 @@ class Reader:
             if position - len(names) != self.position:
                 return False
             self.void(names)
+            if self._engine.host is not None:
+                self._engine.host.record(position, names)
             self.position = position
         return True
 
@@ -114,6 +117,8 @@ class Reader:
         with self._engine.lock:
             self.surrender()
             self.void([EVERYTHING])
+            if self._engine.host is not None:
+                self._engine.host.restart(position)
             self.epoch, self.position = epoch, position
 
     def surrender(self) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from seawall.core import names
 from seawall.core.entry import UNSTAMPED, Entry
+from seawall.core.steps import Signal
 
 if TYPE_CHECKING:
     from seawall.core.engine import Engine
@@ -29,6 +30,7 @@ class Frame:
         "is_batch",
         "keys",
         "late",
+        "lent",
         "needs",
         "parent",
         "provisional",
@@ -53,6 +55,10 @@ class Frame:
         self.provisional = False
         self.spoiled = False  # it used something that must not be kept
         self.has_permit: bool = parent is not None and parent.has_permit
+        self.lent: tuple[Signal, ...] = () if parent is None else parent.lent  # of its flight and those around it
+
+    def may_lend(self) -> bool:
+        return self.has_permit or any(signal.fired for signal in self.lent)
 
     def inherit(self, entry: Entry) -> None:
         """Depend on an inner value, under the stamps that it was validated with."""

@@ -8,15 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from seawall.core import batches, hits
+from seawall.core.batches import NoTurn
 from seawall.core.calls import Call
 from seawall.core.errors import Overloaded
 from seawall.core.policy import NO_FALLBACK
 from seawall.core.scope import Frame, Scope
 from seawall.core.steps import Run, Steps
-
-
-class NoTurn(Exception):
-    """The load limit gave no permit in time."""
 
 
 def begin(call: Call) -> Frame:
@@ -47,13 +44,15 @@ def run(call: Call, frame: Frame, loader: Callable[..., Any], arguments: tuple[A
     if not frame.has_permit:
         limit = call.function.limit or (engine.limit if call.offline or engine.shared.is_recovering() else None)
     if limit is not None:
-        if not (yield from limit.acquire(0.0 if call.held is not None else call.deadline, blocking=call.blocking)):
+        until = 0.0 if call.held is not None else call.deadline
+        if not (yield from limit.acquire(until, blocking=call.blocking, lent=frame.lent)):
             raise NoTurn
         frame.has_permit = True
     started = frame.started = engine.now()
     try:
         counts.loads += items
-        return (yield Run(loader, arguments, Scope(frame, True, call.scope.bypasses if call.scope else ())))
+        step = Run(loader, arguments, Scope(frame, True, call.scope.bypasses if call.scope else ()))
+        return (yield from engine.watcher.load(call, step))
     except Exception:
         counts.load_errors += 1
         raise

@@ -7,7 +7,7 @@ from typing import Any
 
 import hiredis
 
-from seawall.core.errors import RedisError, Refused, Unreachable
+from seawall.core.errors import RedisError, Refused, TimedOut, Unreachable
 from seawall.runtime.url import Address, Endpoint, Login, show
 
 pack: Callable[[tuple[bytes | str | int | float, ...]], bytes] = hiredis.pack_command  # type: ignore[assignment]
@@ -18,10 +18,6 @@ NOT_YET: Any = False  # what a parser gives while a reply is incomplete
 
 class Broken(Unreachable):
     """The connection ended. It may only have been idle for too long, so a new one is worth a try."""
-
-
-class TimedOut(Unreachable):
-    """The server did not answer in time."""
 
 
 class Replaced(Unreachable):

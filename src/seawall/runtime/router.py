@@ -13,10 +13,10 @@ from itertools import count
 from typing import Any
 
 from seawall.core.engine import log
-from seawall.core.errors import RedisError, Refused, Unreachable
+from seawall.core.errors import RedisError, Refused, TimedOut, Unreachable
 from seawall.core.policy import backoff
 from seawall.core.steps import Send, Signal, Steps, Wait
-from seawall.runtime.nodes import Broken, Node, Replaced, TimedOut, pack
+from seawall.runtime.nodes import Broken, Node, Replaced, pack
 from seawall.runtime.scripts import loader_for
 from seawall.runtime.url import Address, Endpoint
 

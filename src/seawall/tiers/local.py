@@ -48,7 +48,7 @@ class Local:
         queue = self._missing if missing else self._values
         entry.size = _ENTRY + 2 * len(entry.key) + len(entry.payload) + _DEPENDENCY * len(entry.needs)
         entry.hits = entry.spent = 0
-        entry.types = None
+        entry.types, entry.place = None, -1
         if entry.size > queue.capacity // 2:
             return
         self._entries[entry.key] = entry
@@ -59,6 +59,7 @@ class Local:
                 group.add(entry)
             elif group is not entry:
                 self._dependents[name] = {group, entry}
+        entry.function.local_bytes += entry.size
         queue.add(entry)
         self._make_room()
 
@@ -66,6 +67,7 @@ class Local:
         if self._entries.get(entry.key) is entry:
             queue = self._queue(entry)
             queue.resize(entry, growth)
+            entry.function.local_bytes += growth
             if entry.size > queue.capacity // 2:
                 self.drop(entry)
             self._make_room()
@@ -73,12 +75,15 @@ class Local:
     def drop(self, entry: Entry) -> None:
         if self._entries.get(entry.key) is not entry:
             return
+        entry.until = 0.0
         function: Any = entry.function
         if entry.types is not None and function.index.get(entry.alias) is entry:
             del function.index[entry.alias]
         del self._entries[entry.key]
         self._queue(entry).remove(entry)
-        function.counts.local_hits += entry.hits
+        function.local_bytes -= entry.size
+        if entry.place >= 0:
+            function.engine.watcher.dropped(entry)
         for name in entry.names():
             group = self._dependents.get(name)
             if isinstance(group, set):
@@ -108,12 +113,18 @@ class Local:
             self._doomed.pop()
         return not self._doomed
 
-    def live_hits(self) -> dict[Any, int]:
-        """Hits on the entries that are still here, by function. `drop` adds an entry's hits to its counts."""
-        hits: dict[Any, int] = {}
-        for entry in self._entries.values():
-            hits[entry.function] = hits.get(entry.function, 0) + entry.hits
-        return hits
+    def named(self, name: str) -> list[Entry]:
+        """The entries of one name: one for each variant."""
+        group = self._dependents.get(name)
+        if isinstance(group, set) and len(group) > 10_000:  # a tag, or a name with too many dependents to look through
+            return []
+        found = group if isinstance(group, set) else () if group is None else (group,)
+        return [entry for entry in found if entry.name == name and self.get(entry.key) is entry]
+
+    def set_capacity(self, capacity: int) -> None:
+        self.capacity = self._values.capacity = capacity
+        self._missing.capacity = int(capacity * _MISSING_SHARE)
+        self._make_room()
 
     def _queue(self, entry: Entry) -> S3Fifo:
         return self._missing if entry in self._missing else self._values

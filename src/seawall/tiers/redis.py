@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from itertools import count
@@ -13,7 +14,7 @@ from seawall.core.calls import Call
 from seawall.core.engine import Engine
 from seawall.core.entry import Entry
 from seawall.core.errors import Unreachable
-from seawall.core.names import INTERNAL
+from seawall.core.names import INTERNAL, NOTICE
 from seawall.core.ports import FILL_LEASE, READER_LEASE, Claim, News, Signed, Ticket
 from seawall.core.steps import Steps
 from seawall.core.units import milliseconds
@@ -43,6 +44,7 @@ class RedisTier:
         self._lag = milliseconds(engine.settings.replica_lag)
         self._leases = count()
         self._inbox_position = b"0"
+        self._stamp_read = functools.lru_cache(2048)(functools.partial(_stamp_read, self.keys))
 
     def is_recovering(self) -> bool:
         return self.router.is_recovering()
@@ -53,9 +55,9 @@ class RedisTier:
             keys.append(key := prefix + call.name.encode())
             commands.append(b"*3\r\n$4\r\nHGET\r\n$%d\r\n%b\r\n$17\r\ne%b\r\n" % (len(key), key, call.variant.encode()))
         for name in names:
-            key, suffix = self.keys.stamp(name)
+            key, command = self._stamp_read(name)
             keys.append(key)
-            commands.append(pack((b"HGET", key, b"s" + suffix)))
+            commands.append(command)
         return self.router.send(keys, commands, shareable=True)
 
     def claim(self, call: Call, names: Sequence[str], keep: float) -> Steps[Claim]:
@@ -129,8 +131,8 @@ class RedisTier:
         )
         if isinstance(replies[0], Unreachable) and (node := self.router.owner(keys.log)).ready:
             self.router.take_out(node, replies[0])
-        epoch_now, head, time, entries = checked(replies)[0]
-        news = News(epoch_now, head, events(entries), time / 1e6)
+        epoch_now, head, time, entries, switches = checked(replies)[0]
+        news = News(epoch_now, head, events(entries), time / 1e6, switches=switches or b"")
         for stream, entries in (replies[1] or ()) if listen else ():
             if stream == keys.log:
                 news.events += events(entries)
@@ -143,7 +145,7 @@ class RedisTier:
         yield from self.router.call(self.keys.log, _LEAVE(self.keys.shared, self.id))
 
     def _log(self, names: Sequence[str], doomed: tuple[bytes, ...], bell: str) -> Steps[Ticket]:
-        functions = [self.keys.stamp(name)[1] for name in names if name.startswith(INTERNAL)]
+        functions = [self.keys.stamp(n)[1] for n in names if n.startswith(INTERNAL) and not n.startswith(NOTICE)]
         command = _ANNOUNCE(
             self.keys.shared + doomed,
             self.id,
@@ -179,6 +181,11 @@ class RedisTier:
         """If this fails, they find out by polling."""
         inboxes = tuple(self.keys.inbox + waiter for waiter in waiters.split())
         yield from self.router.send(inboxes[:1], [_RING(inboxes, topic)])
+
+
+def _stamp_read(keys: Keys, name: str) -> tuple[bytes, bytes]:
+    key, suffix = keys.stamp(name)
+    return key, pack((b"HGET", key, b"s" + suffix))
 
 
 def events(entries: list[Any]) -> list[tuple[int, list[str]]]:

@@ -13,7 +13,8 @@ local writer, bell, lag, now = ARGV[1], ARGV[2], tonumber(ARGV[6]), now_ms()
 -- Positions count names, so a reader sees a gap, and the log's size is bounded whatever the size of its events.
 position = position + ARGV[4]
 redis.call('HSET', state, 'position', whole(position))
-redis.call('XADD', log, 'MINID', '~', whole(position - ARGV[5]), whole(position) .. '-0', 'n', ARGV[3])
+redis.call('XADD', log, 'MINID', '~', whole(position - ARGV[5]), whole(position) .. '-0',
+  't', whole(now), 'w', writer, 'n', ARGV[3])
 
 for i = 6, #KEYS do erase(KEYS[i], lag) end
 for i = 7, #ARGV do

@@ -1,12 +1,13 @@
 #!lua
 -- Ask to load a variant. Returns a verdict, the name's stamp, what is left of its lag mark, and the entry if the
 -- verdict is 'stored'. A lease is "DEADLINE TOKEN", and a token starts with its process's 16 characters.
--- KEYS: the name. ARGV: variant, a random stamp, token, lease in ms, the start of an entry that is of no use.
+-- KEYS: the name. ARGV: variant, random bytes, token, lease in ms, the start of an entry that is of no use.
 -- include _clock.lua
 -- include _keep.lua
+-- include _stamp.lua
 local key, variant, token, seen = KEYS[1], ARGV[1], ARGV[3], ARGV[5]
 local fields = redis.call('HMGET', key, 's', 'e' .. variant, 'l' .. variant, 'm')
-local stamp, entry, now = fields[1] or ARGV[2], fields[2], now_ms()
+local stamp, entry, now = fields[1] or new_stamp(ARGV[2]), fields[2], now_ms()
 local lag = tonumber(fields[4]) and fields[4] - now or false
 
 if entry and entry ~= '' and string.sub(entry, 1, 16) ~= seen then return {'stored', stamp, lag, entry} end

@@ -28,4 +28,4 @@ if ARGV[2] == epoch then
   if tonumber(position) < head then events = redis.call('XRANGE', log, '(' .. position .. '-0', '+', 'COUNT', ARGV[5]) end
 end
 confirm(epoch, now)
-return {epoch, head, time[1] * 1000000 + time[2], events}
+return {epoch, head, time[1] * 1000000 + time[2], events, redis.call('HGET', state, 'switches')}

@@ -1,10 +1,12 @@
 #!lua
 -- Take a stamp, making it if it is missing. Returns it, and how long the name's lag mark has left, if it has one.
--- KEYS: the hash. ARGV: the fields' suffix, a random stamp, how long to keep the key in ms or 0 for a function.
+-- KEYS: the hash. ARGV: the fields' suffix, random bytes, how long to keep the key in ms or 0 for a function.
+-- include _stamp.lua
 local key = KEYS[1]
 local fields = redis.call('HMGET', key, 's' .. ARGV[1], 'm' .. ARGV[1], 'm:')
-if not fields[1] then redis.call('HSET', key, 's' .. ARGV[1], ARGV[2]) end
+local stamp = fields[1] or new_stamp(ARGV[2])
+if not fields[1] then redis.call('HSET', key, 's' .. ARGV[1], stamp) end
 if ARGV[3] ~= '0' and redis.call('PTTL', key) < tonumber(ARGV[3]) then redis.call('PEXPIRE', key, ARGV[3]) end
-if not (fields[2] or fields[3]) then return {fields[1] or ARGV[2], false} end
+if not (fields[2] or fields[3]) then return {stamp, false} end
 -- include _clock.lua
-return {fields[1] or ARGV[2], math.max(tonumber(fields[2]) or 0, tonumber(fields[3]) or 0) - now_ms()}
+return {stamp, math.max(tonumber(fields[2]) or 0, tonumber(fields[3]) or 0) - now_ms()}

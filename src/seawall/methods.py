@@ -1,0 +1,58 @@
+"""Cached methods. A plain function would bind `self` for a call, but not for `invalidate` and the other helpers."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+from seawall.cached import HELPERS, Cached
+
+
+class Method:
+    def __init__(self, cached: Cached) -> None:
+        functools.update_wrapper(self, cached.hit)
+        self._hit = cached.hit
+        self._bound = _bound_class(cached)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self._hit
+        bound = self._bound()
+        bound.__self__ = instance
+        return bound
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._hit(*args, **kwargs)
+
+
+class ClassMethod(Method):
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return super().__get__(instance if isinstance(instance, type) else owner or type(instance))
+
+
+def _bound_class(cached: Cached) -> Any:
+    """A class whose `__call__` is the local hit itself, since every layer in between would cost as much again."""
+    hit = cached.hit
+    signature = inspect.signature(hit)
+
+    def helper(name: str) -> property:
+        return property(lambda bound: functools.partial(getattr(cached, name), bound.__self__))
+
+    members = {
+        "__slots__": ("__self__",),
+        "__call__": functools.update_wrapper(cached.compile_hit(bound=True), hit.__wrapped__),
+        "__reduce__": lambda bound: (getattr, (bound.__self__, hit.__name__)),
+        # What `inspect` looks for, to tell the parameters and whether it is async.
+        "__signature__": signature.replace(parameters=list(signature.parameters.values())[1:]),
+        "__name__": property(lambda _: hit.__name__),
+        "__func__": staticmethod(hit),
+        **{
+            name: getattr(hit, name) for name in ("__code__", "__defaults__", "__kwdefaults__", "__doc__", "__module__")
+        },
+        **{name: helper(name) for name in HELPERS},
+        "invalidate_all": cached.invalidate_all,
+        "batch": cached.batch,
+        "_seawall": cached,
+    }
+    return type(hit.__name__, (), members)
