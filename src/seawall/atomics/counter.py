@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
-import struct
 from typing import TYPE_CHECKING
 
 from seawall.atomics.errors import OutOfBounds
-from seawall.atomics.store import MICROSECONDS, YES, Store, Stored, Text, checked_name, key_prefix, script, spelt, whole
+from seawall.atomics.integers import LEAST, MOST, bound_ahead, packed, unpacked
+from seawall.atomics.store import (
+    MICROSECONDS,
+    YES,
+    Store,
+    Stored,
+    Text,
+    checked_name,
+    key_prefix,
+    pack_number,
+    script,
+    spelt,
+    whole,
+)
 from seawall.core.errors import ConfigError
 from seawall.core.steps import Steps
 from seawall.core.units import Duration, seconds
@@ -14,12 +26,7 @@ from seawall.core.units import Duration, seconds
 if TYPE_CHECKING:
     from seawall.atomics.api import Atomics
 
-LEAST, MOST = -(2**63), 2**63 - 1
-
 _COUNTER = script("counter")
-_HALF = 2**32
-_pack_terms = struct.Struct(">ddddd").pack
-_unpack_value = struct.Struct(">xdd").unpack
 
 
 class Counter(Stored):
@@ -38,7 +45,7 @@ class Counter(Stored):
         self.name = checked_name(name, "counter")
         self.minimum = LEAST if minimum is None else whole(minimum, "minimum", LEAST, MOST, ConfigError)
         self.maximum = MOST if maximum is None else whole(maximum, "maximum", self.minimum, MOST, ConfigError)
-        self._life = 0 if ttl is None else seconds(ttl, "ttl") * MICROSECONDS
+        self._life = pack_number(0 if ttl is None else seconds(ttl, "ttl") * MICROSECONDS)
         self._replay_ttl = seconds(replay_ttl, "replay_ttl")
         self._key = key_prefix(self._holder.settings.namespace, "counter") + spelt(name, "name")
 
@@ -79,14 +86,13 @@ class Counter(Stored):
 
     def _add(self, store: Store, amount: int, request_id: Text | None) -> Steps[int]:
         amount = whole(amount, "amount", LEAST, MOST)
-        # Only the bound ahead counts, so that a value beyond one that has since been tightened can come back.
-        bound = self.minimum if amount < 0 else self.maximum if amount else MOST
-        terms = _pack_terms(self._life, *divmod(amount, _HALF), *divmod(bound, _HALF))
+        bound = bound_ahead(amount, self.minimum, self.maximum)
+        call = _COUNTER, self._key, b"a", self._life, packed(amount) + packed(bound)
         if request_id is None:
-            reply = yield from store.write(_COUNTER, self._key, b"a", terms)
+            reply = yield from store.write(*call)
         else:
-            reply, _ = yield from store.write_as(request_id, amount, self._replay_ttl, _COUNTER, self._key, b"a", terms)
-        value = _value(reply)
+            reply, _ = yield from store.write_as(request_id, amount, self._replay_ttl, *call)
+        value = unpacked(reply, 1)
         if reply[0] != YES:
             raise OutOfBounds(
                 f"The counter {self.name!r} is at {value}, and adding {amount} would pass {bound}.", value
@@ -94,13 +100,8 @@ class Counter(Stored):
         return value
 
     def _get(self, store: Store) -> Steps[int]:
-        return _value((yield from store.read(_COUNTER, (self._key,), b"g"))[0])
+        return unpacked((yield from store.read(_COUNTER, (self._key,), b"g"))[0], 1)
 
     def _set(self, store: Store, value: int) -> Steps[bytes]:
         value = whole(value, f"The value of the counter {self.name!r}", self.minimum, self.maximum)
-        return store.write(_COUNTER, self._key, b"s", _pack_terms(self._life, *divmod(value, _HALF), 0, 0))
-
-
-def _value(reply: bytes) -> int:
-    high, low = _unpack_value(reply)
-    return int(high) * _HALF + int(low)
+        return store.write(_COUNTER, self._key, b"s", self._life, packed(value))

@@ -75,6 +75,13 @@ local function refuse(reply)
   return reply
 end
 
-local function after(life)
+-- End a state that has a value in field `v`. That goes first, as a full server then lets the script go on.
+local function remove()
+  redis.call('HDEL', key, 'v')
+  return save('y', '', 0)
+end
+
+local function after(packed_life)
+  local life = struct.unpack('>d', packed_life)
   return life > 0 and now + life or NEVER
 end

@@ -5,10 +5,6 @@
 local FORM = 'a1'
 -- include _record.lua
 if action == 'g' then return state and 'y' .. state .. redis.call('HGET', key, 'v') or 'n' end
-if action == 'd' then
-  if not state then return save('n', '', 0) end
-  redis.call('HDEL', key, 'v') -- first, as a full server then lets the script go on
-  return save('y', '', 0)
-end
+if action == 'd' then return state and remove() or 'n' end
 if action == 'u' and (state or '') ~= ARGV[5] then return 'n' end
-return save('y', ARGV[6], state and ends or after(struct.unpack('>d', ARGV[4])), 'v', ARGV[7])
+return save('y', ARGV[6], state and ends or after(ARGV[4]), 'v', ARGV[7])

@@ -1,0 +1,191 @@
+"""A Django cache backend with local hits that are never older than the last write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from asgiref.sync import sync_to_async
+from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
+from django.core.exceptions import SynchronousOnlyOperation
+
+from seawall.atomics.integers import LEAST, MOST, bound_ahead, packed, unpacked
+from seawall.atomics.store import MICROSECONDS, YES, Arguments, pack_number, whole
+from seawall.core.steps import Steps
+from seawall.django.backend_entries import NO, Entries
+from seawall.django.backend_settings import cache_for
+from seawall.django.backend_values import Values
+from seawall.signatures import ABSENT
+
+T = TypeVar("T")
+
+_AT_ONCE = 0.001  # microseconds: a life too short to move Redis's clock. One of 0 would be endless.
+_shared: dict[str, tuple[Entries, Values]] = {}
+
+
+class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
+    """Set `BACKEND` to `"seawall.django.backend.SeawallCache"`. The rest is as for Django's Redis backend."""
+
+    def __init__(self, server: Any, params: dict[str, Any]) -> None:
+        super().__init__(params)
+        options = params.get("OPTIONS", {})
+        which = repr((server, self.key_prefix, options))  # under ASGI, each request makes a backend
+        if which not in _shared:
+            values = Values(options.get("serializer"))
+            _shared.setdefault(which, (Entries(cache_for(server, options), str(self.key_prefix), values.loads), values))
+        self._entries, self._values = _shared[which]
+
+    def get(self, key: Any, default: Any = None, version: int | None = None) -> Any:
+        key = self.make_and_validate_key(key, version)
+        value = self._entries.peek(key)
+        return self._block(self._entries.read((key,))).get(key, default) if value is ABSENT else value
+
+    async def aget(self, key: Any, default: Any = None, version: int | None = None) -> Any:
+        key = self.make_and_validate_key(key, version)
+        value = self._entries.peek(key)
+        return (await self._await(self._entries.read((key,)))).get(key, default) if value is ABSENT else value
+
+    def get_many(self, keys: Iterable[Any], version: int | None = None) -> dict[Any, Any]:
+        return self._block(self._get_many(keys, version))
+
+    async def aget_many(self, keys: Iterable[Any], version: int | None = None) -> dict[Any, Any]:
+        return await self._await(self._get_many(keys, version))
+
+    def set(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> None:
+        self.set_many({key: value}, timeout, version)
+
+    async def aset(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> None:
+        await self.aset_many({key: value}, timeout, version)
+
+    def set_many(
+        self, data: Mapping[Any, Any], timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> list[Any]:
+        self._block(self._entries.write(self._storing(b"s", data, timeout, version)))
+        return []
+
+    async def aset_many(
+        self, data: Mapping[Any, Any], timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> list[Any]:
+        await self._await(self._entries.write(await _off_loop_if_needed(self._storing, b"s", data, timeout, version)))
+        return []
+
+    def add(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
+        calls = self._storing(b"a", {key: value}, timeout, version)
+        return _done(self._block(self._entries.write(calls, if_absent=True)))
+
+    async def aadd(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
+        calls = await _off_loop_if_needed(self._storing, b"a", {key: value}, timeout, version)
+        return _done(await self._await(self._entries.write(calls, if_absent=True)))
+
+    def get_or_set(self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> Any:
+        if (value := self.get(key, ABSENT, version)) is not ABSENT:
+            return value
+        default = default() if callable(default) else default
+        return self._block(self._settle(key, default, self._storing(b"a", {key: default}, timeout, version), version))
+
+    async def aget_or_set(
+        self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> Any:
+        if (value := await self.aget(key, ABSENT, version)) is not ABSENT:
+            return value
+        default = default() if callable(default) else default
+        calls = await _off_loop_if_needed(self._storing, b"a", {key: default}, timeout, version)
+        return await self._await(self._settle(key, default, calls, version))
+
+    def touch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
+        return _done(self._block(self._each([key], version, b"t", self._life(timeout))))
+
+    async def atouch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
+        return _done(await self._await(self._each([key], version, b"t", self._life(timeout))))
+
+    def incr(self, key: Any, delta: int = 1, version: int | None = None) -> int:
+        return self._block(self._incr(key, delta, version))
+
+    async def aincr(self, key: Any, delta: int = 1, version: int | None = None) -> int:
+        return await self._await(self._incr(key, delta, version))
+
+    def delete(self, key: Any, version: int | None = None) -> bool:
+        return _done(self._block(self._each([key], version, b"d")))
+
+    async def adelete(self, key: Any, version: int | None = None) -> bool:
+        return _done(await self._await(self._each([key], version, b"d")))
+
+    def delete_many(self, keys: Iterable[Any], version: int | None = None) -> None:
+        self._block(self._each(keys, version, b"d"))
+
+    async def adelete_many(self, keys: Iterable[Any], version: int | None = None) -> None:
+        await self._await(self._each(keys, version, b"d"))
+
+    def clear(self) -> bool:  # type: ignore[override,unused-ignore]
+        """Remove every entry with this `KEY_PREFIX`, and nothing else that is in Redis."""
+        self._block(self._entries.clear())
+        return True
+
+    async def aclear(self) -> bool:  # type: ignore[override,unused-ignore]
+        await self._await(self._entries.clear())
+        return True
+
+    def _block(self, job: Steps[T]) -> T:
+        return self._entries.bind()[0].blocking.run(job)
+
+    async def _await(self, job: Steps[T]) -> T:
+        return await self._entries.bind()[0].aio.run(job)
+
+    def _place(self, key: Any, version: int | None) -> bytes:
+        return self._entries.redis_key(self.make_and_validate_key(key, version))
+
+    def _life(self, timeout: Any) -> bytes:
+        timeout = self.default_timeout if timeout is DEFAULT_TIMEOUT else timeout
+        if timeout is None:
+            return pack_number(0)
+        if (seconds := float(timeout)) != seconds:
+            raise ValueError("A cache timeout must be a number of seconds or None, not NaN.")
+        return pack_number(max(seconds * MICROSECONDS, _AT_ONCE))
+
+    def _storing(
+        self, action: bytes, data: Mapping[Any, Any], timeout: Any, version: int | None
+    ) -> dict[bytes, Arguments]:
+        life, places = self._life(timeout), {self._place(key, version): value for key, value in data.items()}
+        return {place: (action, life, *self._values.stored(value, place)) for place, value in places.items()}
+
+    def _each(self, keys: Iterable[Any], version: int | None, *arguments: bytes) -> Steps[list[bytes]]:
+        return self._entries.write({self._place(key, version): arguments for key in keys})
+
+    def _get_many(self, keys: Iterable[Any], version: int | None) -> Steps[dict[Any, Any]]:
+        asked = {self.make_and_validate_key(key, version): key for key in keys}
+        values = {key: self._entries.peek(key) for key in asked}
+        if remote := [key for key, value in values.items() if value is ABSENT]:
+            values.update((yield from self._entries.read(remote)))
+        return {asked[key]: value for key, value in values.items() if value is not ABSENT}
+
+    def _settle(self, key: Any, default: Any, calls: dict[bytes, Arguments], version: int | None) -> Steps[Any]:
+        """Add the default, or return the value of whoever came first."""
+        added = _done((yield from self._entries.write(calls, if_absent=True)))
+        if found := (yield from self._get_many([key], version)):
+            return found[key]
+        if not added:  # what is in the way was signed with another secret, and would stay there until it expired
+            yield from self._entries.write({place: (b"s", *call[1:]) for place, call in calls.items()})
+        return default
+
+    def _incr(self, key: Any, delta: int, version: int | None) -> Steps[int]:
+        delta = whole(delta, "delta", LEAST, MOST)
+        (reply,) = yield from self._each([key], version, b"i", b"", packed(delta) + packed(bound_ahead(delta)))
+        if reply[0] == YES:
+            return unpacked(reply, 1)
+        if reply[0] == NO:
+            raise ValueError(f"Key {key!r} not found.")
+        if reply == b"o":
+            raise OverflowError(f"Adding {delta} to {key!r} would not fit in 64 bits.")
+        raise TypeError(f"The value of {key!r} is not an integer of 64 bits, so nothing can be added to it.")
+
+
+def _done(replies: list[bytes]) -> bool:
+    return replies[0][0] == YES
+
+
+async def _off_loop_if_needed(function: Callable[..., T], *arguments: Any) -> T:
+    """Pickling a queryset runs its query, which Django forbids on an event loop."""
+    try:
+        return function(*arguments)
+    except SynchronousOnlyOperation:
+        return await sync_to_async(function)(*arguments)  # type: ignore[no-any-return,unused-ignore]
