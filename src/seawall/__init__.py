@@ -1,5 +1,14 @@
 """Seawall: a multi-level cache that protects the database and never serves what was invalidated."""
 
+from seawall.atomics.errors import (
+    Conflict,
+    Contended,
+    LockLost,
+    LockTimeout,
+    OutOfBounds,
+    RequestMismatch,
+    TooManyRequestIds,
+)
 from seawall.cache import Cache
 from seawall.core.counts import Counts, Stats
 from seawall.core.errors import (
@@ -22,14 +31,21 @@ __all__ = [
     "Cache",
     "CachedFunction",
     "ConfigError",
+    "Conflict",
+    "Contended",
     "Counts",
     "LoadOptions",
+    "LockLost",
+    "LockTimeout",
+    "OutOfBounds",
     "Overloaded",
     "Receipt",
     "RecursiveLoad",
     "RedisError",
+    "RequestMismatch",
     "SeawallError",
     "Stats",
+    "TooManyRequestIds",
     "Unreachable",
     "UnstableArgument",
     "UnsupportedValue",

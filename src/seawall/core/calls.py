@@ -142,7 +142,12 @@ class Call:
         twin = Call(self.function, self.recipe, self.arguments, None)
         twin.trusted, twin.offline, twin.deadline = self.trusted, self.offline, self.deadline
         twin.held, twin.held_since, twin.seen = self.held, self.held_since, self.seen
+        twin._tags = self._tags
         return twin
+
+    def hold(self, entry: Entry, since: int) -> None:
+        """Keep an entry that is due for a refresh, to serve if that takes time or fails."""
+        self.held, self.held_since = entry, since
 
     def answer(self, value: Any, entry: Entry) -> None:
         self.answered, self.value, self.entry = True, value, entry

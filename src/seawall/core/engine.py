@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from seawall.core.backlog import Backlog
@@ -35,6 +35,7 @@ class Settings:
     replica_lag: float
     codec: Codec
     host_memory: int = 0
+    extras: dict[object, Any] = field(default_factory=dict)  # what other parts are told after the cache is made
 
 
 class Engine:

@@ -167,7 +167,7 @@ def is_fresh(call: Call, entry: Entry, now: float, born: int) -> bool:
         return False
     if now < entry.until:
         return True
-    call.held, call.held_since = entry, born
+    call.hold(entry, born)
     return False
 
 

@@ -14,6 +14,7 @@ from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
 from itertools import chain
+from operator import index
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 from uuid import UUID
@@ -91,7 +92,7 @@ KINDS: dict[type, Kind] = {
     bytearray: Kind(7, lambda v: [bytes(v)], lambda p: bytearray(memoryview(p[0])), frozen=False),
     complex: Kind(8, lambda v: [v.real, v.imag], lambda p: complex(*p)),
     range: Kind(9, lambda v: [v.start, v.stop, v.step], lambda p: range(*p)),
-    Fraction: Kind(10, lambda v: [v.numerator, v.denominator], lambda p: Fraction(p[0], p[1])),
+    Fraction: Kind(10, lambda v: [v.numerator, v.denominator], lambda p: Fraction(index(p[0]), index(p[1]))),
     Decimal: _textual(11, Decimal),
     UUID: Kind(12, lambda v: [v.bytes], lambda p: UUID(bytes=p[0])),
     date: Kind(13, lambda v: [v.toordinal()], lambda p: date.fromordinal(p[0])),

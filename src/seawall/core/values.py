@@ -8,6 +8,7 @@ import inspect
 import io
 import pickle
 from collections.abc import Iterator
+from operator import length_hint
 from typing import Any
 
 from msgspec import msgpack
@@ -19,6 +20,8 @@ from seawall.core.records import is_orm_row, kind_labelled, kind_of, qualified
 MAX_SIZE = 32 * 1024 * 1024
 MAX_PARTS = 4_000_000
 MAX_NESTING = 100
+
+_TOO_LARGE = f"it takes more than {MAX_SIZE >> 20} MB"
 
 NONE = b"\xc0"  # how None is stored
 _PICKLE = b"\xc1"  # the one byte that MessagePack never uses
@@ -51,7 +54,7 @@ class Codec:
         except RecursionError:
             raise TooBig("it is nested too deeply") from None
         if len(data) > MAX_SIZE:
-            raise TooBig(f"it takes more than {MAX_SIZE >> 20} MB")
+            raise TooBig(_TOO_LARGE)
         return data
 
     def decode(self, data: bytes, key: str) -> Any:
@@ -117,6 +120,7 @@ class _Lowering:
         self._plain = plain
         # One list may stand in a value many times, so a small value can have a huge stored form.
         self._parts_left = MAX_PARTS
+        self._length_left = MAX_SIZE
 
     def lower(self, value: Any, depth: int) -> Any:
         cls, plain = type(value), self._plain
@@ -127,6 +131,7 @@ class _Lowering:
         if cls is list:
             return self._each(value, depth)
         if cls is dict and plain.issuperset(map(type, value)):
+            self._spend(sum(map(length_hint, value)))
             values = list(value.values())
             lowered = self._each(values, depth)
             return value if lowered is values else dict(zip(value, lowered, strict=True))
@@ -137,13 +142,20 @@ class _Lowering:
         parts = self._each(kind.split(value), depth)
         return msgpack.Ext(kind.code, _pack([*parts, kind.label] if kind.label else parts))
 
+    def _spend(self, length: int) -> None:
+        self._length_left -= length
+        if self._length_left < 0:
+            raise TooBig(_TOO_LARGE)
+
     def _each(self, values: list[Any], depth: int) -> list[Any]:
         self._parts_left -= len(values) + 1
         if self._parts_left < 0:
             raise TooBig(f"it has more than {MAX_PARTS:,} parts")
         plain = self._plain
         if plain.issuperset(map(type, values)):
+            self._spend(sum(map(length_hint, values)))
             return values
+        self._spend(sum([length_hint(value) for value in values if type(value) in ATOMS]))
         return [value if type(value) in plain else self.lower(value, depth + 1) for value in values]
 
 
