@@ -1,0 +1,82 @@
+"""Real processes under faults on each topology, with every read, wait and load judged against the promises."""
+
+import argparse
+import concurrent.futures
+import multiprocessing
+
+from bench.history.judge import Verdict
+from bench.history.nemesis import FAULTS
+from bench.history.peers import PEERS
+from bench.history.run import run
+from bench.support import duration, table
+from tests.proof.rules import RULES
+
+_FAULTS_A_RUN = 36  # then it is judged, which bounds the memory that judging takes
+
+
+def campaign(topology, options):
+    verdict = Verdict()
+    for done in range(0, options.faults, _FAULTS_A_RUN):
+        faults = min(_FAULTS_A_RUN, options.faults - done)
+        faults = (options.only * faults)[:faults] if options.only else faults
+        part = run(
+            topology, faults, seed=options.seed + done, keep=options.keep, burst=options.burst, without=options.without
+        )
+        for violation in part.violations:
+            print(f"{topology}: {violation}", flush=True)
+        verdict += part
+    return verdict
+
+
+def report(verdicts):
+    def rows(*cells):
+        return ([name, *(cell(verdict) for cell in cells)] for name, verdict in verdicts.items())
+
+    def count(what):
+        return lambda verdict: f"{verdict.counts[what]:,}"
+
+    def late(what):
+        return lambda v: f"{v.counts[what]:,}, up to {duration(v.peaks[what])} late" if v.counts[what] else "0"
+
+    limits = ("within outage_ttl", "from a deposed primary")
+    table(
+        ["", "faults", "confirmed invalidations", "judged reads", "stale", *limits],
+        rows(count("faults"), count("confirmed"), count("reads"), late("stale"), *map(late, limits)),
+    )
+    table(
+        ["", "judged loads", "needless loads", "errors", "longest wait", "most loads at a time without Redis"],
+        rows(
+            *map(count, ("judged loads", "needless loads", "errors")),
+            lambda verdict: duration(verdict.peaks["slow calls"]) if verdict.peaks["slow calls"] else "under 0.9 s",
+            lambda verdict: verdict.peaks["floods"] or "not tried",
+        ),
+    )
+    tiers = ("local_hits", "host_hits", "redis_hits", "rejections", "stale_serves", "loads")
+    table(["", *tiers], rows(*map(count, tiers)))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--topologies", nargs="+", choices=FAULTS, default=list(FAULTS))
+    parser.add_argument("--faults", type=int, default=18, help="on each topology")
+    parser.add_argument("--only", nargs="+", choices=FAULTS["cluster"], help="these kinds of fault, in turn")
+    parser.add_argument("--seed", type=int, default=0, help="it decides the faults, but not the timing")
+    parser.add_argument("--burst", type=int, default=60, help="reads between a caller's pauses")
+    parser.add_argument("--without", choices=RULES, help="remove this rule of the protocol")
+    parser.add_argument("--keep", metavar="FOLDER", help="for the histories of runs that break a promise")
+    parser.add_argument("--peers", type=float, metavar="SECONDS", help="compare caches instead, with no fault")
+    options = parser.parse_args()
+    if options.peers:
+        subjects = ("Seawall", *PEERS)
+        report({name: run("single", 0, calm=options.peers, subject=name, reads=["item"], burst=4) for name in subjects})
+        return False
+    with concurrent.futures.ProcessPoolExecutor(len(FAULTS), multiprocessing.get_context("fork")) as pool:
+        futures = {topology: pool.submit(campaign, topology, options) for topology in options.topologies}
+    verdicts = {topology: future.result() for topology, future in futures.items()}
+    verdicts["all"] = sum(verdicts.values(), Verdict())
+    report(verdicts)
+    return bool(verdicts["all"].violations)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

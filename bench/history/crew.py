@@ -1,0 +1,76 @@
+"""The worker processes of one run."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+
+from bench.history.records import Shared
+from bench.history.worker import BEAT, Role
+from tests.proof.service import READS
+from tests.support.rigs import eventually
+
+# Whether it blocks, whether it reaches Redis through the proxies, and its cache's options. The first three write.
+KINDS = [
+    (True, False, {}),
+    (False, False, {}),
+    (True, True, {}),
+    (False, True, {"outage_ttl": 0}),
+    (True, True, {"local_memory": 0}),
+]
+FAR = [slot for slot, (_, far, _) in enumerate(KINDS) if far]
+
+
+class Crew:
+    def __init__(self, folder, url, proxies, *, subject="Seawall", reads=tuple(READS), burst=60, without=None):
+        self.shared = Shared(folder)
+        detours, started = {port: proxy.port for port, proxy in proxies.items()}, time.monotonic()
+        self._roles = []
+        for slot, (blocking, far, options) in enumerate(KINDS):
+            if len(reads) == 1:  # a comparison, in which all workers are alike
+                blocking, far, options = False, False, {}
+            size = max(burst // 20, 3) if options.get("local_memory") == 0 else burst
+            route = detours if far else {}
+            self._roles.append(
+                Role(folder, url, started, slot, 3, subject, reads, size, blocking, options, route, without)
+            )
+        self._workers = [self._start(role) for role in self._roles]
+
+    def __len__(self):
+        return len(self._workers)
+
+    def signal(self, slot, number):
+        self._workers[slot].send_signal(number)
+
+    def fork(self, slot):
+        self._workers[slot].stdin.write(b"\n")
+
+    def replace(self, slot):
+        self._end(self._workers[slot])
+        self._workers[slot] = self._start(self._roles[slot])
+
+    def settle(self, seconds):
+        """Wait until each worker has run for this long with Redis in reach and nothing queued."""
+        goals = [beats + seconds / BEAT for beats in self.shared.healthy_beats[: len(self)]]
+        eventually(lambda: all(self.shared.healthy_beats[slot] >= goal for slot, goal in enumerate(goals)), 60)
+
+    def close(self):
+        for worker in self._workers:
+            self._end(worker)
+
+    def _start(self, role):
+        command = [sys.executable, "-m", "bench.history.worker", msgspec.json.encode(role)]
+        return subprocess.Popen(
+            command, stdin=subprocess.PIPE, bufsize=0, cwd=Path(__file__).parents[2], process_group=0
+        )
+
+    def _end(self, worker):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(worker.pid, signal.SIGKILL)  # with the children that it forked
+        worker.wait()
+        worker.stdin.close()

@@ -1,0 +1,49 @@
+"""One run: a deployment, its proxies, a crew and a nemesis, and then the verdict."""
+
+import contextlib
+import gc
+import random
+import shutil
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from bench.history.crew import Crew
+from bench.history.judge import judge
+from bench.history.nemesis import Nemesis
+from bench.history.records import read_histories
+from tests.support.proxy import Proxy
+from tests.support.rigs import Cluster, Sentinel, Single
+
+# Only the nemesis decides on a failover, however busy the machine is.
+DEPLOYMENTS = {
+    "single": Single,
+    "sentinel": lambda: Sentinel(down_after=120_000),
+    "cluster": lambda: Cluster(replicas=True),
+}
+
+
+def run(topology, faults, *, seed=0, calm=1.0, keep=None, **workload):
+    """`faults` is how many to draw, or a list of their kinds. `calm` seconds without any come first.
+
+    If a promise is broken, the histories are copied into the folder `keep`.
+    """
+    with tempfile.TemporaryDirectory(prefix=f"seawall-{topology}-") as folder:
+        with contextlib.ExitStack() as stack:
+            rig = stack.enter_context(DEPLOYMENTS[topology]())
+            proxies = {server.port: stack.enter_context(Proxy(server.port)) for server in rig.servers}
+            crew = stack.enter_context(contextlib.closing(Crew(folder, rig.url, proxies, **workload)))
+            nemesis = Nemesis(topology, rig, proxies, crew, random.Random(seed))
+            crew.settle(calm)
+            for kind in nemesis.deal(faults) if isinstance(faults, int) else faults:
+                nemesis.strike(kind)
+        gc.disable()  # it would search millions of tuples again and again
+        try:
+            verdict = judge(read_histories(folder), nemesis.faults)
+        finally:
+            gc.enable()
+        if keep and verdict.violations:
+            Path(folder, "faults.json").write_bytes(msgspec.json.encode(nemesis.faults))
+            shutil.copytree(folder, Path(keep, Path(folder).name))
+        return verdict

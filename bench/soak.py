@@ -1,0 +1,103 @@
+"""Ever-new keys and tags for a long time: does memory level off, in the process and in Redis?
+
+Redis has no `maxmemory` here, so only expiry and trimming can bound it. The run is paced, and takes little CPU.
+"""
+
+import argparse
+import asyncio
+import itertools
+import os
+import time
+from pathlib import Path
+
+from bench.support import table
+from seawall import Cache, depends_on
+from tests.support.rigs import Single
+
+ROUNDS_A_SECOND = 10
+SAMPLES = 10
+ALLOWED_GROWTH = 1.05
+
+
+def resident():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def service(cache, ttl):
+    """One round of a service's work. No id ever comes back."""
+
+    @cache.cached("item:{id}", ttl=ttl, tags=["group:{id}"])
+    def item(id):
+        depends_on(f"late:{id}")
+        if id % 50 == 7:
+            raise LookupError(id)
+        return None if id % 5 == 0 else {"id": id, "text": "x" * 200}
+
+    @cache.cached("page:{id}", ttl=ttl, stale_ttl=ttl, store_if=lambda page: page[0] % 50 != 3)
+    def page(id):
+        return id, item(id)
+
+    @cache.cached("row:{id}", ttl=ttl)
+    async def row(id):
+        return [id]
+
+    @row.batch
+    async def rows(ids):
+        return {id: [id] for id in ids}
+
+    async def work(ids):
+        for id in ids:
+            try:
+                page(id)
+                page(id)
+            except LookupError:
+                pass
+            cache.get_or_load(f"named:{id}", list, ttl=ttl, tags=[f"owner:{id}"])
+        await row.many(ids)
+
+    return work
+
+
+async def soak(rig, options):
+    """Yield the seconds passed, the ids used, and the bytes of the process and of Redis, with Redis's keys."""
+    client = rig.client(rig.server)
+    ids = itertools.count()
+    with (
+        Cache(rig.url, namespace="soak", local_memory=options.local_memory) as one,
+        Cache(rig.url, namespace="soak", local_memory=options.local_memory) as other,
+    ):
+        works = [service(cache, options.ttl) for cache in (one, other)]
+        started = time.monotonic()
+        for sample in range(1, SAMPLES + 1):
+            while (now := time.monotonic()) < started + options.minutes * 60 * sample / SAMPLES:
+                batch = list(itertools.islice(ids, options.rate // ROUNDS_A_SECOND))
+                for work in works:
+                    await work(batch)
+                one.invalidate(f"group:{batch[0]}", *(f"{kind}:{id}" for id in batch for kind in range(10)))
+                await asyncio.sleep(now + 1 / ROUNDS_A_SECOND - time.monotonic())
+            yield now - started, batch[-1], resident(), client.info("memory")["used_memory"], client.dbsize()
+
+
+async def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=1.25)
+    parser.add_argument("--rate", type=int, default=400, help="new ids a second; each makes 7 names and voids 10")
+    parser.add_argument("--ttl", default="5s")
+    parser.add_argument("--local-memory", default="4MB")
+    options = parser.parse_args()
+    samples = []
+    table(["minute", "ids so far", "process, resident", "Redis, used", "keys in Redis"], [])
+    with Single() as rig:
+        async for seconds, ids, ours, theirs, keys in soak(rig, options):
+            samples.append((ours, theirs))
+            print(
+                f"| {seconds / 60:.1f} | {ids:,} | {ours / 1e6:.1f} MB | {theirs / 1e6:.1f} MB | {keys:,} |", flush=True
+            )
+    # Peaks, since Redis frees expired keys in waves.
+    growth = [max(column[-3:]) / max(column[:-3]) for column in zip(*samples, strict=True)]
+    print(f"\nThe peak of the last three samples over the peak before: process {growth[0]:.3f}, Redis {growth[1]:.3f}.")
+    return int(max(growth) > ALLOWED_GROWTH)
+
+
+if __name__ == "__main__":
+    raise SystemExit(asyncio.run(main()))
