@@ -16,6 +16,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_host_tier(tmp_path_factory):
+    os.environ["SEAWALL_HOST_DIR"] = str(tmp_path_factory.mktemp("host"))
+
+
 @pytest.fixture(scope="session")
 def shared_rig():
     """A deployment of each kind that all tests share, started when first asked for. Do it no harm."""
@@ -67,7 +72,8 @@ def connect(styled, namespace):
 
     def make(rig, *, timeout=10, settled=True, **options):
         # A long timeout, so that a busy test machine is not taken for an outage.
-        caches.append(cache := Cache(f"{rig.url}?timeout={timeout}", namespace=namespace, **options))
+        url = f"{rig.url}{'&' if '?' in rig.url else '?'}timeout={timeout}"
+        caches.append(cache := Cache(url, namespace=namespace, **options))
         if settled and len(caches) == 1:
             settle(rig, cache)
         return styled(cache)

@@ -256,7 +256,9 @@ class Cache(Atomics, Operations):
         """
         from seawall.bloom import Bloom
 
-        return Bloom(self._holder, pattern, source, capacity, error_rate, rebuild_every)
+        bloom = Bloom(self._holder, pattern, source, capacity, error_rate, rebuild_every)
+        self._holder.settings.guards.append(pattern)
+        return bloom
 
     def stats(self) -> Stats:
         """This process's counts, per function and tier."""

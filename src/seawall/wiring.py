@@ -107,6 +107,8 @@ class Wiring:
                     self.blocking.run(self.scout.survey(thorough=True))
                     self.closing.fire()
                 return
+        for starter in self.engine.settings.starters:
+            starter(self)
         if (multiprocessing := sys.modules.get("multiprocessing.util")) is not None:
             # Its children skip `atexit`.
             multiprocessing.Finalize(self, _close, args=(weakref.ref(self),), exitpriority=0)

@@ -30,6 +30,12 @@ class Rig:
         self.servers = []
         self._clients = {}
 
+    def start(self, *config, **options):
+        if not self.connection.get("ssl"):
+            return RedisServer(*config, **options)
+        port = free_port()
+        return RedisServer(*config, "port 0", f"tls-port {port}", port=port, **options)
+
     def client(self, server):
         if server not in self._clients:
             self._clients[server] = redis.Redis(
@@ -82,7 +88,7 @@ class Rig:
 class Single(Rig):
     def __init__(self, *config, **connection):
         super().__init__(*config, **connection)
-        self.server = RedisServer(*self.config)
+        self.server = self.start(*self.config)
         self.servers = [self.server]
         self.url = self.server.url
 
@@ -93,11 +99,11 @@ class Single(Rig):
 class Sentinel(Rig):
     def __init__(self, *config, sentinels=3, down_after=5000, sentinel_config=(), **connection):
         super().__init__(*config, **connection)
-        primary = RedisServer(*self.config)
-        self.servers = [primary, RedisServer(*self.config, f"replicaof 127.0.0.1 {primary.port}")]
+        primary = self.start(*self.config)
+        self.servers = [primary, self.start(*self.config, f"replicaof 127.0.0.1 {primary.port}")]
         eventually(self.is_synced)
         self.sentinels = [
-            RedisServer(
+            self.start(
                 f"sentinel monitor main 127.0.0.1 {primary.port} {sentinels // 2 + 1}",
                 f"sentinel down-after-milliseconds main {down_after}",
                 "sentinel failover-timeout main 2000",
@@ -136,7 +142,7 @@ class Cluster(Rig):
         super().__init__(*config, **connection)
         buses = [free_port() for _ in range(6 if replicas else 3)]
         cluster = ("cluster-enabled yes", f"cluster-node-timeout {node_timeout}", "cluster-replica-validity-factor 0")
-        self.servers = [RedisServer(*self.config, *cluster, f"cluster-port {bus}") for bus in buses]
+        self.servers = [self.start(*self.config, *cluster, f"cluster-port {bus}") for bus in buses]
         for number, (first, last) in enumerate([(0, 5460), (5461, 10922), (10923, 16383)]):
             self.cluster(self.servers[number], "ADDSLOTSRANGE", first, last)
         for number, server in enumerate(self.servers):

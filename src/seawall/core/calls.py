@@ -12,7 +12,7 @@ from seawall.core.entry import Entry
 from seawall.core.names import Template, digest
 from seawall.core.policy import Policy
 from seawall.core.records import qualified
-from seawall.core.scope import Frame, Scope
+from seawall.core.scope import Frame, Scope, tidy
 from seawall.core.steps import Steps
 
 if TYPE_CHECKING:
@@ -121,7 +121,9 @@ class Call:
         self.blocking = recipe.blocking
         self.name, self._written, self.variant = recipe.identify(arguments)
         self.key = self.variant + self.name
-        if scope is not None and (outer := scope.dependent()) is not None:
+        if scope is not None and scope.frame is None:
+            tidy()
+        elif scope is not None and (outer := scope.dependent()) is not None:
             if outer.engine is self.engine:
                 self.outer, self.horizon = outer, outer.horizon
             else:

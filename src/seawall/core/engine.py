@@ -35,6 +35,8 @@ class Settings:
     replica_lag: float
     codec: Codec
     host_memory: int = 0
+    guards: list[str] = field(default_factory=list)  # the patterns of its Bloom filters
+    starters: list[Callable[[Any], None]] = field(default_factory=list)  # told of each wiring whose threads start
     extras: dict[object, Any] = field(default_factory=dict)  # what other parts are told after the cache is made
 
 

@@ -87,6 +87,8 @@ def from_held(call: Call) -> bool:
 
 def from_flight(call: Call, flight: Flight, arrival: int) -> Steps[None]:
     """Take another caller's result, unless it may have been invalidated before this caller arrived."""
+    if flight.frame is not None and flight.frame.spoiled:
+        return  # not even its error, which may come from uncommitted rows
     born = flight.born if flight.frame is None else flight.frame.born
     if (flight.entry is None and flight.error is None) or (arrival > born and flight.is_outdated()):
         return

@@ -61,9 +61,11 @@ def find(calls: Sequence[Call]) -> Steps[None]:
         if host is not None and trusted and not stored.from_host(call, host) and host.wants_recall:
             yield from host.recall()
             stored.from_host(call, host)
-        if not call.answered and call.held is None and call.key not in engine.flights.flying:
+        # A flight that is a refresh shows that Redis has a value, which this call can serve instead of waiting.
+        flight = engine.flights.flying.get(call.key)
+        if not call.answered and call.held is None and (flight is None or flight.call.held is not None):
             remote.append(call)
-    if remote and not (function.missed and len(calls) == 1):
+    if remote and not (function.missed and len(calls) == 1 and remote[0].key not in engine.flights.flying):
         yield from stored.from_redis(remote)
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from seawall.core import names
 from seawall.core.entry import UNSTAMPED, Entry
@@ -28,10 +28,12 @@ class Frame:
         "has_permit",
         "horizon",
         "is_batch",
+        "items",
         "keys",
         "late",
         "lent",
         "needs",
+        "own",
         "parent",
         "provisional",
         "spoiled",
@@ -44,6 +46,8 @@ class Frame:
         self.parent = parent
         self.keys = keys  # of the entries being loaded
         self.is_batch = False
+        self.items: Collection[Any] = ()  # what a batch was asked for
+        self.own: dict[Any, str] | None = None  # in a batch: for each item, a name that only its value depends on
         self.born = engine.ledger.tick
         self.started = engine.now()
         self.ended = 0.0
@@ -95,9 +99,10 @@ class Frame:
 class Bypass:
     """While it is `active`, calls to `cache` from the contexts that carry it skip every tier and flight."""
 
-    __slots__ = ("active", "cache")
+    __slots__ = ("active", "cache", "lasting")
 
-    def __init__(self, cache: object) -> None:
+    def __init__(self, cache: object, *, lasting: bool = False) -> None:
+        self.lasting = lasting  # it outlives the loader or block in which it began
         self.cache = cache
         self.active = True
 
@@ -125,13 +130,37 @@ class Scope:
 current: ContextVar[Scope | None] = ContextVar("seawall", default=None)
 
 
+def carry(bypass: Bypass) -> None:
+    """Make this context heed a bypass that no block encloses, such as that of a transaction which has written."""
+    scope = current.get() or Scope()
+    if bypass not in scope.bypasses:
+        current.set(replace(scope, bypasses=(*(other for other in scope.bypasses if other.active), bypass)))
+
+
+def leave(token: Token[Scope | None]) -> None:
+    """Go back to the scope before, with any lasting bypass that began since."""
+    inner = current.get()
+    current.reset(token)
+    if inner is not None:
+        for bypass in inner.bypasses:
+            if bypass.active and bypass.lasting:
+                carry(bypass)
+
+
+def tidy() -> None:
+    """Drop a scope that has nothing left to say, which would keep local hits off their fast path."""
+    scope = current.get()
+    if scope is not None and scope.frame is None and scope.tracking and not any(b.active for b in scope.bypasses):
+        current.set(None)
+
+
 @contextmanager
 def entered(scope: Scope) -> Iterator[None]:
     token = current.set(scope)
     try:
         yield
     finally:
-        current.reset(token)
+        leave(token)
 
 
 def depends_on(*tags: str) -> None:

@@ -72,7 +72,7 @@ def from_redis(calls: Sequence[Call], claim: Claim | None = None, born: int = 0)
                 counts.shared_loads += 1
             else:
                 counts.redis_hits += 1
-    first.function.missed = served is None and len(calls) == 1
+    first.function.missed = served is None and first.held is None and len(calls) == 1
     return served
 
 

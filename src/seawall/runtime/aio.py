@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Any, TypeVar
 
 from seawall.core.errors import Unreachable
-from seawall.core.scope import current
+from seawall.core.scope import current, leave
 from seawall.core.steps import Run, Send, Spawn, Steps, Wait
 from seawall.runtime.forks import ALIVE
 from seawall.runtime.nodes import Node
@@ -78,7 +78,7 @@ class AsyncDriver:
                                 outcome = await outcome
                         finally:
                             with contextlib.suppress(ValueError):  # closed by the collector, in another context
-                                current.reset(token)
+                                leave(token)
                     elif type(step) is Wait:
                         await self._wait(step)
                     elif type(step) is Spawn:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from seawall.core.errors import Unreachable
-from seawall.core.scope import current
+from seawall.core.scope import current, leave
 from seawall.core.steps import Run, Send, Spawn, Steps, Wait
 from seawall.runtime.forks import ALIVE
 from seawall.runtime.nodes import Node
@@ -43,7 +43,7 @@ class BlockingDriver:
                         try:
                             outcome = step.function(*step.arguments)
                         finally:
-                            current.reset(token)
+                            leave(token)
                     elif type(step) is Wait:
                         self._wait(step)
                     elif type(step) is Spawn:

@@ -1,8 +1,8 @@
 """Deciding whether Redis may have taken a delete back.
 
-The namespace's state lists the identities of its primaries: the roster. If one of them is gone, the epoch ends,
-unless that server handed over in good order. The proof is that it now follows its successor without a full
-resynchronisation, which Redis allows only if it had no write that the successor lacks.
+The namespace's state lists the identities of its primaries: the roster. If one is gone or a replica was promoted,
+the epoch ends, unless the old primary handed over in good order. The proof is that it now follows its successor
+without a full resynchronisation, which Redis allows only if it had no write that the successor lacks.
 """
 
 from __future__ import annotations
@@ -32,20 +32,23 @@ class Epochs:
     def vouch(
         self, finder: Finder, home: Address, found: dict[Primary, dict[str, str] | None], replicas: frozenset[Address]
     ) -> Steps[bytes]:
-        present = {f"{primary.name}={identity(info)}" for primary, info in found.items() if info}
+        present = {f"{primary.name}={identity(info)}": info for primary, info in found.items() if info}
         silent = tuple(f"{primary.name}=" for primary, info in found.items() if not info)
         while True:
             ((stored,),) = yield from finder.ask([home], [pack(("HGET", self.key, "roster"))])
             if isinstance(stored, Unreachable):
                 raise stored
             recorded = set((stored or b"").decode(errors="replace").split())
-            roster = present | {member for member in recorded if member.startswith(silent)}
-            gone = {member.partition("=")[2].partition(".")[0] for member in recorded - roster}
-            successors = [info for p, info in found.items() if info and f"{p.name}={identity(info)}" not in recorded]
-            if not gone:
-                verdict = "same"
-            else:
-                verdict = "handed over" if (yield from _handed_over(finder, gone, successors, replicas)) else "lost"
+            roster = present.keys() | {member for member in recorded if member.startswith(silent)}
+            gone = set(map(_run_id, recorded - roster))
+            # A promotion counts by itself, as gossip may still list the old primary beside its successor.
+            promoted = [info for member, info in present.items() if member not in recorded and _was_replica(info)]
+            verdict = "same"
+            if recorded and (gone or promoted):
+                others = replicas | {primary.address for primary in found}
+                retired = yield from _handed_over(finder, others, set(map(_run_id, recorded)), promoted)
+                verdict = "handed over" if retired and retired >= gone else "lost"
+                roster = {member for member in roster if _run_id(member) not in retired}
             command = _VOUCH(
                 self._keys.shared,
                 stored or b"",
@@ -61,22 +64,29 @@ class Epochs:
                 return epoch
 
 
+def _run_id(member: str) -> str:
+    return member.partition("=")[2].partition(".")[0]
+
+
+def _was_replica(info: dict[str, str]) -> bool:
+    return bool(info.get("master_replid2", "").strip("0"))
+
+
 def _handed_over(
-    finder: Finder, run_ids: set[str], successors: list[dict[str, str]], replicas: frozenset[Address]
-) -> Steps[bool]:
-    if not replicas or not successors:
-        return False
+    finder: Finder, servers: frozenset[Address], run_ids: set[str], promoted: list[dict[str, str]]
+) -> Steps[set[str]]:
+    """The servers among `run_ids` that handed over to the promoted ones, or none unless each has one."""
     deadline = time.monotonic() + _HANDOVER
-    while True:
-        infos = [parse_info(reply) for (reply,) in (yield from finder.ask(list(replicas), [INFO]))]
+    while promoted and len(servers) > 1:
+        infos = [parse_info(reply) for (reply,) in (yield from finder.ask(list(servers), [INFO]))]
         former = [info for info in infos if info.get("run_id") in run_ids]
-        if len(former) < len(run_ids):
-            return False
-        if all(any(_follows(old, new) for new in successors) for old in former):
-            return True
+        retired = [next((old["run_id"] for old in former if _follows(old, new)), "") for new in promoted]
+        if all(retired):
+            return set(retired)
         if time.monotonic() > deadline:
-            return False
+            break
         yield Wait([], time.monotonic() + 0.02)
+    return set()
 
 
 def _follows(old: dict[str, str], new: dict[str, str]) -> bool:
