@@ -6,6 +6,7 @@ own arguments. `many` and concurrent tasks differ only in who gets to run during
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -89,7 +90,7 @@ def load(call: Call, frame: Frame, loader: BatchLoader, run: Callable[..., Steps
             finally:
                 batch.done.fire()
         else:
-            yield Wait([batch.done], call.deadline)
+            yield Wait([batch.done], call.deadline if call.is_single else math.inf)  # else the load is its caller's own
         if batch.frame is not None and (batch.values is not None or batch.error is not None):
             frame.absorb(batch.frame)
             frame.started = batch.frame.started
@@ -145,6 +146,7 @@ def _lead(call: Call, batch: _Batch, loader: BatchLoader, run: Callable[..., Ste
     frame.is_batch = True
     # A member whose parent holds a permit must not be kept waiting for one.
     frame.has_permit = any(own.has_permit for own in frames)
+    frame.lent = tuple(signal for own in frames for signal in own.lent)
     frame.horizon = max(own.horizon for own in frames)
     arguments = (*call.arguments[: loader.position], list(items), *call.arguments[loader.position + 1 :])
     try:

@@ -21,6 +21,7 @@ from seawall.guards.bloom import Facts, Filter, Replica
 
 _CHUNK = 500  # rows; between chunks, other threads and tasks get their turn
 _GROWTH = 1.3
+_ROUND = 1.0  # how often a process looks for a newer snapshot
 
 
 class Head(msgspec.Struct, array_like=True):
@@ -80,7 +81,9 @@ class Upkeep:
             if failures:
                 yield Wait([self._closing], self._engine.now() + backoff(failures, 0.5, 60.0))
             else:
-                yield Wait([self._closing, replica.dropped], self._engine.now() + (1.0 if replica.filter else 0.1))
+                yield Wait(
+                    [self._closing, replica.dropped], self._engine.now() + _ROUND / (1 if replica.filter else 10)
+                )
 
     def keep_lock(self) -> Steps[None]:
         """A chore for the keeper, since the source may hold this thread for longer than the lock lasts."""
@@ -224,11 +227,14 @@ async def _scan_async(rows: Any, add: Callable[[list[Any]], None]) -> Any:
     if not isinstance(rows, AsyncIterable):
         return rows
     chunk = []
-    async with contextlib.aclosing(rows) if inspect.isasyncgen(rows) else contextlib.nullcontext():
+    try:
         async for row in rows:
             chunk.append(row)
             if len(chunk) == _CHUNK:
                 add(chunk)
                 chunk = []
                 await asyncio.sleep(0)
+    finally:
+        if inspect.isasyncgen(rows):
+            await rows.aclose()  # it may hold a connection
     return chunk

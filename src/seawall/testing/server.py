@@ -54,6 +54,8 @@ class RedisServer:
 
     def start(self) -> None:
         """Start it again after `kill`, on the same port. It loads a snapshot if one was saved."""
+        if any(process.poll() is None for process in self._processes):
+            raise SeawallError("The server is already running. Kill it first.")
         log = self.folder / "server.log"
         with log.open("wb") as output:
             # In a session of its own, so that Ctrl-C reaches its clients first and they can say goodbye.

@@ -1,0 +1,79 @@
+"""Three ways to read a product. Each is a context that gives the function for it."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, TypeAlias
+
+from seawall import Cache, LoadOptions, SeawallError
+from seawall.core.units import milliseconds
+from seawall.drill.database import PRODUCTS, Database
+from seawall.drill.storms import Storm
+from seawall.runtime.nodes import Node, pack
+from seawall.runtime.streams import Stream
+from seawall.runtime.url import parse
+
+Read: TypeAlias = Callable[[int], Awaitable[str | None]]
+
+
+class _AnyServer(Node):
+    """The textbook cache borrows our connection code, so that the drill needs no client library."""
+
+    def greeting(self) -> tuple[bytes, int]:
+        return pack(("PING",)), 1
+
+
+@asynccontextmanager
+async def no_cache(database: Database, url: str, storm: Storm, ttl: float) -> AsyncIterator[Read]:
+    yield database.product
+
+
+@asynccontextmanager
+async def cache_aside(database: Database, url: str, storm: Storm, ttl: float) -> AsyncIterator[Read]:
+    """GET, and on a miss query and SET. It caches "not found" too, and takes a failure of Redis for a miss."""
+    endpoint, loop = parse(url), asyncio.get_running_loop()
+    node = _AnyServer(endpoint, endpoint.addresses[0], endpoint.login, checked=False)
+    stream = Stream(node, loop)
+
+    async def redis(*command: str | int) -> Any:
+        nonlocal stream
+        if stream.closed:
+            stream = Stream(node, loop)
+        return (await stream.request(pack(command), 1, False))[0]
+
+    async def product(id: int) -> Any:
+        if isinstance(stored := await redis("GET", f"product:{id}"), bytes):
+            return json.loads(stored)
+        value = await database.product(id)
+        await redis("SET", f"product:{id}", json.dumps(value), "PX", milliseconds(ttl))
+        return value
+
+    try:
+        yield product
+    finally:
+        stream.close()
+
+
+@asynccontextmanager
+async def with_seawall(database: Database, url: str, storm: Storm, ttl: float) -> AsyncIterator[Read]:
+    async with Cache(url, namespace="drill") as cache:
+        guard = cache.bloom("product:{id}", source=database.ids, capacity=PRODUCTS) if storm.junk else None
+        if guard is not None and not await guard.await_ready():
+            raise SeawallError("The drill's Bloom filter was not built in time.")
+        options: LoadOptions = {} if storm.jitter is None else {"jitter": storm.jitter}
+
+        @cache.cached("product:{id}", ttl=ttl, guard=guard, **options)
+        async def product(id: int) -> str | None:
+            return await database.product(id)
+
+        yield product
+
+
+CONTENDERS: dict[str, Callable[[Database, str, Storm, float], AbstractAsyncContextManager[Read]]] = {
+    "No cache": no_cache,
+    "Cache-aside": cache_aside,
+    "Seawall": with_seawall,
+}

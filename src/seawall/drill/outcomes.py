@@ -1,0 +1,83 @@
+"""What a run recorded, and the figures that follow from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from seawall.drill.storms import Storm
+
+PATIENCE = 1.0  # after this long a request gives up, and counts as failed
+COLUMNS = ("Queries", "Peak/s", "Median", "p99", "Failed")
+_POINTS = 40
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    seconds: float
+    rate: int  # requests a second
+
+
+@dataclass(slots=True)
+class Outcome:
+    """Times count from the start of the run."""
+
+    storm: Storm
+    contender: str
+    plan: Plan
+    requests: list[tuple[float, float]] = field(default_factory=list)  # when each was due, and how long it took
+    queries: list[float] = field(default_factory=list)
+    failed: int = 0
+
+    @property
+    def step(self) -> float:
+        return self.plan.seconds / _POINTS
+
+    def load(self) -> list[float]:
+        """Queries a second, for each step of the run."""
+        return [len(group) / self.step for group in self._grouped((time, 0.0) for time in self.queries)]
+
+    def latency(self) -> list[float]:
+        """The 99th percentile, for each step of the run."""
+        return [percentile(group, 0.99) for group in self._grouped(self.requests)]
+
+    def cells(self) -> list[str]:
+        """The figures under `COLUMNS`."""
+        waits = [wait for _, wait in self.requests]
+        share = self.failed / len(waits)
+        return [
+            f"{len(self.queries):,}",
+            f"{max(self.load()):,.0f}",
+            duration(percentile(waits, 0.5)),
+            duration(percentile(waits, 0.99)),
+            f"{share:.0%}" if share >= 0.01 or not share else f"{share:.2%}",
+        ]
+
+    def _grouped(self, samples: Iterable[tuple[float, float]]) -> list[list[float]]:
+        groups: list[list[float]] = [[] for _ in range(_POINTS)]
+        for time, value in samples:
+            if time < self.plan.seconds:
+                groups[min(int(time / self.step), _POINTS - 1)].append(value)
+        return groups
+
+
+def percentile(values: list[float], share: float) -> float:
+    return sorted(values)[math.ceil(share * len(values)) - 1] if values else 0.0
+
+
+def duration(seconds: float) -> str:
+    if seconds >= PATIENCE:
+        return f"{PATIENCE:g} s"
+    return f"{seconds * 1000:,.{0 if seconds >= 0.01 else 1}f} ms"
+
+
+def as_text(outcomes: list[Outcome]) -> str:
+    rows = [["Storm", "Cache", *COLUMNS], *([o.storm.name, o.contender, *o.cells()] for o in outcomes)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row, previous in zip(rows, [rows[0], *rows], strict=False):
+        if row[0] != previous[0]:
+            lines.append("")
+        lines.append("  ".join(cell.ljust(widths[i]) if i < 2 else cell.rjust(widths[i]) for i, cell in enumerate(row)))
+    return "\n".join(lines)

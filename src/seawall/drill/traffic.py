@@ -1,0 +1,61 @@
+"""One run: a storm against one contender.
+
+Requests arrive on a fixed schedule, whether or not earlier ones have been answered, as users' requests do. Each is
+timed from the moment at which it was due, so a stall cannot hide by holding back the requests that would show it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import closing
+from random import Random
+
+from seawall.drill.contenders import CONTENDERS, Read
+from seawall.drill.database import Database, name_of
+from seawall.drill.outcomes import PATIENCE, Outcome, Plan
+from seawall.drill.storms import Storm
+from seawall.testing import RedisServer
+
+
+def run(storm: Storm, contender: str, plan: Plan, progress: Callable[[float], None]) -> Outcome:
+    """`progress` is told the share of the run that is over."""
+    outcome = Outcome(storm, contender, plan)
+    with RedisServer() as server, closing(Database(storm.query_time)) as database:
+        asyncio.run(_run(outcome, server, database, progress))
+    return outcome
+
+
+async def _run(outcome: Outcome, server: RedisServer, database: Database, progress: Callable[[float], None]) -> None:
+    storm, plan, chance = outcome.storm, outcome.plan, Random(0)  # the same requests for each contender
+    async with CONTENDERS[outcome.contender](database, server.url, storm, storm.ttl * plan.seconds) as read:
+        await asyncio.gather(*map(read, range(storm.keys)))
+        database.open()
+        start = time.monotonic()
+        async with asyncio.TaskGroup() as tasks:
+            if storm.kills_redis and storm.window:
+                tasks.create_task(_outage(server, *(start + share * plan.seconds for share in storm.window)))
+            for number in range(round(plan.seconds * plan.rate)):
+                due = number / plan.rate
+                if (early := start + due - time.monotonic()) > 0 or not number % 100:
+                    progress(due / plan.seconds)
+                    await asyncio.sleep(early)
+                tasks.create_task(_request(outcome, read, storm.pick(due / plan.seconds, chance), start, due))
+        outcome.queries = [asked - start for asked in database.asked]
+
+
+async def _request(outcome: Outcome, read: Read, id: int, start: float, due: float) -> None:
+    try:
+        async with asyncio.timeout_at(start + due + PATIENCE):
+            answer = await read(id)
+        outcome.failed += answer != name_of(id)
+    except TimeoutError:
+        outcome.failed += 1
+    outcome.requests.append((due, min(time.monotonic() - start - due, PATIENCE)))
+
+
+async def _outage(server: RedisServer, begins: float, ends: float) -> None:
+    for moment, act in (begins, server.kill), (ends, server.start):
+        await asyncio.sleep(moment - time.monotonic())
+        await asyncio.to_thread(act)

@@ -1,0 +1,468 @@
+"""The Bloom guard: it denies what does not exist, and never a row whose insert was invalidated."""
+
+import asyncio
+import threading
+import uuid
+from datetime import date
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from seawall import Cache, ConfigError
+from seawall.guards import bloom as replicas
+from tests.support.proxy import Proxy
+from tests.support.rigs import eventually, settle
+from tests.support.staging import Source, results, start
+
+ABSENT = 404
+
+
+class Table(Source):
+    """Rows that can also be listed. A scan can be held after it has taken its snapshot."""
+
+    def __init__(self, ids=(1, 2, 3)):
+        super().__init__({id: f"row {id}" for id in ids})
+        self.scans = Source()
+
+    def ids(self):
+        snapshot = list(self.rows)
+        self.scans.read("all")
+        return snapshot
+
+
+class Worker:
+    def __init__(self, cache, table, *, key="product:{id}", ready=True, **design):
+        self.cache, self.table = cache, table
+        design = {"source": table.ids, "capacity": 1000, "error_rate": 1e-6, **design}
+        self.bloom = cache.bloom("product:{id}", **design)
+
+        @cache.cached(key, ttl="5m", guard=self.bloom)
+        def product(id):
+            return table.read(id)
+
+        self.product = product
+        assert not ready or self.bloom.wait_ready(30)
+
+    @property
+    def filter(self):
+        return self.bloom._running(self.cache._holder.live()).replica.filter
+
+    @property
+    def snapshot_key(self):
+        return self.bloom._running(self.cache._holder.live()).upkeep._snapshots._key
+
+    def insert(self, id):
+        self.table.rows[id] = f"row {id}"
+        return self.product.invalidate(id)
+
+    def denies(self, id):
+        before = self.cache.stats().total.rejections
+        return self.product(id) is None and self.cache.stats().total.rejections > before
+
+    def until_shared(self, rig):
+        key = self.snapshot_key
+        eventually(lambda: rig.at(key).exists(key) and not rig.at(key).exists(key + b":lock"))
+        return key
+
+
+@pytest.fixture
+def table():
+    return Table()
+
+
+@pytest.fixture
+def plain():
+    with Cache("memory://", namespace="test") as cache:
+        yield cache
+
+
+def test_one_process_scans_and_all_deny_missing_ids_and_find_inserts(rig, process, table):
+    first = Worker(process(), table)
+    first.until_shared(rig)
+    second = Worker(process(local_memory=0), table)
+    assert len(table.scans.reads) == 1
+    for worker in first, second:
+        assert all(worker.denies(id) for id in range(100, 120))
+        assert worker.product.many([1, 100, 2]) == ["row 1", None, "row 2"]
+    assert sorted(table.reads) == [1, 2]
+    for id in range(100, 110):
+        assert first.insert(id)
+        assert (second.product(id), first.product(id)) == (f"row {id}",) * 2
+
+
+def test_a_rejection_sends_nothing_to_redis(own_rig, connect, table):
+    worker = Worker(connect(own_rig), table)
+    worker.until_shared(own_rig)
+    assert all(worker.denies(id) for id in range(100, 600))
+    assert not own_rig.at("any").keys("*{}product:*")
+    assert own_rig.commands().get("hget", 0) < 250  # the upkeep's own, and not one for each call
+
+
+def test_calls_go_through_while_it_builds_and_inserts_meanwhile_are_kept(rig, process, table):
+    scan = table.scans.hold_next()
+    builder, writer = Worker(process(), table, ready=False), process()
+    assert not builder.bloom.ready and not table.scans.reads
+    assert (builder.product(1), builder.product(ABSENT)) == ("row 1", None)
+    scan.reached()
+    table.rows[7] = "row 7"
+    assert writer.invalidate("product:7")
+    scan.release()
+    builder.until_shared(rig)
+    for worker in builder, Worker(process(), table):
+        assert worker.product(7) == "row 7" and worker.denies(8)
+    assert len(table.scans.reads) == 1
+
+
+def test_a_rebuild_on_the_timer_forgets_deleted_rows_and_keeps_inserts(own_rig, connect, table, monkeypatch):
+    monkeypatch.setattr("seawall.guards.bloom_upkeep._ROUND", 0.02)
+    workers = [Worker(connect(own_rig), table, rebuild_every="100ms") for _ in range(2)]
+    del table.rows[3]
+    scan = table.scans.hold_next()
+    scan.reached()
+    assert workers[1].insert(7)
+    assert all(worker.denies(ABSENT) and worker.product(7) for worker in workers)  # the old filter still serves
+    following = table.scans.hold_next()
+    scan.release()
+    eventually(lambda: any(b"product:3" not in worker.filter.bits for worker in workers))
+    assert all(b"product:7" in worker.filter.bits for worker in workers)
+    following.release()
+    eventually(lambda: all(b"product:3" not in worker.filter.bits for worker in workers))
+    assert all(worker.product(3) is None and worker.product(7) for worker in workers) and 3 not in table.reads
+
+
+def test_a_new_worker_replays_the_inserts_that_the_snapshot_lacks(rig, process, table):
+    first = Worker(process(), table)
+    first.until_shared(rig)
+    first.insert(7)
+    first.cache.close()
+    late = Worker(process(), table)
+    assert late.product(7) == "row 7" and late.denies(8)
+    assert len(table.scans.reads) == 1
+
+
+@pytest.fixture
+def single(shared_rig):
+    return shared_rig("single")
+
+
+@pytest.mark.parametrize("harm", ["lost", "bits zeroed", "head garbled", "another type", "log trimmed"])
+def test_a_new_worker_does_not_trust_a_snapshot_that_may_lack_a_row(single, connect, table, harm):
+    first = Worker(connect(single), table)
+    key, log = first.until_shared(single), first.cache._holder.live().redis.keys.log
+    first.insert(7)
+    first.insert(8)
+    first.cache.close()
+    redis = single.at(key)
+    if harm == "bits zeroed":
+        bits = redis.hget(key, "bits")
+        redis.hset(key, "bits", bits[:8] + bytes(len(bits) - 8))
+    elif harm == "head garbled":
+        redis.hset(key, "head", b"\xc1")
+    elif harm == "log trimmed":
+        redis.xtrim(log, 1, approximate=False)
+    else:
+        redis.delete(key)
+        if harm == "another type":
+            redis.set(key, "not ours")
+    late = Worker(connect(single), table)
+    assert [late.product(id) for id in (1, 7, 8)] == ["row 1", "row 7", "row 8"] and late.denies(9)
+    assert len(table.scans.reads) == 2
+    assert harm != "another type" or redis.get(key) == b"not ours"
+
+
+def test_the_snapshot_is_put_back_and_renewed_without_a_scan(single, connect, table, monkeypatch):
+    monkeypatch.setattr("seawall.tiers.snapshots.RedisSnapshots.stale_after", 10)
+    monkeypatch.setattr("seawall.guards.bloom_upkeep._ROUND", 0.02)
+    worker = Worker(connect(single), table)
+    key = worker.until_shared(single)
+    single.at(key).delete(key)
+    head = single.at(worker.until_shared(single)).hget(key, "head")
+    worker.cache.invalidate(*(f"other:{n}" for n in range(20)))
+    eventually(lambda: single.at(key).hget(key, "head") != head)
+    assert len(table.scans.reads) == 1
+
+
+def test_a_process_that_is_cut_off_denies_nothing_even_if_the_log_is_trimmed_meanwhile(single, connect, table):
+    writer = connect(single)
+    with Proxy(single.server.port) as proxy:
+        worker = Worker(connect(proxy, timeout=0.3), table)
+        eventually(lambda: worker.denies(7))
+        proxy.swallow = True
+        table.rows.update({7: "row 7", 8: "row 8"})
+        assert writer.invalidate("product:7", "product:8") and writer.invalidate("other", wait=False).sent
+        assert worker.product(7) == "row 7"
+        single.at("any").xtrim(writer._holder.live().redis.keys.log, 1, approximate=False)
+        proxy.swallow = False
+        proxy.cut()
+        eventually(lambda: worker.product(8) == "row 8" and worker.denies(9))
+        assert b"product:7" in worker.filter.bits and b"product:8" in worker.filter.bits
+        worker.cache.close()
+
+
+def test_inserts_during_an_outage_are_found_during_and_after_it(own_rig, connect, table):
+    writer, reader = (Worker(connect(own_rig), table) for _ in range(2))
+    own_rig.server.kill()
+    assert writer.insert(7).queued
+    assert writer.product(7) == "row 7"
+    eventually(lambda: reader.product(7) == "row 7")
+    own_rig.server.start()
+    eventually(lambda: reader.denies(ABSENT) and writer.denies(ABSENT))
+    assert reader.product(7) == writer.product(7) == "row 7"
+
+
+def test_each_process_builds_its_own_while_redis_is_full(own_rig, connect, table):
+    cache = connect(own_rig)
+    own_rig.at("any").config_set("maxmemory", 1)
+    worker = Worker(cache, table)
+    assert worker.denies(7) and worker.insert(7) and worker.product(7) == "row 7"
+
+
+@pytest.mark.parametrize("how", ["invalidate_all", "clear"])
+def test_a_bulk_insert_voids_the_filter_and_the_build_under_way(rig, process, table, how):
+    first, second = Worker(process(), table), Worker(process(), table)
+    void = first.product.invalidate_all if how == "invalidate_all" else first.cache.clear
+    scan = table.scans.hold_next()
+    assert void()
+    scan.reached()
+    table.rows[7] = "row 7"
+    assert void()
+    assert second.product(7) == "row 7"
+    scan.release()
+    for worker in first, second:
+        assert worker.bloom.wait_ready(30) and b"product:7" in worker.filter.bits
+
+
+@pytest.mark.parametrize("how", ["invalidate", "refresh"])
+def test_a_function_with_another_key_tells_its_guard_of_an_insert(memory, table, how):
+    worker = Worker(memory, table, key=None)
+    assert worker.denies(7)
+    table.rows[7] = "row 7"
+    getattr(worker.product, how)(7)
+    assert worker.product(7) == "row 7"
+
+
+def test_a_value_built_on_a_rejection_is_voided_by_the_insert(cache, table):
+    worker = Worker(cache, table, key="price:{id}")
+
+    @cache.cached("page:{id}", ttl="5m")
+    def page(id):
+        return f"<p>{worker.product(id)}</p>"
+
+    assert page(7) == page(7) == "<p>None</p>" and not table.reads
+    table.rows[7] = "row 7"
+    cache.invalidate("product:7")
+    assert page(7) == "<p>row 7</p>"
+
+
+def test_a_bypass_skips_the_guard(memory, table):
+    worker = Worker(memory, table)
+    table.rows[7] = "uncommitted"
+    assert worker.denies(7)
+    with memory.bypass():
+        assert worker.product(7) == "uncommitted"
+
+
+def test_a_sample_finds_an_insert_that_nobody_invalidated(memory, table, monkeypatch, caplog):
+    monkeypatch.setattr(replicas, "SAMPLE_EVERY", 10)
+    worker = Worker(memory, table)
+    table.rows.update({7: "row 7", 8: "row 8"})
+    assert [worker.product(7) for _ in range(11)] == [None] * 10 + ["row 7"]
+    assert worker.product(8) == "row 8"
+    assert "'product:7' exists" in caplog.text
+
+
+def test_few_missing_ids_reach_the_source(plain):
+    table = Table(range(20_000))
+    worker = Worker(plain, table, capacity=20_000, error_rate=0.001)
+    assert not any(map(worker.product, range(20_000, 120_000)))
+    assert 100 < len(table.reads) <= 200
+
+
+@pytest.mark.parametrize("through", ["the source", "inserts"])
+def test_it_grows_past_its_capacity(plain, through, monkeypatch):
+    monkeypatch.setattr("seawall.guards.bloom_upkeep._ROUND", 0.02)
+    table = Table(range(2000 if through == "the source" else 10))
+    worker = Worker(plain, table, capacity=100)
+    if through == "inserts":
+        table.rows.update(Table(range(2000)).rows)
+        plain.invalidate(*(f"product:{id}" for id in range(2000)))
+    eventually(lambda: worker.filter.facts.capacity >= 2000)
+    assert all(map(worker.denies, range(2000, 2100)))
+    assert all(map(worker.product, range(2000)))
+
+
+def test_a_failing_source_is_logged_once_and_tried_again(plain, table, caplog, monkeypatch):
+    monkeypatch.setattr("seawall.guards.bloom_upkeep.backoff", lambda *_: 0.001)
+    table.scans.error = OSError("down")
+    worker = Worker(plain, table, ready=False)
+    assert worker.product(1) == "row 1"
+    eventually(lambda: len(table.scans.reads) > 3)
+    assert not worker.bloom.wait_ready("1ms") and not worker.denies(7)
+    table.scans.error = None
+    assert worker.bloom.wait_ready(30) and worker.denies(8)
+    assert caplog.text.count("cannot be built") == 1
+
+
+def test_half_a_scan_is_no_filter(plain, table, caplog):
+    def ids():
+        yield from range(100, 2000)
+        raise OSError("the connection was lost")
+
+    worker = Worker(plain, table, source=ids, ready=False)
+    worker.product(2)
+    eventually(lambda: "cannot be built" in caplog.text)
+    assert worker.product(1) == "row 1"
+
+
+@pytest.mark.parametrize("kind", ["generator", "coroutine", "coroutine of a stream"])
+def test_an_async_source_runs_on_the_callers_loop_and_lets_other_tasks_run(plain, table, kind):
+    loops, turns, seen = set(), [0], set()
+
+    async def stream():
+        for id in range(5000):
+            loops.add(asyncio.get_running_loop())
+            seen.add(turns[0])
+            yield id
+
+    async def coroutine():
+        return [id async for id in stream()] if kind == "coroutine" else stream()
+
+    async def main():
+        worker = Worker(plain, table, source=stream if kind == "generator" else coroutine, capacity=5000, ready=False)
+        ready = asyncio.ensure_future(worker.bloom.await_ready(30))
+        while not ready.done():
+            turns[0] += 1
+            await asyncio.sleep(0)
+        assert loops == {asyncio.get_running_loop()}
+        assert worker.denies(5000) and not worker.denies(4999)
+
+    asyncio.run(main())
+    assert kind == "coroutine" or len(seen) >= 10
+
+
+def test_an_async_source_works_without_a_loop(plain, table):
+    async def ids():
+        return [1]
+
+    assert Worker(plain, table, source=ids).denies(2)
+
+
+def test_closing_ends_a_scan_and_the_source_can_clean_up(plain, table):
+    begun, ended = threading.Event(), threading.Event()
+
+    def endless():
+        try:
+            while True:
+                begun.set()
+                yield 1
+        finally:
+            ended.set()
+
+    Worker(plain, table, source=endless, ready=False).product(1)
+    assert begun.wait(30)
+    plain.close()
+    assert ended.wait(30)
+
+
+@pytest.mark.parametrize("id", ["01", 1.0, True, (1,)])
+def test_an_id_of_another_type_than_the_sources_is_left_to_the_database(plain, table, id, caplog):
+    worker = Worker(plain, table)
+    worker.product(id)
+    assert table.reads == [id] and "lets ids of type" in caplog.text
+
+
+class DriverUUID(uuid.UUID):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("row", "present", "absent"),
+    [
+        ((5,), 5, 6),
+        (10**300, 10**300, 10**300 + 1),
+        ("x" * 300, "x" * 300, "x" * 301),
+        (date(2030, 1, 1), date(2030, 1, 1), date(2030, 1, 2)),
+        (DriverUUID(int=5), uuid.UUID(int=5), uuid.UUID(int=6)),
+    ],
+    ids=["row", "huge int", "long text", "date", "uuid"],
+)
+def test_kinds_of_id(plain, row, present, absent):
+    worker = Worker(plain, Table([present]), source=lambda: [row])
+    assert worker.denies(absent) and worker.denies(absent) and worker.product(present)
+    assert worker.insert(absent) and worker.product(absent)
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [([1, 2.0], "must be an int"), ([{"id": 1}], "must be an int"), ([(1, 2)], "1 field"), ("123", "iterable of ids")],
+)
+def test_a_source_of_something_else_is_reported_and_denies_nothing(plain, table, caplog, rows, cause):
+    worker = Worker(plain, table, source=lambda: rows, ready=False)
+    worker.product(1)
+    eventually(lambda: cause in caplog.text)
+    assert worker.product(2) == "row 2"
+
+
+parts = st.text(":%a{} \0é\n", max_size=4) | st.text(max_size=3).map(lambda text: text + "y" * 200)
+
+
+@given(scanned=st.tuples(parts, parts), by_function=st.tuples(parts, parts), by_hand=st.tuples(parts, parts))
+def test_no_text_is_denied_however_its_name_was_written(scanned, by_function, by_hand):
+    with Cache("memory://", namespace="test") as cache:
+        bloom = cache.bloom("user:{tenant}:{name}", source=lambda: [scanned], capacity=10)
+
+        @cache.cached("user:{tenant}:{name}", ttl="5m", guard=bloom)
+        def user(name, tenant):
+            return "found"
+
+        assert bloom.wait_ready(30)
+        user.invalidate(*reversed(by_function))
+        cache.invalidate("user:{}:{}".format(*by_hand))
+        assert all(user(name, tenant) for tenant, name in (scanned, by_function, by_hand))
+
+
+def test_inserts_from_many_threads_during_constant_rebuilds(single, namespace, monkeypatch):
+    monkeypatch.setattr("seawall.guards.bloom_upkeep._ROUND", 0.001)
+    table = Table(range(600))
+    with Cache(f"{single.url}?timeout=10", namespace=namespace) as one:
+        settle(single, one)
+        with Cache(f"{single.url}?timeout=10", namespace=namespace) as other:
+            workers = [Worker(cache, table, rebuild_every="1ms") for cache in (one, other)]
+
+            def insert(first):
+                id = first
+                while id < first + 40 or len(table.scans.reads) < 10:
+                    assert workers[id % 2].insert(id)
+                    assert workers[1 - id % 2].product(id) == f"row {id}"
+                    id += 1
+
+            results([start(insert, first * 10**6) for first in (1, 2, 3)])
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"pattern": "product"},
+        {"source": [1, 2]},
+        {"capacity": 0},
+        {"capacity": 10**9},
+        {"capacity": "many"},
+        {"error_rate": 0.0},
+        {"error_rate": 1},
+        {"error_rate": float("nan")},
+        {"rebuild_every": 0},
+    ],
+    ids=str,
+)
+def test_a_wrong_option_is_named(plain, wrong):
+    with pytest.raises(ConfigError, match=next(iter(wrong))):
+        plain.bloom(**{"pattern": "product:{id}", "source": list, "capacity": 10, **wrong})
+
+
+def test_a_guard_must_fit_its_function_and_cache(plain):
+    bloom = plain.bloom("product:{id}", source=list, capacity=10)
+    with pytest.raises(ConfigError, match=r"uses \{id\}"):
+        plain.cached("product:{number}", ttl=1, guard=bloom)(lambda number: None)
+    with pytest.raises(ConfigError, match="this cache's bloom"):
+        Cache("memory://", namespace="other").cached(ttl=1, guard=bloom)
