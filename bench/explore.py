@@ -1,21 +1,22 @@
 """Seeded schedules over Seawall's own generators and scripts, and the same with each rule of the protocol removed."""
 
 import argparse
+import functools
 import os
 import sys
 from collections import Counter
 
 from bench.support import table
 from tests.proof.explorer import Explorer
-from tests.proof.rules import RULES, without
+from tests.proof.rules import FOCUS, RULES, without
 
 COLUMNS = ("steps", "faults", "confirmed", "reads", "within outage_ttl")
 
 
-def explore(explorer, seeds, replay):
+def explore(play, seeds, replay):
     totals = {"single": Counter(), "cluster": Counter()}
     for seed in seeds:
-        outcome = explorer.play(seed)
+        outcome = play(seed)
         totals[outcome.plan.topology].update(outcome.counts, schedules=1, failures=bool(outcome.failure))
         if outcome.failure:
             print(f"Seed {seed}: {outcome.failure}\n  Replay: {replay} {seed}", flush=True)
@@ -29,10 +30,11 @@ def remove_rules(explorer, seeds, rules):
     missed = []
 
     def row(rule):
+        play = functools.partial(explorer.play, **FOCUS.get(rule, {}))
         for seed in seeds:
             with without(rule):
-                failure = explorer.play(seed).failure
-            if failure and "voided" in failure and not explorer.play(seed).failure:
+                failure = play(seed).failure
+            if failure and "voided" in failure and not play(seed).failure:
                 return [rule, seed, failure]
         missed.append(rule)
         return [rule, "none", ""]
@@ -53,14 +55,15 @@ def main():
         os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
     seeds = range(options.first, options.first + options.schedules)
     with Explorer() as explorer, without(options.without):
+        play = functools.partial(explorer.play, **FOCUS.get(options.without, {}))
         if options.replay is not None:
-            outcome = explorer.play(options.replay)
+            outcome = play(options.replay)
             print(outcome.story())
             return bool(outcome.failure)
         if options.rules is not None:
             return remove_rules(explorer, seeds, options.rules or RULES)
         removed = f" --without '{options.without}'" if options.without else ""
-        return explore(explorer, seeds, f"bench/run explore{removed} --replay")
+        return explore(play, seeds, f"bench/run explore{removed} --replay")
 
 
 if __name__ == "__main__":

@@ -17,11 +17,12 @@ from tests.support.rigs import eventually
 
 # Whether it blocks, whether it reaches Redis through the proxies, and its cache's options. The first three write.
 KINDS = [
-    (True, False, {}),
+    (True, False, {"host_memory": "4MB"}),
     (False, False, {}),
-    (True, True, {}),
+    (True, True, {"host_memory": "4MB"}),
     (False, True, {"outage_ttl": 0}),
     (True, True, {"local_memory": 0}),
+    (False, False, {"local_memory": 0, "host_memory": "4MB"}),
 ]
 FAR = [slot for slot, (_, far, _) in enumerate(KINDS) if far]
 
@@ -34,7 +35,7 @@ class Crew:
         for slot, (blocking, far, options) in enumerate(KINDS):
             if len(reads) == 1:  # a comparison, in which all workers are alike
                 blocking, far, options = False, False, {}
-            size = max(burst // 20, 3) if options.get("local_memory") == 0 else burst
+            size = max(burst // 30, 3) if options.get("local_memory") == 0 else burst
             route = detours if far else {}
             self._roles.append(
                 Role(folder, url, started, slot, 3, subject, reads, size, blocking, options, route, without)

@@ -193,6 +193,7 @@ def take_detours(detours):
 
 if __name__ == "__main__":
     role = msgspec.json.decode(sys.argv[1], type=Role)
+    os.environ["SEAWALL_HOST_DIR"] = role.folder
     take_detours(role.detours)
     worker = Worker(role)
     logging.getLogger("seawall").addHandler(worker)

@@ -1,27 +1,38 @@
 """Plays schedules, with every source of chance and time in Seawall replaced by the seed's."""
 
 import contextlib
-import itertools
+import inspect
 import logging
 import os
 import random
 import sys
+import tempfile
+import threading
 import time
 import traceback
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import seawall.bloom  # noqa: F401 (it is imported on first use, and its clock has to be replaced too)
 from seawall.core import policy
-from seawall.core.flights import Flight
+from seawall.core.flights import Flight, Flights
+from seawall.core.ledger import Ledger
+from seawall.core.reader import Reader
+from seawall.core.steps import Signal
+from seawall.guards.bloom import BloomGuard, Replica
 from seawall.testing import RedisServer
+from seawall.tiers.history import History
+from seawall.tiers.host import Host
+from seawall.tiers.local import Local
 from tests.proof.schedule import Plan, Schedule, Violation
+from tests.proof.scheduler import Lock
 from tests.proof.service import Service
 from tests.proof.shards import REDIS_CLOCK, Server
 
 _URLS = {"single": "redis://shard0.invalid", "cluster": "redis+cluster://shard0.invalid"}
+_SHARED_BY_THREADS = (Ledger, Reader, Flights, Local, Host, History, Replica, BloomGuard)
 
 
 @dataclass
@@ -52,12 +63,24 @@ class Explorer(logging.Handler):
         self._server = enter(contextlib.closing(Server(enter(RedisServer()).port)))
         clock = SimpleNamespace(**vars(time))
         clock.monotonic, clock.time, clock.sleep = self._now, lambda: self._now() + REDIS_CLOCK, lambda _: None
+        threads = SimpleNamespace(**vars(threading))
+        threads.Lock = threads.RLock = lambda: Lock(lambda: self._schedule.scheduler)
+        threads.get_ident = lambda: id(self._schedule.scheduler.task)
         for name, module in list(sys.modules.items()):
-            if name.startswith("seawall.") and getattr(module, "time", None) is time:
-                enter(patch.object(module, "time", clock))
+            for real, stand_in in (time, clock), (threading, threads):
+                if name.startswith("seawall.") and getattr(module, real.__name__, None) is real:
+                    enter(patch.object(module, real.__name__, stand_in))
+        for cls in _SHARED_BY_THREADS:
+            for name, method in list(vars(cls).items()):
+                if inspect.isfunction(method) and not inspect.isgeneratorfunction(method) and name[:2] != "__":
+                    enter(patch.object(cls, name, self._preemptible(method)))
         enter(patch.object(os, "urandom", self._bytes.randbytes))
-        # Sets of flights would otherwise be ordered by address.
-        enter(patch.object(Flight, "__hash__", lambda flight: vars(flight).setdefault("number", next(self._numbers))))
+        for cls in Flight, Signal:  # or a set of them would be ordered by address
+            enter(
+                patch.object(
+                    cls, "__hash__", lambda thing: self._numbers.setdefault(id(thing), (len(self._numbers), thing))[0]
+                )
+            )
         enter(patch.object(logging.getLogger("seawall"), "handlers", [self]))
         return self
 
@@ -67,12 +90,16 @@ class Explorer(logging.Handler):
     def emit(self, record):
         self._errors.append(self.format(record))
 
-    def play(self, seed):
-        self._seed, self._numbers, self._errors = seed, itertools.count(), []
+    def play(self, seed, **fixed):
+        """`fixed` overrides parts of the seed's plan."""
+        self._seed, self._numbers, self._errors = seed, {}, []
         policy.chance.seed(seed)
-        self._schedule = schedule = Schedule(random.Random(seed), self._server, self._service_for)
+        chance = random.Random(seed)
+        plan = replace(Plan.draw(chance), **fixed)
+        self._schedule = schedule = Schedule(plan, chance, self._server, self._service_for)
         try:
-            schedule.play()
+            with tempfile.TemporaryDirectory() as host, patch.dict(os.environ, SEAWALL_HOST_DIR=host):
+                schedule.play()
         except Violation as violation:
             self._errors.append(
                 "".join(traceback.format_exception(violation)) if violation.__cause__ else str(violation)
@@ -80,6 +107,14 @@ class Explorer(logging.Handler):
         except Exception:
             self._errors.append(traceback.format_exc())
         return Outcome(schedule.plan, schedule.counts, schedule.scheduler.trace, "\n".join(self._errors) or None)
+
+    def _preemptible(self, method):
+        def wrapper(*args, **kwargs):
+            result = method(*args, **kwargs)
+            self._schedule.may_preempt(f"the end of {method.__qualname__}")
+            return result
+
+        return wrapper
 
     def _now(self):
         return self._schedule.scheduler.now

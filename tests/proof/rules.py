@@ -44,6 +44,13 @@ RULES = {
     "inherit stamps": (Frame, "inherit", _inherit_names_alone),
 }
 
+# Any schedule may show what a rule is for, but few do. These show it sooner.
+FOCUS = {
+    "first announce": {"topology": "cluster", "reads": ["by_result"], "faults": [], "ids": (0,)},
+    "check before fill": {"reads": ["by_result"], "faults": [], "ids": (0,)},
+    "inherit stamps": {"topology": "cluster", "reads": ["page"], "faults": [], "ids": (0,)},
+}
+
 
 def without(rule):
     return patch.object(*RULES[rule]) if rule else contextlib.nullcontext()

@@ -5,19 +5,20 @@ large one (swarm testing: Groce and others, ISSTA 2012).
 """
 
 import asyncio
+import functools
 import math
 from collections import Counter
 from dataclasses import dataclass
 
 from seawall.wiring import Wiring
-from tests.proof.driver import Driver
+from tests.proof.driver import AsyncFace, Driver
 from tests.proof.freshness import Confirmations, describe, is_within_outage_ttl
 from tests.proof.scheduler import Scheduler
-from tests.proof.service import READS, Damaged, row_of
+from tests.proof.service import READS, Damaged, finish, row_of
 from tests.proof.shards import Shard
 
 EVENTS = ("evict", "flush", "restart", "fill up", "cut", "pause", "kill", "cancel")
-FAULTS = (*EVENTS, "stall", "lose replies", "preempt")
+FAULTS = (*EVENTS, "stall", "lose replies", "lose replies", "preempt", "preempt")
 IDS = (0, 1)
 _PATIENCE = 100.0  # less than a call's `timeout`, so that a wait which only that would end counts as stuck
 
@@ -37,13 +38,19 @@ class Plan:
 
     @classmethod
     def draw(cls, chance):
-        outage_ttl = chance.choice([0, 0, 1])
+        outage_ttl, hosted = chance.choice([0, 0, 1]), chance.choice([0, 0.8])
+        processes = [
+            {
+                "blocking": chance.random() < 0.4,
+                "local_memory": chance.choice([0, "1MB", "1MB"]),
+                "host_memory": "2MB" if chance.random() < hosted else 0,
+                "outage_ttl": outage_ttl,
+            }
+            for _ in range(chance.choice([2, 2, 3]))
+        ]
         return cls(
             chance.choice(["single", "cluster", "cluster"]),
-            [
-                {"local_memory": chance.choice([0, 10**6, 10**6]), "outage_ttl": outage_ttl}
-                for _ in range(chance.choice([2, 2, 3]))
-            ],
+            processes,
             chance.sample(list(READS), chance.choice([1, 1, 2, 3])),
             IDS[: chance.choice([1, 1, 2])],
             chance.sample(FAULTS, chance.choice([0, 1, 1, 2, 3, 5])),
@@ -55,50 +62,39 @@ class Process:
     """A service with a new wiring, whose clock and drivers are the schedule's. It is also the service's source."""
 
     def __init__(self, schedule, name, service):
+        faults, holder = schedule.plan.faults, service.cache._holder
         self.service, service.source = service, self
-        self.driver = Driver(name, schedule.scheduler, schedule.shards, 0.1 * ("lose replies" in schedule.plan.faults))
+        self.driver = Driver(name, schedule.scheduler, schedule.shards, 0.1 * ("lose replies" in faults))
         self.last_load = -math.inf
-        self._schedule, self._scheduler = schedule, schedule.scheduler
-        self._preemptions = 0.03 * ("preempt" in schedule.plan.faults)
-        holder = service.cache._holder
+        self._rows, self._scheduler = schedule.rows, schedule.scheduler
         holder.wiring.close()
-        self.wiring = holder.wiring = Wiring(holder.settings, holder.endpoint, self._now)
-        self.wiring.blocking = self.wiring.aio = self.driver
-
-    def spawn(self, role, coroutine):
-        return self._scheduler.spawn(f"{self.driver.name} {role}", coroutine, self.driver)
+        self.wiring = holder.wiring = Wiring(holder.settings, holder.endpoint, schedule.clock)
+        self.wiring.blocking, self.wiring.aio = self.driver, AsyncFace(self.driver, "preempt" not in faults)
 
     def is_cut_off(self):
-        return any(not node.ready for node in self.wiring.redis.router.nodes.values())
+        nodes = self.wiring.redis.router.nodes.values()
+        return not nodes or not all(node.ready for node in nodes)
 
     async def read(self, kind, id):
-        await self._scheduler.lag()
-        seen = (row := row_of(kind, id)), self._schedule.rows[row]
+        self._scheduler.lag()
+        seen = (row := row_of(kind, id)), self._rows[row]
         self._scheduler.note("loads", *seen)
-        await self._scheduler.lag()
+        self._scheduler.lag()
         self.last_load = self._scheduler.now
         return (*seen, self.last_load)
 
     def users(self):
-        ids = [id for id in IDS if self._schedule.rows[f"user:{id}"]]
-        self._scheduler.preempt()
+        ids = [id for id in IDS if self._rows[f"user:{id}"]]
+        self._scheduler.preempt("the scan of all users")
         return ids
 
     def is_flaky(self):
         return self._scheduler.chance.random() < 0.2
 
-    def _now(self):
-        scheduler = self._scheduler
-        before = scheduler.now
-        if scheduler.task and scheduler.chance.random() < self._preemptions and not self.wiring.engine.lock._is_owned():
-            scheduler.preempt()
-            return scheduler.chance.choice([before, scheduler.now])
-        return before
-
 
 class Schedule:
-    def __init__(self, chance, server, service_for):
-        self.plan = plan = Plan.draw(chance)
+    def __init__(self, plan, chance, server, service_for):
+        self.plan = plan
         self.scheduler = Scheduler(chance, 0.01 * ("stall" in plan.faults))
         self.rows = Counter()
         self.counts = Counter()
@@ -110,21 +106,36 @@ class Schedule:
         self._everyone = []
         self._processes = []
         self._awaited = []
+        self._preemptions = {}
         server.run(("FLUSHALL",))
+
+    def clock(self):
+        now = self.scheduler.now
+        self.may_preempt("the clock")
+        return self._chance.choice([now, self.scheduler.now]) if now < self.scheduler.now else now
+
+    def may_preempt(self, where):
+        """Each seed favours a few of the places at which a thread can lose its turn."""
+        if "preempt" in self.plan.faults and self.scheduler.task is not None and not self.scheduler.is_stopped:
+            if where not in self._preemptions:
+                self._preemptions[where] = 0.02 if where == "the clock" else self._chance.choice([0, 0, 0, 0, 0.3])
+            if self._chance.random() < self._preemptions[where]:
+                self.scheduler.preempt(where)
 
     def play(self):
         """Raises `Violation`."""
-        plan, chance = self.plan, self._chance
+        chance, scheduler = self._chance, self.scheduler
         try:
-            self._processes = [self._start(options) for options in plan.processes]
+            self._processes = [self._start(options) for options in self.plan.processes]
             if chance.random() < 0.9:
-                self._phase((process, "start", self._warm_up(process)) for process in self._processes)
-                self.scheduler.run(lambda: False, self.scheduler.now + chance.choice([0.1, 1, 1, 1, 1, 3.5]))
-            self._phase(self._race())
-            self._phase((process, "sweep", self._sweep(process)) for process in self._processes)
+                self._phase(self._warm_up)
+                # Writers wait out the first second of a namespace, and an idle reader lets its lease go.
+                scheduler.run(lambda: False, scheduler.now + chance.choice([0.1, 1, 1, 1, 1, 3.5]))
+            self._race()
+            self._phase(self._sweep)
         finally:
-            self.counts["steps"] = self.scheduler.steps
-            self.scheduler.stop()
+            self.counts["steps"] = scheduler.steps
+            scheduler.stop()
             for process in self._everyone:
                 process.wiring._retire()
 
@@ -133,56 +144,66 @@ class Schedule:
         self._everyone.append(Process(self, f"p{number}", self._service_for(number, self.plan.topology, options)))
         return self._everyone[-1]
 
+    def _spawn(self, process, role, job, **options):
+        name = f"{process.driver.name} {role}"
+        self._awaited.append(self.scheduler.spawn(name, lambda: job(process), process.driver, **options))
+
     def _race(self):
         chance = self._chance
         for process in self._processes:
             for number in range(chance.randint(1, 3)):
-                yield process, f"caller{number}", self._call_often(process)
+                self._spawn(process, f"caller{number}", self._call_often)
         for number in range(chance.choice([1, 1, 2, 3])):
-            yield (process := chance.choice(self._processes)), f"writer{number}", self._write(process)
+            self._spawn(chance.choice(self._processes), f"writer{number}", self._write, holds=chance.choice([0.1, 0.4]))
         for fault in self.plan.faults:
             for _ in range(chance.randint(1, 3) if fault in EVENTS else 0):
-                yield None, "nemesis", self._strike(fault)
+                self._awaited.append(self.scheduler.spawn("nemesis", functools.partial(self._strike, fault)))
+        self._finish()
 
-    def _phase(self, jobs):
-        scheduler = self.scheduler
-        self._awaited = [(process or scheduler).spawn(role, job) for process, role, job in jobs]
-        if not scheduler.run(lambda: not self._running(), scheduler.now + _PATIENCE):
-            raise Violation(f"{self._running().name} is stuck")
+    def _phase(self, job):
+        for process in self._processes:
+            self._spawn(process, "caller", job)
+        self._finish()
 
-    def _running(self):
-        """One of the tasks of this phase that have yet to end."""
+    def _finish(self):
+        def is_over():
+            while awaited and (awaited[-1].dead or (awaited[-1].owner and awaited[-1].owner.paused_until == math.inf)):
+                awaited.pop()
+            return not awaited
+
         awaited = self._awaited
-        while awaited and (awaited[-1].done or (awaited[-1].owner and awaited[-1].owner.paused_until == math.inf)):
-            awaited.pop()
-        return awaited[-1] if awaited else None
+        if not self.scheduler.run(is_over, self.scheduler.now + _PATIENCE):
+            raise Violation(f"{awaited[-1].name} is stuck")
 
-    async def _warm_up(self, process):
-        await process.driver.run(process.wiring.engine.reader.renew())
+    def _idle(self, longest):
+        """Half the time, what ends it is something that another task does."""
+        scheduler = self.scheduler
+        cues = [scheduler.cue(30)] if self._chance.random() < 0.5 else []
+        scheduler.park(cues, scheduler.now + self._chance.uniform(0, longest))
+
+    def _warm_up(self, process):
+        process.driver.run(process.wiring.engine.reader.renew())
         for read in self.plan.reads:
             if self._chance.random() < 0.4 or "user" in READS[read]:
-                await self._call(process, self._chance.choice([read, *self._inner(read)]), 0)
+                self._call(process, self._chance.choice([read, *(kind for kind in READS[read] if kind in READS)]), 0)
 
-    def _inner(self, read):
-        return [kind for kind in READS[read] if kind in READS]
-
-    async def _call_often(self, process):
+    def _call_often(self, process):
         chance = self._chance
         for _ in range(calls := chance.randint(1, 5)):
-            await self._unless_cancelled(self.scheduler.sleep(chance.uniform(0, 2 * self.plan.span / calls)))
-            await self._call(process, chance.choice(self.plan.reads), chance.choice(self.plan.ids))
+            self._idle(2 * self.plan.span / calls)
+            self._call(process, chance.choice(self.plan.reads), chance.choice(self.plan.ids))
 
-    async def _sweep(self, process):
+    def _sweep(self, process):
         for read in self.plan.reads:
             for id in self.plan.ids:
-                await self._call(process, read, id)
+                self._call(process, read, id)
 
-    async def _call(self, process, read, id):
+    def _call(self, process, read, id):
         scheduler = self.scheduler
         began, was_cut_off = scheduler.now, process.is_cut_off()
         scheduler.note("calls", read, id)
         try:
-            seen = await process.service.reads[read](id)
+            seen = finish(process.service.reads[read](id))
         except asyncio.CancelledError:
             return
         except Damaged as error:
@@ -198,27 +219,31 @@ class Schedule:
                 raise Violation(describe(f"{read}({id})", seen, began - voided))
             self.counts["within outage_ttl"] += 1
 
-    async def _write(self, process):
+    def _write(self, process):
         chance, scheduler = self._chance, self.scheduler
-        await self._unless_cancelled(scheduler.sleep(chance.uniform(0, self.plan.span)))
+        self._idle(self.plan.span)
         kind, id = chance.choice(READS[chance.choice(self.plan.reads)]), chance.choice(self.plan.ids)
         row = row_of(kind, id)
         version = self.rows[row] = self.rows[row] + 1
         scheduler.note("commits", row, version)
-        if await self._unless_cancelled(process.service.invalidate(kind, id, chance.random())):
+        try:
+            confirmed = finish(process.service.invalidate(kind, id, chance.random()))
+        except asyncio.CancelledError:
+            return
+        if confirmed:
             scheduler.note("has confirmed", row, version)
             self._confirmations.add(row, version, scheduler.now)
             self.counts["confirmed"] += 1
             for other in self._processes:
                 if chance.random() < 0.6:
-                    self._awaited.append(other.spawn("checker", self._sweep(other)))
+                    self._spawn(other, "checker", self._sweep)
 
-    async def _strike(self, fault):
+    def _strike(self, fault):
         chance, scheduler = self._chance, self.scheduler
         shard = chance.choice(self.shards)
         if fault == "restart" and chance.random() < 0.8:
             shard.save()
-        await scheduler.sleep(chance.uniform(0, 2 * self.plan.span))
+        self._idle(2 * self.plan.span)
         slot = chance.randrange(len(self._processes))
         driver, length = self._processes[slot].driver, chance.uniform(0, 3)
         scheduler.note(fault, shard.host, driver.name, round(length, 3))
@@ -242,14 +267,8 @@ class Schedule:
             case "kill":
                 driver.paused_until = math.inf
                 self._processes[slot] = successor = self._start(self.plan.processes[slot])
-                self._awaited.append(successor.spawn("caller", self._call_often(successor)))
+                self._spawn(successor, "caller", self._call_often)
             case "cancel":
                 for task in self._awaited:
-                    if task.owner is driver and chance.random() < 0.5:
-                        scheduler.interrupt(task, asyncio.CancelledError())
-
-    async def _unless_cancelled(self, awaitable):
-        try:
-            return await awaitable
-        except asyncio.CancelledError:
-            return None
+                    if task.owner is driver and task.turn and chance.random() < 0.5:
+                        task.interruption = asyncio.CancelledError()

@@ -1,37 +1,31 @@
-"""Runs coroutines on a virtual clock, in an order that depends on the seed alone.
+"""Runs tasks on a virtual clock, in an order that depends on the seed alone. A task is a greenlet.
 
-Each task has a pace of its own, from a tenth of a millisecond to tens of them, and now and then stalls for far
-longer. So one task often does all its work between two steps of another, which is where races hide.
+Each task has a pace of its own, and now and then holds still until others have done a few things. So one task often
+does all its work between two steps of another, which is where races hide.
 """
 
-import contextvars
 import heapq
 import itertools
-import types
 
-_DEEPEST = 2
+import greenlet
+
+from seawall.core.steps import Signal
 
 
 class Stop(BaseException):
     """Unwinds a task when its schedule is over."""
 
 
-@types.coroutine
-def _park(until, signals):
-    yield until, signals
-
-
-class Task:
-    def __init__(self, number, name, coroutine, owner, pace):
+class Task(greenlet.greenlet):
+    def __init__(self, number, name, job, owner, pace, holds):
+        super().__init__(job)
         self.number = number
         self.name = name
-        self.coroutine = coroutine
         self.owner = owner  # has `paused_until`, which is infinite once it is killed
         self.pace = pace
-        self.context = contextvars.Context()
-        self.turn = 0  # odd while it runs; a wake-up that was meant for an earlier turn is ignored
+        self.holds = holds  # the share of its steps at which it holds still
+        self.turn = 0  # a wake-up that was meant for an earlier turn is ignored
         self.interruption = None
-        self.done = False
 
 
 class Scheduler:
@@ -40,48 +34,64 @@ class Scheduler:
         self.now = 1000.0
         self.steps = 0
         self.task = None
-        self.tasks = []
         self.trace = []
+        self.is_stopped = False
         self._stalls = stalls  # the share of steps that outlast a lease
+        self._tasks = []
         self._due = []
+        self._cues = {}
         self._numbers = itertools.count()
-        self._depth = 0
 
     def note(self, *words):
-        self.trace.append((self.now, self.task.name if self.task else "", words))
+        if (cue := self._cues.pop(len(self.trace), None)) is not None:
+            cue.fire()
+        self.trace.append((self.now, self.task.name if self.task is not None else "", words))
 
-    def spawn(self, name, coroutine, owner=None):
-        task = Task(next(self._numbers), name, coroutine, owner, 10 ** self.chance.uniform(-4, -1.7))
-        self.tasks.append(task)
+    def spawn(self, name, job, owner=None, holds=None):
+        pace, holds = 10 ** self.chance.uniform(-4.3, -2.3), holds or self.chance.choice([0, 0.03, 0.15])
+        self._tasks.append(task := Task(next(self._numbers), name, job, owner, pace, holds))
         self._wake(task, self.now, task.turn)
         return task
 
-    def interrupt(self, task, error):
-        if task.turn and task.turn % 2 == 0:
-            task.interruption = error
-            self._wake(task, self.now, task.turn)
+    def wait(self, signals, until):
+        """A point at which the task can be interrupted."""
+        task = self.task
+        if task.interruption is None:
+            self.park(signals, until)
+        error, task.interruption = task.interruption, None
+        if error is not None:
+            raise error
 
-    async def sleep(self, seconds):
-        await _park(self.now + seconds, ())
-
-    async def lag(self):
-        await self.sleep(self._lag())
-
-    async def wait(self, signals, until):
+    def park(self, signals, until):
+        if self.is_stopped:
+            raise Stop
         if not any(signal.fired for signal in signals):
-            await _park(until, signals)
+            task, turn = self.task, self.task.turn
+            for signal in signals:
+                signal.wakers.add(lambda: self._wake(task, self.now, turn))
+            self._wake(task, until, turn)
+            task.parent.switch()
 
-    def preempt(self):
-        """Let other tasks run in the middle of this one's step, as other threads would."""
-        if self._depth < _DEEPEST and (task := self.task) is not None:
-            self.note("is preempted")
-            until = self.now + self._lag()
-            self._depth += 1
-            try:
-                self.run(lambda: False, until)
-            finally:
-                self._depth, self.task = self._depth - 1, task
-            self.now = max(self.now, until)
+    def cue(self, most):
+        """Fires when up to this many more things have happened."""
+        return self._cues.setdefault(len(self.trace) + self.chance.randrange(most), Signal())
+
+    def delay(self):
+        """What to wait for, so that a step takes its time."""
+        chance, luck = self.chance, self.chance.random()
+        if luck < self._stalls:
+            return (), self.now + chance.uniform(0.9, 2.5)
+        if luck > 1 - self.task.holds:
+            return [self.cue(24)], self.now + chance.uniform(0, 0.2)
+        return (), self.now + self.task.pace * chance.expovariate(1)
+
+    def lag(self):
+        self.wait(*self.delay())
+
+    def preempt(self, where):
+        """Let others run in the middle of a step, as other threads would."""
+        self.note("is preempted at", where)
+        self.park([self.cue(24)], self.now + self.chance.uniform(0, 0.2))
 
     def run(self, is_over, until):
         """False if the time ran out first."""
@@ -89,47 +99,50 @@ class Scheduler:
             if not self._due or self._due[0][0] > until:
                 return False
             time, _, turn, task = heapq.heappop(self._due)
-            if turn != task.turn or task.done:
+            if turn != task.turn or task.dead:
                 continue
             self.now = max(self.now + 1e-6, time)
             if task.owner is not None and task.owner.paused_until > self.now:
                 self._wake(task, task.owner.paused_until, turn)
             else:
-                self._step(task)
+                self.steps += 1
+                self._enter(task, task.switch)
         return True
 
     def stop(self):
-        self._depth = _DEEPEST
-        for task in self.tasks:
-            while not task.done:
-                task.interruption = Stop()
-                self._step(task)
-
-    def _lag(self):
-        luck = self.chance.random()
-        if luck < self._stalls:
-            return self.chance.uniform(0.9, 2.5)
-        return self.task.pace * self.chance.expovariate(1) * (20 if luck > 0.93 else 1)
+        self.is_stopped = True
+        for task in self._tasks:
+            try:
+                self._enter(task, task.throw, Stop)
+            except Stop:
+                continue
 
     def _wake(self, task, time, turn):
         heapq.heappush(self._due, (time, task.number, turn, task))
 
-    def _step(self, task):
-        self.task, error, task.interruption = task, task.interruption, None
-        self.steps += 1
-        task.turn += 1
+    def _enter(self, task, how, *arguments):
+        self.task, task.turn, task.parent = task, task.turn + 1, greenlet.getcurrent()
         try:
-            coroutine = task.coroutine
-            until, signals = task.context.run(*((coroutine.throw, error) if error else (coroutine.send, None)))
-        except (StopIteration, Stop):
-            task.done = True
-        except BaseException:
-            task.done = True
-            raise
-        else:
-            task.turn = turn = task.turn + 1
-            self._wake(task, until, turn)
-            for signal in signals:
-                signal.wakers.add(lambda: self._wake(task, self.now, turn))
+            how(*arguments)
         finally:
             self.task = None
+
+
+class Lock:
+    """A reentrant lock for tasks. `scheduler()` gives the one that is running."""
+
+    def __init__(self, scheduler):
+        self._scheduler = scheduler
+        self._holder, self._depth, self._freed = None, 0, Signal()
+
+    def __enter__(self):
+        scheduler = self._scheduler()
+        while self._depth and self._holder is not scheduler.task and not scheduler.is_stopped:
+            scheduler.park([self._freed], float("inf"))
+        self._holder, self._depth = scheduler.task, self._depth + 1
+
+    def __exit__(self, *_):
+        self._depth -= 1
+        if not self._depth and self._freed.wakers:
+            freed, self._freed = self._freed, Signal()
+            freed.fire()
