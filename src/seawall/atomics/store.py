@@ -17,6 +17,7 @@ from seawall.atomics.errors import Conflict, RequestMismatch, TooManyRequestIds
 from seawall.core.errors import ConfigError, RedisError, Refused, Unreachable
 from seawall.core.steps import Steps, Wait
 from seawall.runtime.forks import ALIVE
+from seawall.runtime.nodes import pack
 from seawall.runtime.scripts import Script
 from seawall.wiring import Holder, Wiring
 
@@ -30,6 +31,8 @@ pack_number = struct.Struct(">d").pack
 _pack_ticket = struct.Struct(">qd").pack
 _NO_TICKET = _pack_ticket(0, 0)
 _LONGEST_TEXT = 200
+_HEAD = struct.Struct(">2xd24x")  # of field `s`: when the state ends
+_TIME = pack(("TIME",))
 
 
 def script(name: str) -> Script:
@@ -88,6 +91,23 @@ class Store:
     def read(self, script: Script, keys: Sequence[bytes], *arguments: bytes) -> Steps[list[Any]]:
         commands = [script((key,), b"", _NO_TICKET, *arguments) for key in keys]
         return self.send(keys, commands)
+
+    def fetch(self, form: bytes, keys: Sequence[bytes]) -> Steps[list[tuple[float, bytes, bytes]]]:
+        """For each key: the seconds that its state has left, the state, and field `v`. No script has to copy them."""
+        owners = [self.router and self.router.owner(key) for key in keys]
+        clocks = dict(zip(owners, keys, strict=True))  # each server has its own
+        commands = [_TIME] * len(clocks) + [pack((b"HMGET", key, b"s", b"v")) for key in keys]
+        replies = yield from self.send([*clocks.values(), *keys], commands)
+        now = {owner: int(time[0]) + int(time[1]) / MICROSECONDS for owner, time in zip(clocks, replies, strict=False)}
+        found = []
+        for key, owner, (head, value) in zip(keys, owners, replies[len(clocks) :], strict=True):
+            if not head:
+                found.append((0.0, b"", b""))
+            elif len(head) < _HEAD.size or not head.startswith(form):
+                raise _explained(Refused("WRONGTYPE"), key)
+            else:
+                found.append((_HEAD.unpack_from(head)[0] / MICROSECONDS - now[owner], head[_HEAD.size :], value or b""))
+        return found
 
     def send(self, keys: Sequence[bytes], commands: Sequence[bytes]) -> Steps[list[Any]]:
         """Send commands that change nothing, or that do no harm when they are repeated."""

@@ -7,17 +7,18 @@ a write changes the key and then invalidates its name, and a read keeps a copy u
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
+from sys import getsizeof
 from typing import Any
 
 from seawall.atomics.errors import Conflict
 from seawall.atomics.integers import unpacked
-from seawall.atomics.store import MICROSECONDS, Arguments, Store, key_prefix, spelt
+from seawall.atomics.store import Arguments, Store, key_prefix, spelt
 from seawall.cache import Cache
 from seawall.cached import Site
+from seawall.core.calls import Function
 from seawall.core.entry import UNSTAMPED, Entry
 from seawall.core.errors import Refused, Unreachable
 from seawall.core.invalidation import invalidate
@@ -29,10 +30,8 @@ from seawall.runtime.scripts import Script
 from seawall.signatures import ABSENT
 
 NO = ord("n")
-_INTEGER = ord("i")
+_FORM = b"d1"
 _ENTRY = Script(Path(__file__).parent / "lua" / "entry.lua")
-_life_left = struct.Struct(">xd").unpack_from
-_VALUE_START = 9
 # A writer that is killed between its write and its invalidation leaves old copies behind, for this long at most.
 _LOCAL_LIFE = 30.0
 _AT_ONCE = 1000
@@ -75,30 +74,18 @@ class Entries(Site):
             found = {key: value for key in keys if (value := self.peek(key)) is not ABSENT}
             keys = [key for key in keys if key not in found]
         for start in range(0, len(keys), _AT_ONCE):
-            some = keys[start : start + _AT_ONCE]
-            born, sent, places = engine.ledger.tick, engine.now(), list(map(self.redis_key, some))
-            for key, place, reply in zip(some, places, (yield from store.read(_ENTRY, places, b"g")), strict=True):
-                if reply[0] == NO:
+            places = {key: self.redis_key(key) for key in keys[start : start + _AT_ONCE]}
+            born, sent = engine.ledger.tick, engine.now()
+            stored = yield from store.fetch(_FORM, list(places.values()))
+            for (key, place), (life, integer, signed) in zip(places.items(), stored, strict=True):
+                if life <= 0:
                     continue
-                if reply[0] == _INTEGER:
-                    payload, value = b"", unpacked(reply, _VALUE_START)
-                elif (data := verified(reply, _VALUE_START, place)) is not None:
-                    payload, value = data, self._loads(data)
-                else:
+                if (payload := b"" if integer else verified(signed, place)) is None:
                     engine.warn_once("unsigned", _UNSIGNED)
                     continue
-                found[key] = value
+                found[key] = value = unpacked(integer, 0) if integer else self._loads(payload)
                 if holds:
-                    life = min(_life_left(reply)[0] / MICROSECONDS, _LOCAL_LIFE)
-                    # The payload stays beside a shared value too, since it is what the entry's size is told by.
-                    entry = Entry(sent + life, life, 0.0, 0.0, False, UNSTAMPED, {self.name: UNSTAMPED}, payload)
-                    entry.key, entry.name, entry.function = self._local_prefix + key, _name(place), function
-                    entry.value = value if type(value) in _IMMUTABLE else ABSENT
-                    with engine.lock:
-                        if not engine.ledger.changed(entry.names(), born):
-                            engine.local.put(entry, missing=False)
-                            if entry.value is not ABSENT:
-                                engine.local.resize(entry, len(payload))
+                    self._keep(function, key, place, value, payload, sent + min(life, _LOCAL_LIFE), born)
         return found
 
     def write(self, calls: dict[bytes, Arguments], *, if_absent: bool = False) -> Steps[list[bytes]]:
@@ -125,6 +112,18 @@ class Entries(Site):
             yield from self._after_failure([self.name], error)
             raise
         yield from self._confirm([self.name])
+
+    def _keep(
+        self, function: Function, key: str, place: bytes, value: Any, payload: bytes, expires: float, born: int
+    ) -> None:
+        engine, shared = function.engine, type(value) in _IMMUTABLE
+        entry = Entry(expires, 0.0, 0.0, 0.0, False, UNSTAMPED, {self.name: UNSTAMPED}, b"" if shared else payload)
+        entry.key, entry.name, entry.function = self._local_prefix + key, _name(place), function
+        entry.value = value if shared else ABSENT
+        with engine.lock:
+            if not engine.ledger.changed(entry.names(), born):
+                engine.local.put(entry, missing=False)
+                engine.local.resize(entry, getsizeof(value) if shared else 0)
 
     def _store(self) -> Store:
         return self.bind()[0].part(Store, Store)

@@ -34,9 +34,9 @@ class Values:
         return b"", _signature(settings.SECRET_KEY, key, data) + data
 
 
-def verified(stored: bytes, start: int, key: bytes) -> bytes | None:
-    """What follows the signature at `start`, if one of the project's secrets made that for this key."""
-    signature, data = stored[start : start + _SIGNATURE], stored[start + _SIGNATURE :]
+def verified(stored: bytes, key: bytes) -> bytes | None:
+    """What follows the signature, if one of the project's secrets made that for this key."""
+    signature, data = stored[:_SIGNATURE], stored[_SIGNATURE:]
     for secret in (settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS):
         if hmac.compare_digest(signature, _signature(secret, key, data)):
             return data

@@ -1,7 +1,7 @@
 -- An entry of the Django backend. Its state is its value if that is an integer; otherwise field `v` has the value.
--- Actions: 'g' get, 's' set, 'a' add, 't' touch, 'i' incr, 'd' delete.
+-- Actions: 's' set, 'a' add, 't' touch, 'i' incr, 'd' delete. A get is a plain HMGET, since Lua would copy a large value.
 -- ARGV[4]: the life or 0. ARGV[5]: the integer or '', or the change. ARGV[6]: any other value.
--- Replies: 'n' if the entry is absent or, for add, present. A get has 'i' or 'v', the life left, and the value.
+-- Replies: 'n' if the entry is absent or, for add, present.
 -- An incr has 'y' and the sum, 'v' if the value is no integer, or 'o' on overflow.
 local FORM = 'd1'
 -- include ../../atomics/lua/_record.lua
@@ -9,14 +9,8 @@ local FORM = 'd1'
 if action == 's' or (action == 'a' and not state) then return save('y', ARGV[5], after(ARGV[4]), 'v', ARGV[6]) end
 if action == 'a' or not state then return 'n' end
 
-if action == 'g' then
-  local left = struct.pack('>d', ends - now)
-  return state == '' and 'v' .. left .. redis.call('HGET', key, 'v') or 'i' .. left .. state
-elseif action == 't' then
-  return save('y', state, after(ARGV[4]))
-elseif action == 'd' then
-  return remove()
-end
+if action == 't' then return save('y', state, after(ARGV[4])) end
+if action == 'd' then return remove() end
 if state == '' then return 'v' end
 local sum = plus(state, ARGV[5])
 return sum and save('y' .. sum, sum, ends) or 'o'

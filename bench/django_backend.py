@@ -1,0 +1,76 @@
+"""The Django cache backend beside Django's own Redis backend."""
+
+import asyncio
+import itertools
+
+import django
+from django.conf import settings
+from django.core.cache import caches
+from django.utils.connection import ConnectionProxy
+
+from bench.support import race, repeated, table, versus
+from seawall.testing import RedisServer
+
+OURS = "seawall.django.backend.SeawallCache"
+
+
+def values():
+    from django.contrib.auth.models import User
+    from django.core.management import call_command
+
+    call_command("migrate", verbosity=0)
+    User.objects.bulk_create(User(username=f"user{number}") for number in range(100))
+    return {
+        "short text": "hello",
+        "session dict": {"_auth_user_id": "42", "_auth_user_hash": "f" * 64, "cart": [1, 2, 3]},
+        "100 kB of HTML": "<p>" * 33_333,
+        "model instance": User.objects.first(),
+        "queryset of 100": User.objects.all(),
+    }
+
+
+def rows(loop):
+    def row(label, statement, times, ours="default", **names):
+        # Through a proxy, as `django.core.cache.cache` is.
+        backends = {"Seawall": ConnectionProxy(caches, ours), "Django": ConnectionProxy(caches, "django")}
+        on = loop if "await" in statement else None
+        return versus(
+            label, race({n: repeated(statement, times, loop=on, cache=b, **names) for n, b in backends.items()}, 5)
+        )
+
+    stored = {label.replace(" ", "-"): value for label, value in values().items()}
+    many = {f"k{number}": f"value {number}" for number in range(100)}
+    for alias in ("default", "django"):
+        caches[alias].set_many({**stored, **many, "n": 0}, None)
+    for key in stored:
+        yield row(f"`get`, {key.replace('-', ' ')}", "cache.get(key)", 50 if "queryset" in key else 500, key=key)
+    yield row("`aget`, session dict", "await cache.aget('session-dict')", 300)
+    yield row("`get_many`, 100 keys", "cache.get_many(keys)", 50, keys=list(many))
+    yield row("`get` from Redis, session dict", "cache.get('session-dict')", 500, "remote")
+    yield row("`get` from Redis, 100 kB of HTML", "cache.get('100-kB-of-HTML')", 200, "remote")
+    yield row("`get`, a miss", "cache.get('absent')", 500)
+    yield row("`set`", "cache.set(next(keys), value)", 300, keys=itertools.cycle(many), value=stored["session-dict"])
+    yield row("`set_many`, 100 keys", "cache.set_many(many)", 20, many=many)
+    yield row("`incr`", "cache.incr('n')", 300)
+
+
+def main():
+    with RedisServer() as server, asyncio.Runner() as runner:
+        settings.configure(
+            SECRET_KEY="only for this benchmark",
+            INSTALLED_APPS=["django.contrib.auth", "django.contrib.contenttypes"],
+            DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}},
+            CACHES={
+                "default": {"BACKEND": OURS, "LOCATION": server.url},
+                "remote": {"BACKEND": OURS, "LOCATION": server.url, "OPTIONS": {"local_memory": 0}},
+                "django": {"BACKEND": "django.core.cache.backends.redis.RedisCache", "LOCATION": server.url},
+            },
+        )
+        django.setup()
+        table(["Call", "Seawall", "Peer", "Ratio"], rows(runner.get_loop()))
+        for alias in ("default", "remote"):
+            caches[alias]._entries.cache.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+import re
+
+import pytest
+
+from seawall import Cache
+from seawall.cli import main
+from seawall.testing.server import free_port
+from tests.support.proxy import Proxy
+from tests.support.rigs import Single
+
+
+@pytest.fixture
+def doctor(capsys):
+    def run(url, *more):
+        status = main(["doctor", f"{url}?timeout=10", *more])
+        return status, capsys.readouterr().out
+
+    return run
+
+
+def says(output, level, topic, text=""):
+    return bool(re.search(rf"^{level} +{topic} ", output, re.MULTILINE)) and text in output
+
+
+def test_a_working_deployment_passes_and_is_left_as_it_was(rig, doctor):
+    status, output = doctor(rig.url)
+    assert status == 0, output
+    assert all(says(output, "ok", topic) for topic in ("version", "scripts", "permissions", "trial"))
+    assert says(output, "ok" if "sentinel" in rig.url else "warn", "replicas")
+    assert says(output, "warn", "persistence", "appendonly yes")
+    assert not [key for server in rig.primaries() for key in rig.client(server).keys("*doctor*")]
+    assert doctor(rig.url, "--strict")[0] == 1
+
+
+def test_eviction_persistence_and_memory(doctor):
+    with Single("appendonly yes", "maxmemory 64mb") as rig:
+        output = doctor(rig.url)[1]
+        assert says(output, "ok", "eviction") and says(output, "ok", "persistence")
+        rig.at("").config_set("maxmemory-policy", "volatile-lru")
+        assert says(doctor(rig.url)[1], "warn", "eviction", "volatile-lru drops quotas, locks")
+        rig.at("").config_set("maxmemory", 1)
+        status, output = doctor(rig.url)
+        assert status == 1 and says(output, "FAIL", "scripts", "Redis is full")
+
+
+def test_keys_that_should_expire_and_do_not(own_rig, doctor):
+    with Cache(f"{own_rig.url}?timeout=10", namespace="shop") as cache:
+        cache.counter("total").add()
+        cache.quota("api", limit=1, per="1h").take("\x1b[2J")
+        cache.get_or_load("a", lambda: 1, ttl="1h")
+    assert says(doctor(own_rig.url)[1], "ok", "expiry", "1 counters")
+    own_rig.at("").persist(own_rig.at("").keys("*quota*")[0])
+    output = doctor(own_rig.url)[1]
+    assert says(output, "warn", "expiry", "1 that should expire") and "\x1b" not in output
+
+
+@pytest.mark.parametrize(
+    ("rules", "advice"),
+    [("~* +@all -xadd -hrandfield", "+hrandfield +xadd"), ("~app:* +@all", "~seawall:*"), ("~* +@all -info", "+info")],
+)
+def test_its_advice_mends_the_permissions(own_rig, doctor, rules, advice):
+    own_rig.at("").execute_command("ACL", "SETUSER", "app", "on", ">hunter2", *rules.split())
+    url = own_rig.url.replace("//", "//app:hunter2@")
+    status, output = doctor(url)
+    assert status == 1 and says(output, "FAIL", "permissions", f"ACL SETUSER <user> {advice}\n")
+    assert "hunter2" not in output
+    own_rig.at("").execute_command("ACL", "SETUSER", "app", *advice.split())
+    assert doctor(url)[0] == 0
+
+
+def test_a_managed_server_that_refuses_config_passes(doctor):
+    with Single('rename-command CONFIG ""', 'rename-command KEYS ""') as rig:
+        assert doctor(rig.url)[0] == 0
+
+
+def test_a_url_of_the_wrong_kind(shared_rig, doctor):
+    sentinel, cluster = shared_rig("sentinel"), shared_rig("cluster")
+    for server, advice in [
+        (cluster.servers[0], "redis+cluster://"),
+        (sentinel.sentinels[0], "redis+sentinel://"),
+        (sentinel.servers[1], "Use its primary"),
+    ]:
+        status, output = doctor(server.url)
+        assert status == 1 and says(output, "FAIL", "version", advice)
+
+
+def test_no_server_a_wrong_password_and_no_url(single, doctor, monkeypatch):
+    for url in (f"redis://127.0.0.1:{free_port()}", single.url.replace("//", "//app:hunter2@")):
+        status, output = doctor(url)
+        assert status == 1 and says(output, "FAIL", "connection") and "hunter2" not in output
+    monkeypatch.delenv("SEAWALL_URL", raising=False)
+    assert (main(["doctor"]), main(["doctor", "memory://"])) == (2, 2)
+
+
+def test_a_slow_network(single, doctor):
+    with Proxy(single.server.port) as proxy:
+        proxy.delay = 0.003
+        assert says(doctor(proxy.url)[1], "warn", "round trip")

@@ -1,0 +1,115 @@
+import asyncio
+from wsgiref.validate import validator
+
+import httpx
+import pytest
+
+from seawall import ConfigError
+from seawall.atomics import ASGIQuota, WSGIQuota
+from seawall.atomics.middleware import by_address
+
+
+async def asgi_app(scope, receive, send):
+    await send({"type": "http.response.start", "status": 200, "headers": iter([(b"content-type", b"text/plain")])})
+    await send({"type": "http.response.body", "body": b"hello"})
+
+
+def wsgi_app(environ, start_response):
+    start_response("200 OK", [("Content-Type", "text/plain")])
+    return [b"hello"]
+
+
+def path(request):
+    return request.get("path") or request["PATH_INFO"]
+
+
+@pytest.fixture(params=["asgi", "wsgi"])
+def serve(request):
+    """`serve(options, ...)` wraps the app once for each, innermost first, and gives a function that requests it."""
+
+    def make(*layers):
+        app = asgi_app if request.param == "asgi" else wsgi_app
+        for options in layers:
+            app = (ASGIQuota if request.param == "asgi" else WSGIQuota)(app, **options)
+
+        async def ask(method, target, address):
+            async with httpx.AsyncClient(transport=httpx.ASGITransport(app, client=(address, 1))) as client:
+                return await client.request(method, f"http://test{target}")
+
+        def get(target="/", address="192.0.2.1", method="GET"):
+            if request.param == "asgi":
+                return asyncio.run(ask(method, target, address))
+            with httpx.Client(transport=httpx.WSGITransport(validator(app), remote_addr=address)) as client:
+                return client.request(method, f"http://test{target}")
+
+        return get
+
+    return make
+
+
+def test_answers_429_with_headers_once_a_client_has_used_its_quota(boxed, sandbox, serve):
+    get = serve({"quota": boxed.quota("web", limit=2, per="1h")})
+    first, _, refused = get(), get(), get()
+    assert (first.text, first.headers["content-type"], first.headers["ratelimit-remaining"]) == (
+        "hello",
+        "text/plain",
+        "1",
+    )
+    assert "retry-after" not in first.headers
+    assert (refused.status_code, refused.headers["ratelimit-limit"], refused.headers["cache-control"]) == (
+        429,
+        "2",
+        "no-store",
+    )
+    assert 3500 < int(refused.headers["retry-after"]) == int(refused.headers["ratelimit-reset"]) <= 3600
+    assert get(method="HEAD").content == b""
+    assert get(address="192.0.2.2").status_code == 200
+    sandbox.advance(int(refused.headers["retry-after"]))
+    assert get().status_code == 200
+
+
+def test_subject_and_cost_come_from_the_request(boxed, serve):
+    quota = boxed.quota("web", limit=9, per="1h")
+    get = serve(
+        {"quota": quota, "subject": lambda r: None if path(r) == "/up" else "all", "cost": lambda r: len(path(r))}
+    )
+    assert "ratelimit-limit" not in get("/up").headers
+    assert [get("/search").status_code, get("/search", "192.0.2.2").status_code] == [200, 429]
+    assert quota.peek("all").remaining == 2
+
+
+def test_of_two_quotas_the_inner_one_writes_the_headers(boxed, serve):
+    get = serve({"quota": boxed.quota("a", limit=1, per="1h")}, {"quota": boxed.quota("b", limit=9, per="1h")})
+    assert [get().headers.get_list("ratelimit-limit") for _ in range(2)] == [["1"], ["1"]]
+
+
+@pytest.mark.parametrize(("policy", "status"), [("raise", 503), ("admit", 200)])
+def test_an_outage(boxed, sandbox, serve, policy, status):
+    get = serve({"quota": boxed.quota("web", limit=1, per="1h", when_unreachable=policy)})
+    with sandbox.outage():
+        assert get().status_code == status
+
+
+def test_asgi_passes_other_scopes_and_awaits_its_functions(boxed):
+    quota, seen = boxed.quota("web", limit=5, per="1h"), []
+
+    async def app(scope, receive, send):
+        seen.append(scope["type"])
+
+    async def subject(scope):
+        return "ann"
+
+    for kind in ("lifespan", "websocket", "http"):
+        asyncio.run(ASGIQuota(app, quota, subject=subject)({"type": kind}, None, None))
+    assert (seen, quota.peek("ann").remaining) == (["lifespan", "websocket", "http"], 4)
+
+
+def test_an_ipv6_client_cannot_escape_by_changing_its_address():
+    assert by_address("2001:db8::1") == by_address("2001:db8::ffff:2") != by_address("2001:db8:0:1::1")
+    assert by_address("::ffff:192.0.2.1") == "192.0.2.1"
+    assert (by_address(None), by_address("unix:")) == ("", "unix:")
+
+
+def test_a_cache_is_no_quota(boxed):
+    with pytest.raises(ConfigError, match=r"cache\.quota"):
+        WSGIQuota(wsgi_app, boxed)
