@@ -1,0 +1,76 @@
+"""`seawall proxy`: the page cache in front of a backend in any language."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from seawall.cli.options import Commands
+from seawall.core.errors import ConfigError, SeawallError
+
+_FROM_ENVIRONMENT = ("url", "namespace", "token")
+_FLAGS = ("upstream", "listen", "workers", "url", "namespace", "local_memory", "host_memory", "timeout")
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "proxy",
+        help="cache the pages of an HTTP backend",
+        description="Cache the pages of an HTTP backend. Flags override the file, and the file overrides the "
+        "environment. The endpoints that purge and invalidate take the token in $SEAWALL_TOKEN.",
+    )
+    add = parser.add_argument
+    add("--config", type=Path, metavar="FILE", help="a TOML file of settings")
+    add("--upstream", metavar="URL", help="the backend, such as http://127.0.0.1:3000")
+    add("--listen", metavar="HOST:PORT", help="where to listen (default: 127.0.0.1:8080)")
+    add("--workers", type=int, metavar="N", help="how many processes (default: 1)")
+    add("--url", help="the Redis URL (default: $SEAWALL_URL, or else memory://)")
+    add("--namespace", help="the namespace (default: $SEAWALL_NAMESPACE)")
+    add("--route", action="append", default=[], metavar="PATH=TTL", help="such as '/products/*=5m' or '/admin/*=off'")
+    add("--ignore-cookie", action="append", default=[], metavar="NAME", help="a cookie to remove, such as '_ga*'")
+    add("--local-memory", metavar="SIZE", help="the memory for pages in each worker (default: 64MB)")
+    add("--host-memory", metavar="SIZE", help="the memory for pages that the workers share (default: none)")
+    add("--timeout", metavar="DURATION", help="how long the backend may be silent (default: 60s)")
+    add("--check", action="store_true", help="check the settings and exit")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    if missing := [name for name in ("aiohttp", "granian", "sqlalchemy") if find_spec(name) is None]:
+        raise SeawallError(f"The proxy needs {missing[0]}. Run: pip install 'seawall[proxy]'")
+    from seawall.web.proxy import config, server
+
+    settings = config.parse(_merged(options, config.read_file(options.config) if options.config else {}))
+    server.check(settings)
+    if options.check:
+        print("The settings are good.")
+    else:
+        server.serve(settings)
+
+
+def _merged(options: argparse.Namespace, file: dict[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {key: value for key in _FROM_ENVIRONMENT if (value := os.getenv(f"SEAWALL_{key.upper()}"))}
+    values |= file
+    for key in _FLAGS:
+        if (value := getattr(options, key)) is not None:
+            values[key] = _quantity(value) if key.endswith(("memory", "timeout")) else value
+    if "upstream" not in values:
+        raise ConfigError('upstream: it is missing. Give --upstream, or add upstream = "http://127.0.0.1:3000".')
+    # What the file has in the wrong form is left as it is, to be reported.
+    if isinstance(routes := values.setdefault("routes", {}), dict):
+        for route in options.route:
+            pattern, _, ttl = route.rpartition("=")
+            if not pattern:
+                raise ConfigError(f"--route {route} needs a lifetime. Write --route '{route}=5m'.")
+            routes[pattern] = False if ttl == "off" else _quantity(ttl)
+    if isinstance(cookies := values.setdefault("ignore_cookies", []), list):
+        cookies += options.ignore_cookie
+    return values
+
+
+def _quantity(text: str) -> int | str:
+    """A bare number means seconds or bytes, as it does in the file."""
+    return int(text) if text.isdecimal() and len(text) < 20 else text

@@ -1,0 +1,14 @@
+"""A page cache: the lookup path with HTTP's rules on top.
+
+`requests` says what a request may be answered with, `terms` whether and for how long a response may be kept, and `page`
+how a kept one answers. `render` follows one run of the application and `pages` leads a request through the cache. None
+of them does I/O: that is left to `asgi`, `wsgi` and `proxy`.
+"""
+
+from seawall.web.asgi import ASGIPageCache
+from seawall.web.requests import page_name
+from seawall.web.routes import Route
+from seawall.web.rules import PageOptions
+from seawall.web.wsgi import WSGIPageCache
+
+__all__ = ["ASGIPageCache", "PageOptions", "Route", "WSGIPageCache", "page_name"]

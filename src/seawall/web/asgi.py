@@ -1,0 +1,257 @@
+"""The page cache as ASGI middleware."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
+
+from seawall.core.engine import log
+from seawall.core.scope import current
+from seawall.web.fields import Changes, Header, changed
+from seawall.web.page import Page, Reply, outcome
+from seawall.web.pages import Pages
+from seawall.web.render import Render
+from seawall.web.requests import Request, names_changed
+from seawall.web.routes import Routes
+from seawall.web.rules import PageOptions, Rules
+
+if TYPE_CHECKING:
+    from seawall.cache import Cache
+
+Scope: TypeAlias = MutableMapping[str, Any]
+Message: TypeAlias = MutableMapping[str, Any]
+Receive: TypeAlias = Callable[[], Awaitable[Message]]
+Send: TypeAlias = Callable[[Message], Awaitable[None]]
+Application: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+START, BODY = "http.response.start", "http.response.body"
+RENDER = "seawall.render"  # in the scope of a request whose response may be kept
+
+_detached: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+
+
+class ASGIPageCache(Pages):
+    """Caches an ASGI application's responses, and drops each when anything that it was built from is invalidated.
+
+    Args:
+        routes: A lifetime, a `Route` or False for each path pattern, such as `{"/products/*": "5m"}`. Other
+            responses are kept only if their own headers allow it.
+        **options: See `PageOptions`.
+    """
+
+    _commits_late = True  # FastAPI ends a dependency, and with it a transaction, after the response is sent
+
+    def __init__(
+        self, app: Application, cache: Cache, routes: Routes | None = None, **options: Unpack[PageOptions]
+    ) -> None:
+        super().__init__(cache, routes, options)
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        headers, get = scope["headers"], scope.get
+        if type(headers) is not list:  # it may be an iterator
+            headers = scope["headers"] = list(headers)
+        request = self._read(
+            scope["method"],
+            get("scheme", "http"),
+            get("root_path", ""),
+            scope["path"],
+            get("raw_path"),
+            get("query_string", b""),
+            headers,
+        )
+        reply = self._hit(request, headers)
+        if reply is None:
+            return await self._miss(ASGIRender(self._rules, request, self.app, scope, receive, send))
+        # Not through `deliver`: a hit is short enough for one more coroutine to show.
+        await send({"type": START, "status": reply[0], "headers": reply[1]})
+        return await send({"type": BODY, "body": reply[2]})
+
+    async def _miss(self, render: ASGIRender) -> None:
+        try:
+            reply = await self._wiring().aio.run(self._serve(render))
+            if reply is not None and not render.is_heard:
+                await deliver(reply, render.send)
+                if render.started and not render.detached:
+                    await render.discard()
+            elif render.started:
+                await render.resume()
+            else:
+                await self._pass(render)
+        except BaseException:
+            if not render.detached:
+                render.cancel()
+            raise
+
+    async def _pass(self, render: ASGIRender) -> None:
+        request, names = render.request, []
+
+        async def send(message: Message) -> None:
+            if message["type"] == START:
+                headers = _headers_of(message)
+                if request.is_unsafe and message["status"] < 400:
+                    # Before the client hears of its write, so that its next read shows it.
+                    names.extend(self._changed(request, headers))
+                    await self._wiring().aio.run(self._void(names))
+                message = {**message, "headers": [*headers, self._passing(render, message["status"], headers)]}
+            await render.send(message)
+
+        await self.app(_with(render.scope, request.changes) if request.changes else render.scope, render.receive, send)
+        if names and self._commits_late:
+            await self._wiring().aio.run(self._void(names, wait=False))
+
+    def _changed(self, request: Request, headers: Sequence[Header]) -> list[str]:
+        return names_changed(request, headers)
+
+
+class ASGIRender(Render):
+    """The application runs as a task of its own, as a stream or a background job goes on after the load has ended."""
+
+    blocking = False
+    copies_streams_for = 0.0  # a body of no stated length is passed on at once, and kept if it ends within this time
+    is_heard = False  # what the application sends goes to the client
+
+    def __init__(
+        self, rules: Rules, request: Request, app: Application, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        super().__init__(rules, request, scope["headers"])
+        self.scope, self.receive, self.send = scope, receive, send
+        self._app = app
+        self._context = contextvars.copy_context()  # a background refresh needs what outer middleware has set
+        self._held: list[Message] = []
+        self._task: asyncio.Task[None] | None = None
+        self._error: Exception | None = None
+        self._whole = self._has_asked = self._has_body = False
+
+    async def load(self) -> Page | None:
+        scope = {**_with(self.scope, self.start()), RENDER: self}
+        self._decided, self._released = asyncio.Event(), asyncio.Event()
+        self._context.run(current.set, current.get())
+        self._task = asyncio.create_task(self._run(scope), context=self._context)
+        try:
+            await self._decided.wait()
+        except BaseException:
+            self.cancel()
+            raise
+        if self.detached:
+            _detached.add(self._task)
+            self._task.add_done_callback(_detached.discard)
+            self._released.set()
+        return self.finish(whole=self._whole and not self._has_body, raised=self._error is not None)
+
+    async def resume(self) -> None:
+        """Give the client what the application has sent so far, and from now on all that it sends."""
+        await self._flush()
+        await self._end()
+        if self._error is not None:
+            raise self._error
+
+    async def discard(self) -> None:
+        """The client has its reply. Let the application do what it has left to do."""
+        await self._end()
+        if self._error is not None:
+            if self._whole:
+                raise self._error
+            self._log()
+
+    def cancel(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+
+    async def _flush(self) -> None:
+        held, self._held, self.is_heard = self._held, [], True
+        for message in held:
+            await self.send(message)
+
+    async def _end(self) -> None:
+        assert self._task is not None
+        self._held.clear()
+        self.chunks.clear()
+        self._released.set()
+        await asyncio.wait([self._task])
+
+    async def _run(self, scope: Scope) -> None:
+        try:
+            await self._app(scope, self._receive, self._send)
+        except Exception as error:
+            self._error = error
+            if self.detached:
+                self._log()
+        finally:
+            self._decided.set()
+            if not self.detached:  # outer middleware reads what the router found
+                self.scope.update({key: scope[key] for key in scope.keys() - self.scope.keys() - {RENDER}})
+
+    async def _receive(self) -> Message:
+        if not self._has_asked:
+            message = {} if self.detached else await self.receive()
+            self._has_asked = True
+            if message.get("body") or message.get("more_body"):  # HTTP/2 need not announce a body
+                self._has_body = True
+                return message
+            return {"type": "http.request", "body": b"", "more_body": False}
+        if not self._has_body:
+            # Others may be waiting for this render, so it does not hear that its own client has left.
+            await self._released.wait()
+            if not self.is_heard:
+                return {"type": "http.disconnect"}
+        return await self.receive()
+
+    async def _send(self, message: Message) -> None:
+        if self._decided.is_set():
+            await self._released.wait()
+            if self.is_heard:
+                await self.send(message)
+            elif message.get("more_body"):
+                self.cancel()  # a stream that nobody reads
+                await asyncio.sleep(0)
+            return
+        if message["type"] == START:
+            headers = _headers_of(message)
+            self._held.append({**message, "headers": [*headers, outcome(b"fwd=" + self.reason)]})
+            wants_more = self.begin(message["status"], headers) and not message.get("trailers")
+        elif self.status:
+            self._held.append(message)
+            # Any other type is an extension that sends the body in its own way.
+            wants_more = message["type"] == BODY and await self._take(message)
+        else:  # an early hint, or a test client's note
+            wants_more = True
+            if not self.detached:
+                await self.send(message)
+        if not wants_more:
+            self._decided.set()
+            await self._released.wait()
+
+    async def _take(self, message: Message) -> bool:
+        fits, more = self.add(bytes(message.get("body", b""))), bool(message.get("more_body"))
+        self._whole = fits and not more
+        if not (fits and more) or self.length is not None or self.is_confirmation():
+            return fits and more
+        if not self.copies_streams_for:
+            return False
+        if len(self.chunks) == 1:
+            asyncio.get_running_loop().call_later(self.copies_streams_for, self._decided.set)
+        if not self.detached:
+            await self._flush()
+        return True
+
+    def _log(self) -> None:
+        log.error("The render of %r failed.", self.request.target.path, exc_info=self._error)
+
+
+async def deliver(reply: Reply, send: Send) -> None:
+    await send({"type": START, "status": reply[0], "headers": reply[1]})
+    await send({"type": BODY, "body": reply[2]})
+
+
+def _headers_of(start: Message) -> list[Header]:
+    """Django, for one, does not write names in lower case."""
+    return [(bytes(name).lower(), bytes(value)) for name, value in start.get("headers", ())]
+
+
+def _with(scope: Scope, changes: Changes) -> Scope:
+    return {**scope, "headers": changed(scope["headers"], changes)}

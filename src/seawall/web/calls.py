@@ -1,0 +1,91 @@
+"""How a page enters the core's lookup path: its lifetimes, and a call that knows HTTP's kinds of staleness."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from seawall.core import hits
+from seawall.core.calls import Call, Function, Recipe
+from seawall.core.entry import Entry
+from seawall.core.names import Template
+from seawall.core.policy import Policy, chance
+from seawall.core.scope import current
+from seawall.named import Named
+from seawall.web.fields import Header
+from seawall.web.page import Page
+from seawall.web.requests import Request
+
+if TYPE_CHECKING:
+    from seawall.cache import Cache
+
+_TEMPLATE = Template("{name}", ["name", "render"], "the page cache")
+_PATIENCE = 30.0  # for another request's render
+_JITTER = 0.1
+
+# A local entry is listed in the index of one site only, so all page caches of a cache must enter through the same.
+_sites: weakref.WeakValueDictionary[int, Named] = weakref.WeakValueDictionary()
+
+
+def site_of(cache: Cache) -> Named:
+    return _sites.setdefault(id(cache), Named(cache, "pages"))
+
+
+class _PagePolicy(Policy):
+    def life(self, value: Any) -> float:
+        return float(value.terms.life * (1 - _JITTER * chance.random() * value.terms.by_rule))
+
+    def grace(self, value: Any) -> float:
+        return float(value.terms.grace)
+
+
+@functools.lru_cache(256)
+def _recipe(expected_life: float, background: bool) -> Recipe:
+    """With the life known in advance, the stamps that are taken before the render last long enough."""
+    policy = _PagePolicy(
+        expected_life or 1,
+        {"background": background, "timeout": _PATIENCE, "store_if": lambda page: page is not None},
+    )
+    return Recipe(_TEMPLATE, policy, lambda _, render: render(), lambda *_: None)
+
+
+class PageCall(Call):
+    old: tuple[Page, Entry] | None = None  # what it found in need of a refresh, at the tick `held_since`
+
+    def __init__(
+        self, function: Function, name: str, request: Request, headers: Sequence[Header], render: Callable[[], Any]
+    ) -> None:
+        rule = request.target.rule
+        self._expected_life = rule.ttl + max(rule.while_revalidating, rule.if_error)
+        super().__init__(function, _recipe(self._expected_life, False), (name, render), current.get())
+        self._request, self._headers = request, headers
+        self.tags().extend(request.target.tags)
+
+    def hold(self, entry: Entry, since: int) -> None:
+        """The core serves what a call holds to all who would wait, which HTTP allows only for some stale pages."""
+        page: Page = hits.value_of(self, entry)
+        self.held = self.old = None
+        if page.suits(self._request, self._headers):
+            self.old, self.held_since = (page, entry), since
+            self.recipe = _recipe(self._expected_life, page.terms.while_revalidating > 0)
+            if self.engine.now() < entry.expires + page.terms.while_revalidating:
+                super().hold(entry, since)
+
+    def is_stale(self) -> bool:
+        return self.held is not None and self.engine.now() >= self.held.expires
+
+    def standing(self) -> tuple[Page, Entry] | None:
+        """The old page, unless it has been invalidated since it was found."""
+        if self.old is None or self.engine.ledger.changed(self.old[1].names(), self.held_since):
+            return None
+        return self.old
+
+    def spare(self, *, unreachable: bool) -> Entry | None:
+        """The old entry, if it may take the place of an error."""
+        if (old := self.standing()) is None:
+            return None
+        terms, entry = old[0].terms, old[1]
+        allowed = max(terms.while_revalidating, terms.if_unreachable if unreachable else terms.if_error)
+        return entry if self.engine.now() < entry.expires + allowed else None

@@ -1,0 +1,167 @@
+"""A page: a response as it is stored, and the replies that can be made from it."""
+
+from __future__ import annotations
+
+import gzip
+import re
+from base64 import urlsafe_b64encode
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from time import time
+from typing import TypeAlias
+
+from seawall.web.fields import Header, by_name, changed, date, directives, end_to_end, media_type, members, number
+from seawall.web.requests import Request
+from seawall.web.rules import Rules
+from seawall.web.terms import Terms, varies_by
+
+Reply: TypeAlias = tuple[int, list[Header], bytes]
+
+_TEXT = re.compile(rb"text/.*|.*[/+](json|xml|javascript|x-ndjson|yaml|wasm)")
+_SHORTEST_COMPRESSED = 500
+_DIGESTS = (b"content-md5", b"content-digest", b"repr-digest", b"digest", b"signature")
+_RANGE = re.compile(rb"bytes=(\d*)-(\d*)", re.IGNORECASE)
+_OF_THE_BODY = dict.fromkeys([b"content-length", b"content-type", b"content-encoding", b"content-language"])
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    status: int
+    headers: tuple[Header, ...]
+    body: bytes
+    gzip_headers: tuple[Header, ...]
+    gzip_body: bytes  # empty if it has no such form
+    given: tuple[Header, ...]  # the application's own headers, if they have a validator
+    vary: tuple[bytes, ...]
+    selector: bytes
+    terms: Terms
+    born: float = field(compare=False)  # on the wall clock: when its age was 0
+
+    def suits(self, request: Request, headers: Sequence[Header]) -> bool:
+        return not self.vary or self.selector == request.selector(headers, self.vary)
+
+    def validators(self) -> dict[bytes, bytes]:
+        """The headers that ask the application whether this page still stands."""
+        given = by_name(self.given)
+        pairs = (b"if-none-match", b"etag"), (b"if-modified-since", b"last-modified")
+        return {condition: given[name] for condition, name in pairs if name in given}
+
+    def confirmed_by(self, headers: Sequence[Header]) -> list[Header]:
+        """Its headers, as a 304 updates them (RFC 9111, 3.2)."""
+        newer = [(name, value) for name, value in headers if name not in _OF_THE_BODY]
+        return changed(self.given, dict.fromkeys([b"date", *(name for name, _ in newer)])) + newer
+
+    def reply(self, request: Request, how: Header) -> Reply:
+        age = (b"age", b"%d" % (elapsed if (elapsed := time() - self.born) > 0 else 0))
+        if request.gzip and self.gzip_body and b"range" not in request.conditions:
+            whole = self.status, [*self.gzip_headers, age, how], self.gzip_body
+        else:
+            whole = self.status, [*self.headers, age, how], self.body
+        return whole if request.is_plain else _narrowed(request, *whole)
+
+
+def make_page(
+    rules: Rules, request: Request, asked: Sequence[Header], response: Reply, terms: Terms, now: float
+) -> Page:
+    """`asked` are the request's headers."""
+    status, given, body = response
+    given = changed(end_to_end(given), {b"age": None})
+    fields = by_name(given)
+    has_validator = status == 200 and (b"etag" in fields or b"last-modified" in fields)
+    added: dict[bytes, bytes] = {}
+    if status != 204 and b"content-length" not in fields:
+        added[b"content-length"] = b"%d" % len(body)
+    if status == 200 and b"etag" not in fields:
+        added[b"etag"] = b'"%b"' % urlsafe_b64encode(sha256(media_type(fields) + b"\n" + body).digest()[:15])
+    if terms.by_rule and b"last-modified" in fields and b"cache-control" not in fields:
+        # A browser would work out a lifetime from Last-Modified, and no invalidation reaches its copy.
+        added[b"cache-control"] = b"no-cache"
+    vary = varies_by(fields)
+    packed = _compressed(fields, body) if rules.compress else b""
+    if packed and b"accept-encoding" not in vary:
+        added[b"vary"] = b", ".join(filter(None, [fields.get(b"vary"), b"Accept-Encoding"]))
+    headers, packed_headers = changed(given, added), []
+    if packed:
+        coded = {b"content-encoding": b"gzip", b"content-length": b"%d" % len(packed)}
+        if b"etag" in added:
+            coded[b"etag"] = added[b"etag"][:-1] + b'-gzip"'
+        elif b"etag" in fields:  # the application must still know it, and a strong one stands for exact bytes
+            coded[b"etag"] = b"W/" + fields[b"etag"].removeprefix(b"W/")
+        packed_headers = changed(headers, coded)
+    if rules.compress and b"accept-encoding" in vary:
+        vary.remove(b"accept-encoding")  # every render asks for the plain form
+    return Page(
+        status,
+        tuple(headers),
+        body,
+        tuple(packed_headers),
+        packed,
+        tuple(given) if has_validator else (),
+        tuple(vary),
+        request.selector(asked, vary),
+        terms,
+        now - terms.age,
+    )
+
+
+def outcome(parameters: bytes) -> Header:
+    """Our member of Cache-Status (RFC 9211)."""
+    return b"cache-status", b"seawall; " + parameters
+
+
+def plain_reply(status: int, text: str, *headers: Header, kind: bytes = b"text/plain; charset=utf-8") -> Reply:
+    """A reply of our own."""
+    body = f"{text}\n".encode(errors="replace")
+    described = [(b"content-type", kind), (b"content-length", b"%d" % len(body)), (b"cache-control", b"no-store")]
+    return status, [*described, (b"x-content-type-options", b"nosniff"), *headers], body
+
+
+def _compressed(fields: dict[bytes, bytes], body: bytes) -> bytes:
+    if (
+        len(body) < _SHORTEST_COMPRESSED
+        or not _TEXT.fullmatch(media_type(fields))
+        or any(name in fields for name in (b"content-encoding", *_DIGESTS))
+        or b"no-transform" in directives(fields.get(b"cache-control", b""))
+    ):
+        return b""
+    packed = gzip.compress(body, 6, mtime=0)
+    return packed if len(packed) < 0.9 * len(body) else b""
+
+
+def _narrowed(request: Request, status: int, headers: list[Header], body: bytes) -> Reply:
+    """The reply to a HEAD, a conditional request or a request for a range."""
+    if status == 200 and request.conditions:
+        fields = by_name(headers)
+        if _is_unchanged(request.conditions, fields):
+            return 304, changed(headers, _OF_THE_BODY), b""
+        if request.method == "GET" and (span := _span(request.conditions, fields, len(body))) is not None:
+            if not span:
+                return plain_reply(416, "No such range.", (b"content-range", b"bytes */%d" % len(body)), headers[-1])
+            where = b"bytes %d-%d/%d" % (span.start, span.stop - 1, len(body))
+            part = {b"content-range": where, b"content-length": b"%d" % len(span)}
+            return 206, changed(headers, part), body[span.start : span.stop]
+    return status, headers, b"" if request.method == "HEAD" else body
+
+
+def _is_unchanged(conditions: dict[bytes, bytes], fields: dict[bytes, bytes]) -> bool:
+    if (known := conditions.get(b"if-none-match")) is not None:
+        tags = [tag.removeprefix(b"W/") for tag in members(known)]
+        return known == b"*" or fields[b"etag"].removeprefix(b"W/") in tags
+    since, modified = date(conditions.get(b"if-modified-since")), date(fields.get(b"last-modified"))
+    return since is not None and modified is not None and modified <= since
+
+
+def _span(conditions: dict[bytes, bytes], fields: dict[bytes, bytes], length: int) -> range | None:
+    """The bytes asked for, or None for all of them. Several ranges at once get the whole body, as RFC 9110 allows."""
+    found, basis = _RANGE.fullmatch(conditions.get(b"range", b"")), conditions.get(b"if-range")
+    if found is None or not length:
+        return None
+    if basis is not None and (basis.startswith(b"W/") or basis not in (fields[b"etag"], fields.get(b"last-modified"))):
+        return None
+    first, last = number(found[1]), number(found[2])
+    if first is None:
+        return None if last is None else range(max(length - last, 0), length)
+    if last is not None and last < first:
+        return None
+    return range(min(first, length), length if last is None else min(last + 1, length))

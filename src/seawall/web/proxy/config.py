@@ -1,0 +1,214 @@
+"""The proxy's settings, from a TOML file and flags. Each mistake is reported by its key."""
+
+from __future__ import annotations
+
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, cast
+from urllib.parse import urlsplit
+
+from seawall.cache import Cache
+from seawall.core.errors import ConfigError
+from seawall.core.units import seconds, size
+from seawall.web.routes import Route, Routes
+from seawall.web.rules import PageOptions
+
+_LARGEST_FILE = 1024 * 1024
+_SHORTEST_TOKEN = 16
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_KINDS = {str: "text in quotes", int: "a whole number", bool: "true or false", dict: "a table", list: "a list"}
+
+_CACHE_KEYS = ("url", "namespace", "local_memory", "host_memory", "outage_ttl", "replica_lag")
+_PROXY_KEYS = (
+    "upstream",
+    "listen",
+    "workers",
+    "token",
+    "timeout",
+    "max_request_body",
+    "stale_if_unreachable",
+    "trust_forwarded",
+    "routes",
+)
+_ROUTE_KEYS = (*(each.name for each in fields(Route)), "guard")
+_GUARD_KEYS = ("name", "database", "query", "id", "capacity", "error_rate", "rebuild_every", "created_by")
+
+
+@dataclass(frozen=True)
+class GuardConfig:
+    route: str
+    key: str  # where it stands in the file
+    name: str
+    database: str = field(repr=False)
+    query: str
+    id: str
+    created_by: list[Any] | None
+    filter_options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Config:
+    upstream: str
+    host: str
+    port: int
+    workers: int
+    token: str = field(repr=False)
+    timeout: float
+    max_request_body: int
+    stale_if_unreachable: float
+    trust_forwarded: bool
+    routes: Routes
+    guards: list[GuardConfig]
+    page_options: PageOptions
+    cache_options: dict[str, Any] = field(repr=False)
+
+    def cache(self) -> Cache:
+        return Cache(**self.cache_options)
+
+
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{key}: {error}") from None
+
+
+class _Table:
+    def __init__(self, values: Mapping[str, Any], prefix: str, known: tuple[str, ...]) -> None:
+        self.values, self._prefix = values, prefix
+        for key in values:
+            if key not in known:
+                close = get_close_matches(key, known, 1)
+                hint = f"Did you mean {close[0]}?" if close else f"The keys here are: {', '.join(known)}."
+                if prefix and key in (*_PROXY_KEYS, *_CACHE_KEYS, *PageOptions.__annotations__):
+                    hint = "Move it to the top of the file, above the first [table]."
+                raise ConfigError(f"{prefix}{key}: there is no such key. {hint}")
+
+    def get(self, key: str, kind: type, example: str, default: Any = ...) -> Any:
+        value = self.values.get(key, default)
+        if value is ...:
+            raise ConfigError(f"{self._prefix}{key}: it is missing. Add {key} = {example}.")
+        if key in self.values and type(value) is not kind:
+            raise ConfigError(f"{self._prefix}{key}: it must be {_KINDS[kind]}, as in {key} = {example}.")
+        return value
+
+    def secret(self, key: str, example: str, default: Any = ...) -> str:
+        """Text in which ${NAME} stands for an environment variable."""
+
+        def variable(found: re.Match[str]) -> str:
+            if not os.environ.get(found[1]):
+                raise ConfigError(f"{self._prefix}{key}: the environment variable {found[1]} is not set.")
+            return os.environ[found[1]]
+
+        return _VARIABLE.sub(variable, self.get(key, str, example, default))
+
+    def those(self, *keys: str) -> dict[str, Any]:
+        return {key: self.values[key] for key in keys if key in self.values}
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+        if len(data) > _LARGEST_FILE:
+            raise ConfigError(f"{path} is larger than 1 MB, which no settings file should be.")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 (at byte {error.start}). Save it with that encoding.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply.") from None
+
+
+def parse(values: Mapping[str, Any]) -> Config:
+    """The options of the cache, the pages and the routes are checked by what they are given to."""
+    top = _Table(values, "", (*_PROXY_KEYS, *_CACHE_KEYS, *PageOptions.__annotations__))
+    upstream = _upstream(top.secret("upstream", '"http://127.0.0.1:3000"'))
+    host, port = _address(top.get("listen", str, '"127.0.0.1:8080"', "127.0.0.1:8080"))
+    workers, token = top.get("workers", int, "2", 1), top.secret("token", '"${SEAWALL_TOKEN}"', "")
+    url = top.secret("url", '"redis://localhost:6379"', "memory://")
+    is_alone = url.startswith("memory:")
+    if not 1 <= workers <= 256:
+        raise ConfigError(f"workers: {workers} must be from 1 to 256, such as the number of cores.")
+    if workers > 1 and is_alone:
+        raise ConfigError('workers: several need Redis to keep them coherent. Add url = "redis://localhost:6379".')
+    if token and not re.fullmatch(f"[!-~]{{{_SHORTEST_TOKEN},}}", token):
+        raise ConfigError(f"token: it needs {_SHORTEST_TOKEN} or more visible ASCII characters: openssl rand -hex 16.")
+    namespace = top.get("namespace", str, '"shop"', "proxy" if is_alone else ...)
+    routes, guards = _routes(top.get("routes", dict, '{ "/products/*" = "5m" }', {}))
+    page_options = top.those(*PageOptions.__annotations__)
+    if type(version := page_options.get("version", "")) in (int, str):
+        page_options["version"] = f"{version} {upstream}"  # two proxies may share a namespace
+    return Config(
+        upstream,
+        host,
+        port,
+        workers,
+        token,
+        seconds(values.get("timeout", "60s"), "timeout"),
+        size(values.get("max_request_body", "100MB"), "max_request_body"),
+        seconds(values.get("stale_if_unreachable", "1m"), "stale_if_unreachable", zero=True),
+        top.get("trust_forwarded", bool, "true", False),
+        routes,
+        guards,
+        cast(PageOptions, page_options),
+        {**top.those(*_CACHE_KEYS), "url": url, "namespace": namespace},
+    )
+
+
+def _upstream(text: str) -> str:
+    try:
+        parts = urlsplit(text)
+        is_origin = parts.hostname and parts.port != 0 and "@" not in parts.netloc and " " not in text
+        if is_origin and parts.scheme in ("http", "https") and not (parts.path.strip("/") or parts.query):
+            return f"{parts.scheme}://{parts.netloc}"
+    except ValueError:
+        pass
+    raise ConfigError('upstream: it must be a scheme, host and port alone, such as "http://127.0.0.1:3000".')
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not re.fullmatch("[0-9]{1,5}", port) or not 0 < int(port) < 65536:
+        raise ConfigError(f'listen: {text!r} must end in a port, as in "127.0.0.1:8080", or "0.0.0.0:8080" for all.')
+    return "127.0.0.1" if host in ("", "localhost") else host.strip("[]"), int(port)
+
+
+def _routes(given: Mapping[str, Any]) -> tuple[Routes, list[GuardConfig]]:
+    routes, guards = dict(given), []
+    for pattern, value in given.items():
+        if not isinstance(value, dict):
+            continue
+        key = f'routes."{pattern}"'
+        table = _Table(value, f"{key}.", _ROUTE_KEYS)
+        options = table.those(*_ROUTE_KEYS[:-1])
+        if "guard" in value:
+            guard = _guard(pattern, f"{key}.guard", table.get("guard", dict, '{ name = "product:{id}", ... }'))
+            options["tags"] = [*table.get("tags", list, '["catalogue"]', []), guard.name]
+            guards.append(guard)
+        routes[pattern] = Route(**options)
+    return routes, guards
+
+
+def _guard(route: str, key: str, values: Mapping[str, Any]) -> GuardConfig:
+    table = _Table(values, f"{key}.", _GUARD_KEYS)
+    return GuardConfig(
+        route,
+        key,
+        table.get("name", str, '"product:{id}"'),
+        table.secret("database", '"postgresql+psycopg://user@localhost/shop"'),
+        table.get("query", str, '"SELECT id FROM products"'),
+        table.get("id", str, '"int"', "int"),
+        table.get("created_by", list, '["/products"]', None),
+        {"capacity": 1_000_000, **table.those("capacity", "error_rate", "rebuild_every")},
+    )

@@ -1,0 +1,189 @@
+"""An ASGI application that forwards each request to the one upstream."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import NoReturn
+
+import aiohttp
+from yarl import URL
+
+from seawall.core.engine import log
+from seawall.web.asgi import BODY, RENDER, START, Receive, Scope, Send, deliver
+from seawall.web.fields import by_name, changed, end_to_end, number
+from seawall.web.page import plain_reply
+from seawall.web.proxy import sockets
+from seawall.web.proxy.config import Config
+from seawall.web.render import Render
+from seawall.web.requests import is_forwarding
+
+_CONNECT_TIMEOUT = 5.0
+_LONGEST_HEADER = 64 * 1024
+_FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+
+class _Refused(Exception):
+    """The client's request cannot be forwarded. The arguments are a status and a text."""
+
+
+class Upstream:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._origin = URL(config.upstream)
+        self._session: aiohttp.ClientSession | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            url, headers = self._url(scope), self._headers(scope)
+            if scope["type"] == "websocket":
+                return await sockets.bridge(self._client(), url, headers, self._config.timeout, receive, send)
+            return await self._forward(url, headers, scope, receive, send)
+        except _Refused as refusal:
+            if scope["type"] == "websocket":
+                return await send({"type": "websocket.close"})
+            return await deliver(plain_reply(*refusal.args), send)
+
+    async def close(self) -> None:
+        if self._session is not None:
+            await self._session.close()
+
+    def _client(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                # Streams hold their connections, so a limit here would let a few of them stall all else.
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1.5),
+                cookie_jar=aiohttp.DummyCookieJar(),  # or one client's cookies would go out with the next's request
+                auto_decompress=False,
+                skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+                timeout=aiohttp.ClientTimeout(
+                    sock_connect=min(_CONNECT_TIMEOUT, self._config.timeout), sock_read=self._config.timeout
+                ),
+                max_field_size=_LONGEST_HEADER,
+                middlewares=(_without_redirects,),
+            )
+        return self._session
+
+    def _url(self, scope: Scope) -> URL:
+        """The client has a say in the path and the query alone."""
+        origin, path, query = self._origin, scope["raw_path"], scope["query_string"]
+        if not path.startswith(b"/") or not (path + query).isascii():
+            raise _Refused(400, "The request's target must be a path in ASCII.")
+        return URL.build(
+            scheme=origin.scheme,
+            authority=origin.raw_authority,
+            path=path.decode(),
+            query_string=query.decode(),
+            encoded=True,
+        )
+
+    def _headers(self, scope: Scope) -> list[tuple[str, str]]:
+        headers = end_to_end(scope["headers"])
+        if not self._config.trust_forwarded:  # a backend believes what its proxy says
+            headers = [header for header in headers if not is_forwarding(header[0])]
+        given = by_name(headers)
+        client = scope["client"][0].encode()
+        ours = {
+            b"expect": None,  # the server has answered it
+            b"via": b", ".join(filter(None, [given.get(b"via"), b"1.1 seawall"])),
+            b"x-forwarded-for": b", ".join(filter(None, [given.get(b"x-forwarded-for"), client])),
+            b"x-forwarded-host": given.get(b"x-forwarded-host") or given.get(b"host"),
+            b"x-forwarded-proto": given.get(b"x-forwarded-proto") or b"http",
+        }
+        try:
+            return [(name.decode(), value.decode()) for name, value in changed(headers, ours)]
+        except UnicodeDecodeError:
+            raise _Refused(400, "A header is not UTF-8.") from None
+
+    async def _forward(
+        self, url: URL, headers: list[tuple[str, str]], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        render: Render | None = scope.get(RENDER)
+        upload = _Upload(receive, self._config)
+        body = await upload.body(by_name(scope["headers"]))
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                asking = self._client().request(scope["method"], url, headers=headers, data=body, allow_redirects=False)
+                response = await stack.enter_async_context(asking)
+                whole = await response.read() if response.content.is_eof() else None
+            except _FAULTS as error:
+                if upload.refusal is not None:
+                    raise upload.refusal from None
+                log.warning("The upstream gave no answer for %r: %s", scope["path"], error)  # repr has the headers
+                if render is not None:
+                    render.unreachable = True
+                if isinstance(error, TimeoutError):
+                    raise _Refused(504, "The upstream did not answer in time.") from None
+                raise _Refused(502, "The upstream gave no answer.") from None
+            answer = end_to_end((name.lower(), value) for name, value in response.raw_headers)
+            await send({"type": START, "status": response.status, "headers": answer})
+            await (_relay(response, upload, send) if whole is None else send({"type": BODY, "body": whole}))
+
+
+class _Upload:
+    """The body of a request, on its way to the upstream."""
+
+    def __init__(self, receive: Receive, config: Config) -> None:
+        self._receive, self._config = receive, config
+        self._size = 0
+        self._ended = asyncio.Event()
+        self.refusal: _Refused | None = None
+
+    async def body(self, fields: dict[bytes, bytes]) -> bytes | AsyncIterator[bytes] | None:
+        self._check(number(fields.get(b"content-length")) or 0)
+        first = await self._next()
+        return (first or None) if self._ended.is_set() else self._stream(first)
+
+    async def client_left(self) -> None:
+        await self._ended.wait()
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+    async def _stream(self, first: bytes) -> AsyncIterator[bytes]:
+        yield first
+        while not self._ended.is_set():
+            yield await self._next()
+
+    async def _next(self) -> bytes:
+        try:
+            async with asyncio.timeout(self._config.timeout):
+                message = await self._receive()
+        except TimeoutError:
+            self._refuse(408, "The request's body did not come in time.")
+        if message["type"] != "http.request":  # the upstream must not take a part for the whole
+            self._refuse(400, "The request was cut short.")
+        self._size += len(chunk := bytes(message.get("body", b"")))
+        self._check(self._size)
+        if not message.get("more_body"):
+            self._ended.set()
+        return chunk
+
+    def _check(self, size: int) -> None:
+        if size > (most := self._config.max_request_body):
+            self._refuse(413, f"The request's body is larger than max_request_body, {most:,} bytes.")
+
+    def _refuse(self, status: int, text: str) -> NoReturn:
+        self.refusal = _Refused(status, text)
+        raise self.refusal from None
+
+
+async def _without_redirects(request: aiohttp.ClientRequest, ask: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+    """`ws_connect` cannot be told not to follow a redirect, which could lead to another host."""
+    response = await ask(request)
+    if "upgrade" in request.headers and 300 <= response.status < 400:
+        response.close()
+        raise aiohttp.ClientError("a WebSocket was redirected")
+    return response
+
+
+async def _relay(response: aiohttp.ClientResponse, upload: _Upload, send: Send) -> None:
+    """A fault of the upstream is raised, so that the server breaks the connection and the client can tell."""
+
+    async def copy() -> None:
+        await send({"type": BODY, "body": b"", "more_body": True})  # sends the headers off
+        async for chunk in response.content.iter_any():
+            await send({"type": BODY, "body": chunk, "more_body": True})
+        await send({"type": BODY, "body": b""})
+
+    await sockets.until_one_ends(copy(), upload.client_left())

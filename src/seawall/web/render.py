@@ -1,0 +1,119 @@
+"""One run of the application, as the loader of a page. The ASGI and WSGI sides feed it what they are given."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from seawall.core.scope import current
+from seawall.web.calls import PageCall
+from seawall.web.fields import Changes, Header, by_name, number
+from seawall.web.page import Page, make_page
+from seawall.web.requests import CONDITIONS, Request, surrogate_keys
+from seawall.web.rules import Rules
+from seawall.web.terms import MISSING, Terms, judge
+
+_ERRORS = frozenset({500, 502, 503, 504})  # RFC 5861
+
+
+class Failed(Exception):
+    """Stands for the application's error, which is not for the requests that waited to see."""
+
+    def __init__(self, status: int, unreachable: bool) -> None:
+        super().__init__(f"the application answered {status}" if status else "the application raised an exception")
+        self.unreachable = unreachable
+
+
+class Render:
+    blocking: bool
+    call: PageCall
+    old: Page | None = None  # the page that the application is asked to confirm
+    started = False
+    detached = False  # its request has been answered with the stale page
+    reason = b"miss"  # why the request went to the application, in the words of RFC 9211
+    watched = ""  # the name whose pass mark sent the request straight there
+    status = 0
+    terms: Terms | None = None
+    unreachable = False  # set by a gateway whose upstream gave no answer
+    if_missing: Sequence[str] = ()  # more names for a 404 to depend on
+
+    def __init__(self, rules: Rules, request: Request, asked: Sequence[Header]) -> None:
+        self.rules = rules
+        self.request = request
+        self.asked = asked
+        self.chunks: list[bytes] = []
+        self.size = 0
+        self.length: int | None = None  # as announced
+        self._headers: list[Header] = []
+
+    def load(self) -> Any:
+        """Run the application until `finish` can be called, and return what that does."""
+        raise NotImplementedError
+
+    def start(self) -> Changes:
+        """The changes to the request's headers that make its response fit for other clients too."""
+        self.started = True
+        if self.old is None:
+            self.detached = self.call.answered
+            if (old := self.call.standing()) is not None:
+                self.old = old[0]
+        if self.old is not None:
+            self.reason = b"stale"
+        changes = {**self.request.changes, **dict.fromkeys(CONDITIONS), **(self.old.validators() if self.old else {})}
+        return {**changes, b"accept-encoding": b"identity"} if self.rules.compress else changes
+
+    def judge(self, status: int, headers: Iterable[Header]) -> Terms | None:
+        return judge(self.rules, self.request, status, by_name(headers), time.time())
+
+    def begin(self, status: int, headers: list[Header]) -> bool:
+        """Take the start of the response. True if its body is wanted."""
+        self.status, self._headers = status, headers
+        if self.is_confirmation():
+            return True
+        self.terms = self.judge(status, headers)
+        self.length = 0 if status == 204 else number(by_name(headers).get(b"content-length"))
+        return self.terms is not None and (self.length or 0) <= self.rules.max_body
+
+    def add(self, chunk: bytes) -> bool:
+        """Take a part of the body. True if the rest is wanted."""
+        self.chunks.append(chunk)
+        self.size += len(chunk)
+        return self.size <= self.rules.max_body
+
+    def is_confirmation(self) -> bool:
+        return self.status == 304 and self.old is not None and bool(self.old.given)
+
+    def finish(self, *, whole: bool, raised: bool = False) -> Page | None:
+        """The page, or None if the response is for its own request alone. Raises `Failed` if an old page will do."""
+        if (raised or self.status in _ERRORS) and self.call.spare(unreachable=self.unreachable) is not None:
+            raise Failed(0 if raised else self.status, self.unreachable)
+        if not whole or raised:
+            return None
+        if self.old is not None and self.is_confirmation():
+            status, headers, body = self.old.status, self.old.confirmed_by(self._headers), self.old.body
+            self.terms = self.judge(status, headers)
+        elif self.length in (None, self.size):
+            status, headers, body = self.status, self._headers, b"".join(self.chunks)
+        else:
+            return None  # cut short
+        self._headers = headers
+        if self.terms is None:
+            return None
+        self._depend(status)
+        return make_page(self.rules, self.request, self.asked, (status, headers, body), self.terms, time.time())
+
+    def confirmed_alone(self) -> tuple[int, list[Header], bytes] | None:
+        """The reply after a 304 that cannot be kept. The client did not ask for a 304, so it gets the old body."""
+        if self.old is None or not self.is_confirmation():
+            return None
+        return self.old.status, self._headers, self.old.body
+
+    def _depend(self, status: int) -> None:
+        if (scope := current.get()) is None or (frame := scope.running()) is None:
+            return
+        frame.late.update(surrogate_keys(self._headers), self.if_missing if status in MISSING else ())
+        if self.is_confirmation() and self.call.old is not None:
+            # The application may have answered 304 without reading what the page was built from.
+            frame.need(self.call.old[1].needs.items())
+            frame.born = min(frame.born, self.call.held_since)

@@ -1,0 +1,249 @@
+"""What a request may be answered with: the name of its page, and whether it carries credentials."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from enum import Enum, auto
+from hashlib import sha256
+from typing import Any
+from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
+
+from seawall.core.errors import ConfigError
+from seawall.core.names import bounded, digest
+from seawall.web.fields import Changes, Header, accepts_gzip, by_name, members
+from seawall.web.rules import Rules
+
+CONDITIONS = (b"if-none-match", b"if-modified-since", b"range", b"if-range")
+LONGEST_TARGET = 8192
+
+_SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY", "PROPFIND", "REPORT", "SEARCH"})
+_REMEMBERED = 4096
+_LONGEST_REMEMBERED = 1024
+
+# Applications build links and redirects from these, and often answer by Origin without a Vary that says so.
+_KEYED = re.compile(
+    rb"host|origin|forwarded|front-end-https|x-forwarded-(?!for$).*"
+    rb"|x-(host|original-(url|uri|host)|rewrite-url|script-name|(url-)?scheme|(http-)?method(-override)?)"
+)
+# A header that is wrongly taken for a credential costs a hit. One that is overlooked would leak a page.
+_CREDENTIAL = re.compile(
+    rb"(?!sec-|user-agent$).*(auth|token|api-?key|session|secret|passw|credential|signature|jwt|oidc|principal"
+    rb"|\b(key|cert|certificate|user|username|userid|email|tenant|account|customer)\b)"
+)
+_UNUSUAL = frozenset({b"if-match", b"if-unmodified-since", b"upgrade", b"transfer-encoding"})
+_DOT_SEGMENT = re.compile(r"[/\\]\.\.?([/\\;]|$)")
+_NODE = re.compile(rb'\b(for|by)=("[][\w.:-]*"|[\w.:-]*)', re.IGNORECASE)
+_ORDERED = re.compile(rb"[;[]|%5b", re.IGNORECASE)
+
+
+class _Role(Enum):
+    KEYED = auto()
+    CREDENTIAL = auto()
+    READ = auto()
+
+
+class Target:
+    """What follows from the URL and the headers that are part of the key."""
+
+    def __init__(
+        self, rules: Rules, scheme: str, root: str, path: str, raw: bytes | None, query: bytes, keyed: Sequence[Header]
+    ) -> None:
+        self.path = path
+        self.rule, self.values = rules.routes.find(path.removeprefix(root) or "/")
+        ordered = _in_order(query)
+        self.is_reordered = ordered != query
+        self.tags = [*dict.fromkeys([_name(path, b""), _name(path, ordered)]), *self.rule.tags(self.values)]
+        key = digest(repr((rules.identity, self.rule.identity, scheme, root, path, raw, ordered, keyed)), 18)
+        stem = self.tags[0][:120]
+        # Requests with credentials have an entry of their own. If they shared one, each private response would
+        # leave a pass mark on it, and the anonymous requests would no longer wait for one render.
+        self.names = f"{stem}#{key}", f"{stem}#{key}+"
+        # The application may resolve "/products/../admin" to a path that the rule was not meant for.
+        self.is_cacheable = not (
+            self.rule.never or len(path) + len(query) > LONGEST_TARGET or _DOT_SEGMENT.search(path)
+        )
+
+
+class Request:
+    """It holds nothing but what the cache looks at, and so stands for all requests that are alike in that."""
+
+    __slots__ = ("bypass", "changes", "conditions", "cookie", "gzip", "is_plain", "method", "name", "signed", "target")
+
+    def __init__(
+        self, rules: Rules, method: str, target: Target, fields: dict[bytes, bytes], cookies: list[bytes], signed: bool
+    ) -> None:
+        self.method = method
+        self.target = target
+        self.cookie = b"; ".join(cookies)
+        self.changes: Changes = {}  # what the application must not see, whether or not its response is kept
+        if cookies and (ignores := rules.ignores_cookie):
+            kept = [pair for part in self.cookie.split(b";") if (pair := part.strip()) and not ignores(_key(pair))]
+            self.cookie = b"; ".join(kept)
+            self.changes = {b"cookie": self.cookie or None}
+        self.signed = signed or bool(self.cookie.strip())  # it carries credentials
+        self.gzip = accepts_gzip(fields.get(b"accept-encoding", b""))
+        self.conditions = {name: fields[name] for name in CONDITIONS if name in fields}
+        self.is_plain = method == "GET" and not self.conditions
+        self.bypass = b""  # or the reason, in the words of RFC 9211
+        if method not in ("GET", "HEAD"):
+            self.bypass = b"method"
+        elif not target.is_cacheable or _is_unusual(fields):
+            self.bypass = b"bypass"
+        self.name = "" if self.bypass else target.names[self.signed]
+
+    @property
+    def is_unsafe(self) -> bool:
+        return self.method not in _SAFE_METHODS
+
+    @property
+    def is_partial(self) -> bool:
+        """It can be answered from a page, but asks for too little to make one."""
+        return self.method == "HEAD" or b"range" in self.conditions
+
+    def selector(self, headers: Iterable[Header], vary: Sequence[bytes]) -> bytes:
+        """Equal for requests that agree in the headers that a page varies by. It is a digest, as some are secret."""
+        # Some gateways give the application X_Foo as X-Foo.
+        chosen = [(name, value) for name, value in headers if name.replace(b"_", b"-") in vary and name != b"cookie"]
+        if not chosen and not self.cookie:
+            return b""
+        values = [(name, b",".join(members(value))) for name, value in sorted(by_name(chosen).items())]
+        values = [(name, value.lower() if name == b"accept-language" else value) for name, value in values]
+        if b"cookie" in vary and self.cookie:
+            values.append((b"cookie", self.cookie))
+        return sha256(repr(values).encode()).digest()[:18] if values else b""
+
+
+class Reader:
+    """Turns what a server gives into a `Request`, and remembers the common ones."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._unread: set[bytes] = set()  # names of headers that make no difference
+        self._seen: dict[tuple[Any, ...], Request] = {}
+        self._role = functools.lru_cache(_REMEMBERED)(self._classify)
+        self._target = functools.lru_cache(_REMEMBERED)(functools.partial(Target, rules))
+
+    def read(
+        self, method: str, scheme: str, root: str, path: str, raw: bytes | None, query: bytes, headers: Iterable[Header]
+    ) -> Request:
+        """`path` is decoded and starts with `root`. `raw` is the path as it was sent, if the server tells."""
+        key: tuple[Any, ...] = (method, scheme, root, path, raw, query)
+        unread = self._unread
+        for name, value in headers:
+            if name not in unread:
+                if len(key) > 64:  # adding to a tuple would take quadratic time
+                    return self._parse(*key[:6], headers, None)
+                key += (name, value)
+        return self._seen.get(key) or self._parse(method, scheme, root, path, raw, query, headers, key)
+
+    def _parse(self, *given: Any) -> Request:
+        method, scheme, root, path, raw, query, headers, key = given
+        keyed, read, cookies, signed = [], [], [], False
+        length = len(path) + len(query)
+        for name, value in headers:
+            if name in self._unread:
+                continue
+            length += len(name) + len(value)
+            role = self._role(name) if len(name) < 256 else _Role.CREDENTIAL
+            if name == b"cookie":
+                cookies.append(value)
+            elif role is _Role.KEYED:
+                # The client's own address would give each client its own page.
+                keyed.append((name, _NODE.sub(rb"\1=", value) if name == b"forwarded" else value))
+            elif role is _Role.CREDENTIAL:
+                signed = True
+            elif role is _Role.READ:
+                read.append((name, value))
+            elif len(self._unread) < _REMEMBERED:
+                self._unread.add(name)
+        is_short = length <= _LONGEST_REMEMBERED
+        make = self._target if is_short else self._target.__wrapped__
+        target = make(scheme, root, path, raw, query, tuple(sorted(keyed, key=lambda header: header[0])))
+        request = Request(self._rules, method, target, by_name(read), cookies, signed)
+        if is_short and key is not None and not signed and not cookies:
+            if len(self._seen) >= _REMEMBERED:
+                self._seen.clear()
+            self._seen[key] = request
+        return request
+
+    def _classify(self, name: bytes) -> _Role | None:
+        plain = name.lower().replace(b"_", b"-")
+        if plain == b"cookie" or plain in self._rules.credentials or _CREDENTIAL.match(plain):
+            return _Role.CREDENTIAL
+        if _KEYED.fullmatch(plain):
+            return _Role.KEYED
+        if name in _UNUSUAL or name in CONDITIONS or name in (b"accept-encoding", b"content-length", b"connection"):
+            return _Role.READ
+        return None
+
+
+def is_forwarding(name: bytes) -> bool:
+    """Whether a header is one by which a proxy describes the original request or its client."""
+    plain = name.replace(b"_", b"-")
+    if plain in (b"host", b"origin") or b"method" in plain:
+        return False
+    return plain in (b"x-forwarded-for", b"x-real-ip") or bool(_KEYED.fullmatch(plain))
+
+
+def _key(pair: bytes) -> bytes:
+    return pair.partition(b"=")[0].strip()
+
+
+def _is_unusual(fields: dict[bytes, bytes]) -> bool:
+    """A body is not in the key. Nor is it that a gateway drops the headers which Connection names."""
+    return (
+        not _UNUSUAL.isdisjoint(fields)
+        or bool(fields.get(b"content-length", b"").strip(b"0"))
+        or fields.get(b"connection", b"").lower() not in (b"", b"keep-alive", b"close")
+    )
+
+
+def _in_order(query: bytes) -> bytes:
+    """Parameters sorted by name. Those of one name keep their order, and so do all where a[] or ; could matter."""
+    if b"&" not in query or _ORDERED.search(query):
+        return query
+    return b"&".join(
+        sorted(query.split(b"&"), key=lambda pair: unquote_to_bytes(_key(pair).replace(b"+", b" ")).lower())
+    )
+
+
+def _name(path: str, query: bytes) -> str:
+    return bounded(f"page:{path}?{unquote(query.replace(b'+', b' '))}" if query else f"page:{path}")
+
+
+def page_name(url: str) -> str:
+    """The name to invalidate in order to purge a URL, on every host. Without a query, it reaches every query."""
+    try:
+        parts = urlsplit(f"//host{url}" if url.startswith("/") else url)
+    except (AttributeError, TypeError, ValueError):
+        parts = None
+    if parts is None or not parts.netloc:
+        raise ConfigError(
+            f'{url!r} is not a URL. Write one such as "/products/42" or "https://example.com/products/42".'
+        )
+    return _name(unquote(parts.path) or "/", _in_order(parts.query.encode(errors="replace")))
+
+
+def paths_changed(request: Request, fields: dict[bytes, bytes]) -> list[str]:
+    """The paths that a successful unsafe request may have changed (RFC 9111, 4.4)."""
+    paths = [request.target.path]
+    for name in b"location", b"content-location":
+        try:
+            parts = urlsplit(fields.get(name, b"").decode(errors="replace"))
+            if parts.path:
+                paths.append(unquote(urljoin(quote(paths[0], errors="replace"), parts.path)))
+        except ValueError:
+            continue
+    return paths
+
+
+def surrogate_keys(headers: Iterable[Header]) -> list[str]:
+    lines = (value.decode(errors="replace") for name, value in headers if name == b"surrogate-key")
+    return [bounded(name) for line in lines for name in line.split()]
+
+
+def names_changed(request: Request, headers: Sequence[Header]) -> list[str]:
+    pages = [_name(path, b"") for path in paths_changed(request, by_name(headers))]
+    return [*pages, *request.target.rule.tags(request.target.values), *surrogate_keys(headers)]

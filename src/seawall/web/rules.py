@@ -1,0 +1,56 @@
+"""The options of a page cache, checked once."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Sequence
+from typing import TypedDict
+
+from seawall.core.errors import ConfigError
+from seawall.core.policy import refuse_unknown, text_list
+from seawall.core.units import Duration, seconds, size
+from seawall.core.values import MAX_SIZE
+from seawall.web.routes import Routes, RouteTable
+
+_LARGEST_BODY = MAX_SIZE // 2  # it is stored beside its compressed form
+
+
+class PageOptions(TypedDict, total=False):
+    """The options that `ASGIPageCache` and `WSGIPageCache` share."""
+
+    ignore_cookies: Sequence[str]
+    """Cookies that no response depends on, such as `"_ga*"`. The application never sees them."""
+    credential_headers: Sequence[str]
+    """More request headers that say who is asking."""
+    max_body: int | str
+    """Larger responses pass through. 4 MB."""
+    compress: bool
+    """Store a gzip form of text beside the plain one. True."""
+    heuristic_ttl: Duration
+    """Keep a response that has only a Last-Modified for a tenth of its age, up to this long. 0."""
+    version: int | str
+    """Change it when a deploy changes the pages. Versions share invalidations, but not pages."""
+
+
+class Rules:
+    if_unreachable = 0.0  # how long past its expiry a page is served while a gateway cannot reach its upstream
+
+    def __init__(self, routes: Routes | None, options: PageOptions) -> None:
+        refuse_unknown(options, PageOptions.__annotations__)
+        self.routes = RouteTable(routes)
+        cookies = text_list(options.get("ignore_cookies", ()), "ignore_cookies")
+        self.ignores_cookie = re.compile("|".join(map(fnmatch.translate, cookies)).encode()).match if cookies else None
+        credentials = text_list(options.get("credential_headers", ()), "credential_headers")
+        self.credentials = {name.lower().replace("_", "-").encode() for name in credentials}
+        self.max_body = size(options.get("max_body", "4MB"), "max_body")
+        if self.max_body > _LARGEST_BODY:
+            raise ConfigError(f"max_body={options['max_body']!r} must be at most {_LARGEST_BODY >> 20}MB.")
+        self.compress = options.get("compress", True)
+        if not isinstance(self.compress, bool):
+            raise ConfigError(f"compress={self.compress!r} must be True or False.")
+        self.heuristic_ttl = seconds(options.get("heuristic_ttl", 0), "heuristic_ttl", zero=True)
+        version = options.get("version", "")
+        if type(version) not in (int, str):
+            raise ConfigError(f"version={version!r} must be an int or text.")
+        self.identity = (version, sorted(cookies), sorted(self.credentials), self.compress, self.heuristic_ttl)

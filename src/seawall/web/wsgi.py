@@ -1,0 +1,226 @@
+"""The page cache as WSGI middleware."""
+
+from __future__ import annotations
+
+import contextvars
+import io
+from collections.abc import Callable, Iterable, Iterator
+from http import HTTPStatus
+from itertools import chain
+from typing import TYPE_CHECKING, Any, Unpack
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from seawall.core.engine import log
+from seawall.core.scope import current
+from seawall.web.fields import Changes, Header
+from seawall.web.page import Page, Reply
+from seawall.web.pages import Pages
+from seawall.web.render import Render
+from seawall.web.requests import Request, names_changed
+from seawall.web.routes import Routes
+from seawall.web.rules import PageOptions, Rules
+
+if TYPE_CHECKING:
+    from seawall.cache import Cache
+
+_STATUS_LINES = {int(status): f"{status.value} {status.phrase}" for status in HTTPStatus}
+# What a server says of the request outside the HTTP_ variables. The last two are credentials.
+_OTHER_VARIABLES = {
+    "CONTENT_LENGTH": b"content-length",
+    "CONTENT_TYPE": b"content-type",
+    "REMOTE_USER": b"remote-user",
+    "SSL_CLIENT_S_DN": b"client-cert",
+}
+
+
+class WSGIPageCache(Pages):
+    """Caches a WSGI application's responses. It takes the same arguments as `ASGIPageCache`."""
+
+    def __init__(
+        self, app: WSGIApplication, cache: Cache, routes: Routes | None = None, **options: Unpack[PageOptions]
+    ) -> None:
+        super().__init__(cache, routes, options)
+        self.app = app
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        get, headers = environ.get, _request_headers(environ)
+        root, raw = _text(get("SCRIPT_NAME", "")), get("RAW_URI") or get("REQUEST_URI")
+        request = self._read(
+            environ["REQUEST_METHOD"],
+            get("wsgi.url_scheme", "http"),
+            root,
+            root + _text(get("PATH_INFO", "")),
+            raw.partition("?")[0].encode() if raw else None,
+            get("QUERY_STRING", "").encode("latin-1"),
+            headers,
+        )
+        reply = self._hit(request, headers)
+        if reply is not None:
+            return _deliver(reply, start_response)
+
+        def start(line: str, given: list[tuple[str, str]], exc_info: Any = None, /) -> Callable[[bytes], object]:
+            status, fields = int(line[:3]), _encoded(given)
+            if request.is_unsafe and status < 400:
+                self._wiring().blocking.run(self._void(names_changed(request, fields)))
+            name, value = self._passing(render, status, fields)
+            return start_response(line, [*given, (name.decode(), value.decode())], exc_info)
+
+        render = _WSGIRender(self._rules, request, headers, self.app, environ, start)
+        try:
+            reply = self._wiring().blocking.run(self._serve(render))
+        except BaseException:
+            render.close()
+            raise
+        if reply is None:
+            if render.started:
+                return render.resume()
+            return self.app(_with(environ, request.changes) if request.changes else environ, start)
+        if render.started and not render.detached:
+            render.discard()
+        return _deliver(reply, start_response)
+
+
+class _WSGIRender(Render):
+    blocking = True
+
+    def __init__(
+        self,
+        rules: Rules,
+        request: Request,
+        headers: list[Header],
+        app: WSGIApplication,
+        environ: WSGIEnvironment,
+        start_response: StartResponse,
+    ) -> None:
+        super().__init__(rules, request, headers)
+        self._app, self._start_response = app, start_response
+        self._environ = dict(environ)  # a background refresh outlives the server's own
+        self._context = contextvars.copy_context()
+        self._head: tuple[str, list[tuple[str, str]]] | None = None
+        self._wanted = False
+        self._write: Callable[[bytes], object] | None = None  # the server's, once the response has begun
+        self._body: Iterable[bytes] = ()
+        self._rest: Iterator[bytes] | None = None
+        self._error: Exception | None = None
+
+    def load(self) -> Page | None:
+        environ = {**_with(self._environ, self.start()), "wsgi.input": io.BytesIO()}
+        whole = False
+        try:
+            if self.detached:  # on a thread of its own, where it still needs what outer middleware has set
+                self._context.run(current.set, current.get())
+                whole = self._context.run(self._gather, environ)
+            else:
+                whole = self._gather(environ)
+        except Exception as error:
+            self._error = error
+        if self.detached:
+            self.discard()
+        if self._write is not None:
+            return None
+        return self.finish(whole=whole, raised=self._error is not None)
+
+    def resume(self) -> Iterable[bytes]:
+        """The application's own response, from its start."""
+        try:
+            if self._error is not None:
+                raise self._error
+            if self._head is not None and self._write is None:
+                self._write = self._start_response(*self._head)
+        except BaseException:
+            self.close()
+            raise
+        # Untouched if it can be, so that the server knows its own file wrapper.
+        return self._body if self._rest is None and not self.chunks else self
+
+    def discard(self) -> None:
+        self.close()
+        if self._error is not None:
+            log.error("The render of %r failed.", self.request.target.path, exc_info=self._error)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return chain(self.chunks, self._body if self._rest is None else self._rest)
+
+    def close(self) -> None:
+        body, self._body = self._body, ()
+        if hasattr(body, "close"):
+            body.close()
+
+    def _gather(self, environ: WSGIEnvironment) -> bool:
+        """Run the application for as long as its response may be kept. True if that was to its end."""
+        body = self._body = self._app(environ, self._start)
+        # Without a length, only a body that is plainly all there is no stream. Django marks its own.
+        is_ready = isinstance(body, list | tuple) or getattr(body, "streaming", None) is False
+
+        def goes_on() -> bool:
+            return self._head is None or (self._wanted and (is_ready or self.length is not None or self.status == 304))
+
+        while goes_on():
+            self._rest = self._rest or iter(body)
+            if (chunk := next(self._rest, None)) is None:
+                return self._head is not None
+            self._wanted &= self.add(chunk)
+        return False
+
+    def _start(self, line: str, headers: list[tuple[str, str]], exc_info: Any = None, /) -> Callable[[bytes], object]:
+        if self._write is not None:
+            return self._start_response(line, headers, exc_info)
+        if exc_info is not None:  # an error page takes the place of what there was
+            self.chunks.clear()
+            self.size = 0
+        self._head = line, headers
+        self._wanted = self.begin(int(line[:3]), _encoded(headers))
+        return self._written
+
+    def _written(self, chunk: bytes) -> None:
+        """The `write` of old applications, which is a stream unless it has a length."""
+        if self._wanted and self.length is not None:
+            self._wanted = self.add(chunk)
+            return
+        self._wanted = False
+        if not self.detached and self._head is not None:
+            self._write = self._write or self._start_response(*self._head)
+            for part in (*self.chunks, chunk):
+                self._write(part)
+            self.chunks.clear()
+
+
+def _request_headers(environ: WSGIEnvironment) -> list[Header]:
+    headers = [
+        (key[5:].replace("_", "-").lower().encode("latin-1"), value.encode("latin-1", "backslashreplace"))
+        for key, value in environ.items()
+        if key[:5] == "HTTP_"
+    ]
+    if "HTTP_HOST" not in environ:
+        headers.append((b"host", f"{environ.get('SERVER_NAME')}:{environ.get('SERVER_PORT')}".encode()))
+    for key, name in _OTHER_VARIABLES.items():
+        if value := environ.get(key):
+            headers.append((name, str(value).encode(errors="backslashreplace")))
+    return headers
+
+
+def _text(native: str) -> str:
+    """WSGI gives a path's bytes as Latin-1."""
+    return native if native.isascii() else native.encode("latin-1").decode(errors="surrogateescape")
+
+
+def _encoded(headers: list[tuple[str, str]]) -> list[Header]:
+    return [(name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in headers]
+
+
+def _with(environ: WSGIEnvironment, changes: Changes) -> WSGIEnvironment:
+    environ = dict(environ)
+    for name, value in changes.items():
+        key = f"HTTP_{name.decode().upper().replace('-', '_')}"
+        if value is None:
+            environ.pop(key, None)
+        else:
+            environ[key] = value.decode("latin-1")
+    return environ
+
+
+def _deliver(reply: Reply, start_response: StartResponse) -> Iterable[bytes]:
+    status, headers, body = reply
+    line = _STATUS_LINES.get(status) or f"{status} Unknown"
+    start_response(line, [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers])
+    return [body]
