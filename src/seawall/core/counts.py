@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass
 
 @dataclass(slots=True)
 class Counts:
-    """What became of the calls to one function, in this process."""
+    """What became of the calls to one function."""
 
     local_hits: int = 0
     host_hits: int = 0
@@ -36,6 +36,27 @@ class Counts:
     """Cached values that were compared with the source, with no invalidation in the way."""
     mismatches: int = 0
     """Checks in which the two differed, and no invalidation followed."""
+
+    @property
+    def hits(self) -> int:
+        return self.local_hits + self.host_hits + self.redis_hits
+
+    @property
+    def calls(self) -> int:
+        return self.hits + self.stale_serves + self.rejections + self.misses
+
+    @property
+    def hit_rate(self) -> float | None:
+        """The share of calls that needed no load. None before the first call."""
+        return 1 - self.misses / self.calls if self.calls else None
+
+    @property
+    def consistency(self) -> float | None:
+        """The share of checks in which the cache agreed with the source. None before the first check."""
+        return 1 - self.mismatches / self.checks if self.checks else None
+
+    def since(self, earlier: Counts) -> Counts:
+        return Counts(*(max(now - then, 0) for now, then in zip(astuple(self), astuple(earlier), strict=True)))
 
     @classmethod
     def sum(cls, counts: Iterable[Counts]) -> Counts:

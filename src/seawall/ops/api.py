@@ -1,12 +1,181 @@
-"""Methods of `Cache`."""
+"""Methods of `Cache`: seeing and switching a namespace. Each has an awaitable twin, with an `a` in front."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from seawall.core.invalidation import Receipt
+from seawall.core.steps import Steps
+from seawall.core.units import Duration
+from seawall.ops import edits
+from seawall.ops.attach import watcher_of
+from seawall.ops.switches import Fault, Mode
+from seawall.ops.tuning import Tuning
 
 if TYPE_CHECKING:
-    from seawall.wiring import Holder
+    from seawall.ops.explain import Explanation
+    from seawall.ops.fleet import Fleet, HotKey
+
+T = TypeVar("T")
 
 
-class Operations:
-    _holder: Holder
+class Operations(Tuning):
+    """A `function` is a cached function, or its key template as text. None is the whole namespace.
+
+    All but `explain` raise `RedisError` when Redis is unreachable.
+    """
+
+    def fleet(self) -> Fleet:
+        """The counts of all processes of the namespace, with the processes, the switches and the latest findings."""
+        return self._operate(self._fleet())
+
+    async def afleet(self) -> Fleet:
+        """Like `fleet`."""
+        return await self._aoperate(self._fleet())
+
+    def top(self, count: int = 20, *, window: Duration = "10s") -> list[HotKey]:
+        """The names that were called for most in the last `window`, of up to 2 minutes, across the fleet."""
+        return self._operate(self._top(count, window))
+
+    async def atop(self, count: int = 20, *, window: Duration = "10s") -> list[HotKey]:
+        """Like `top`."""
+        return await self._aoperate(self._top(count, window))
+
+    def explain(self, name: str) -> Explanation:
+        """Which tiers and processes hold a name, until when and why, what it depends on, and what last voided it."""
+        return self._operate(self._explain(name))
+
+    async def aexplain(self, name: str) -> Explanation:
+        """Like `explain`."""
+        return await self._aoperate(self._explain(name))
+
+    def set_mode(
+        self,
+        mode: Mode | Literal["default"],
+        function: Any = None,
+        share: float = 1.0,
+        *,
+        check: float | None = None,
+        grace: Duration | None = None,
+    ) -> Receipt:
+        """Switch every process, and those that start later. It is confirmed as an invalidation is.
+
+        Args:
+            mode: "on"; "off", to read from the source; "shadow", to read from the source and compare the cache with
+                it; or "default", to remove all that was set. Invalidation works in every mode.
+            function: Its mode comes before the namespace's, unless that is "off".
+            share: Switch this share of the keys, always the same ones. The rest keep their mode.
+            check: The share of hits to compare with the source in "on".
+            grace: For the whole namespace: how long after a commit its invalidation may come, before a difference
+                counts as a mismatch. 2 seconds at first.
+        """
+        return self._operate(self._change(edits.set_mode(mode, function, share, check, grace)))
+
+    async def aset_mode(
+        self,
+        mode: Mode | Literal["default"],
+        function: Any = None,
+        share: float = 1.0,
+        *,
+        check: float | None = None,
+        grace: Duration | None = None,
+    ) -> Receipt:
+        """Like `set_mode`."""
+        return await self._aoperate(self._change(edits.set_mode(mode, function, share, check, grace)))
+
+    def canary(
+        self,
+        function: Any = None,
+        *,
+        mode: Mode | None = None,
+        ttl: Duration | None = None,
+        share: float = 0.1,
+        check: float = 0.01,
+        tolerate: float = 0.0,
+    ) -> Receipt:
+        """Try a mode or a ttl on a share of the keys. `fleet().canaries` compares them with the rest.
+
+        Args:
+            check: The share of hits on both sides to compare with the source.
+            tolerate: It rolls itself back once more than this share of its checks are mismatches.
+        """
+        return self._operate(self._change(edits.start_canary(function, mode, ttl, share, check, tolerate)))
+
+    async def acanary(
+        self,
+        function: Any = None,
+        *,
+        mode: Mode | None = None,
+        ttl: Duration | None = None,
+        share: float = 0.1,
+        check: float = 0.01,
+        tolerate: float = 0.0,
+    ) -> Receipt:
+        """Like `canary`."""
+        return await self._aoperate(self._change(edits.start_canary(function, mode, ttl, share, check, tolerate)))
+
+    def promote(self, function: Any = None) -> Receipt:
+        """End a canary, and give all keys what it tried."""
+        return self._operate(self._end_canary(function, promote=True))
+
+    async def apromote(self, function: Any = None) -> Receipt:
+        """Like `promote`."""
+        return await self._aoperate(self._end_canary(function, promote=True))
+
+    def roll_back(self, function: Any = None) -> Receipt:
+        """End a canary. Values that it loaded with another ttl are no longer served."""
+        return self._operate(self._end_canary(function, promote=False))
+
+    async def aroll_back(self, function: Any = None) -> Receipt:
+        """Like `roll_back`."""
+        return await self._aoperate(self._end_canary(function, promote=False))
+
+    def rehearse(self, fault: Fault, function: Any = None, *, share: float, duration: Duration) -> Receipt:
+        """Have a share of the keys behave as if the cache were "cold", or in an "outage" of Redis, for up to an hour.
+
+        Nothing is flushed, invalidations are still delivered, and it ends by itself.
+        """
+        return self._operate(self._change(edits.rehearse(fault, duration, share, function)))
+
+    async def arehearse(self, fault: Fault, function: Any = None, *, share: float, duration: Duration) -> Receipt:
+        """Like `rehearse`."""
+        return await self._aoperate(self._change(edits.rehearse(fault, duration, share, function)))
+
+    def end_rehearsals(self) -> Receipt:
+        """End them before their time."""
+        return self._operate(self._change(edits.end_rehearsals))
+
+    async def aend_rehearsals(self) -> Receipt:
+        """Like `end_rehearsals`."""
+        return await self._aoperate(self._change(edits.end_rehearsals))
+
+    def _operate(self, job: Steps[T]) -> T:
+        return self._holder.live().blocking.run(job)
+
+    async def _aoperate(self, job: Steps[T]) -> T:
+        return await self._holder.live().aio.run(job)
+
+    def _change(self, edit: edits.Edit) -> Steps[Receipt]:
+        return watcher_of(self._holder).switchboard.change(edit)
+
+    # What only operators use is imported when they do, to keep `import seawall` quick.
+
+    def _fleet(self) -> Steps[Fleet]:
+        from seawall.ops.fleet import read
+
+        return read(watcher_of(self._holder))
+
+    def _top(self, count: int, window: Duration) -> Steps[list[HotKey]]:
+        from seawall.ops.fleet import top
+
+        return top(watcher_of(self._holder), count, window)
+
+    def _explain(self, name: str) -> Steps[Explanation]:
+        from seawall.ops.explain import explain
+
+        return explain(watcher_of(self._holder), name)
+
+    def _end_canary(self, function: Any, *, promote: bool) -> Steps[Receipt]:
+        from seawall.ops.canaries import end
+
+        return end(watcher_of(self._holder), edits.scope_of(function), promote=promote)

@@ -1,0 +1,193 @@
+"""Where a namespace's processes post what they have seen. In Redis, after `seawall:{NS}:ops1:`, that is:
+
+    totals             hash: the fleet's counters
+    processes, heard   hash and sorted set: each process's description, and when it was last heard of
+    events:KIND        list: the latest of each kind
+    rank:NAME          sorted set: hot keys for two seconds, or a function's arguments for an hour
+    turn:NAME          string: some process is seeing to this scheduled job
+    answers:TOKEN      list: what the processes hold of a name that is being explained
+
+The switches are a field of the namespace's state, so that they come with each renewal of the reader lease.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from seawall.core.steps import Steps, at_once
+from seawall.core.units import milliseconds
+from seawall.ops.reports import EVENT_KINDS, Event, Process, decoded
+from seawall.runtime.nodes import pack
+from seawall.runtime.router import checked
+from seawall.runtime.scripts import Script
+from seawall.tiers.redis import RedisTier
+
+_RANK, _REPORT, _SWITCH = (Script(Path(__file__).parent / "lua" / f"{n}.lua") for n in ("rank", "report", "switch"))
+_RANKED_AT_ONCE = 1000
+_encode = msgspec.json.encode
+
+
+@dataclass(slots=True)
+class Report:
+    """What has happened in one process since its last report."""
+
+    number: int
+    growth: dict[str, float]
+    events: list[Event]
+
+
+@dataclass(slots=True)
+class Postings:
+    totals: dict[str, float] = field(default_factory=dict)
+    processes: list[Process] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+
+
+class RedisBoard:
+    """Every method raises `RedisError`."""
+
+    def __init__(self, redis: RedisTier) -> None:
+        self.redis = redis
+        self.id = redis.id.decode()
+        self._prefix = redis.keys.home + b"ops1:"
+        self._totals, self._processes, self._heard = map(self.key, ("totals", "processes", "heard"))
+
+    def key(self, name: str) -> bytes:
+        return self._prefix + name.encode()
+
+    def send(self, *commands: bytes) -> Steps[list[Any]]:
+        """Run commands in the slot of the namespace's state."""
+        return checked((yield from self.redis.router.send([self._totals] * len(commands), commands)))
+
+    def switches(self) -> Steps[bytes]:
+        return (yield from self.send(pack(("HGET", self.redis.keys.state, "switches"))))[0] or b""
+
+    def swap_switches(self, old: bytes, new: bytes) -> Steps[bool]:
+        return bool((yield from self.send(_SWITCH((self.redis.keys.state,), old, new)))[0])
+
+    def post(self, report: Report, process: Process | None, now: float) -> Steps[None]:
+        keys = (self._totals, self._processes, self._heard, *(self.key(f"events:{e.kind}") for e in report.events))
+        growth: list[Any] = [*chain.from_iterable(report.growth.items())]
+        description = _encode(process) if process else b""
+        yield from self.send(
+            _REPORT(keys, self.id, report.number, now, description, *map(_encode, report.events), *growth)
+        )
+
+    def totals(self, counters: Sequence[str]) -> Steps[list[float]]:
+        (values,) = yield from self.send(pack(("HMGET", self._totals, *counters)))
+        return [float(value or 0) for value in values]
+
+    def forget(self, counters: Sequence[str]) -> Steps[None]:
+        yield from self.send(pack(("HDEL", self._totals, *counters)))
+
+    def processes(self, ids: Sequence[str]) -> Steps[list[Process]]:
+        (found,) = yield from self.send(pack(("HMGET", self._processes, *(f"d{id}" for id in ids))))
+        return decoded(filter(None, found), Process)
+
+    def read(self) -> Steps[Postings]:
+        totals, processes, heard, *events = yield from self.send(
+            pack(("HGETALL", self._totals)),
+            pack(("HGETALL", self._processes)),
+            pack(("ZRANGE", self._heard, 0, -1, "WITHSCORES")),
+            *(pack(("LRANGE", self.key(f"events:{kind}"), 0, -1)) for kind in EVENT_KINDS),
+        )
+        postings = Postings(
+            {name.decode(errors="replace"): float(value) for name, value in pairs(totals)},
+            decoded((data for name, data in pairs(processes) if name.startswith(b"d")), Process),
+            decoded(chain.from_iterable(events), Event),
+        )
+        times = dict(pairs(heard))
+        for process in postings.processes:
+            process.heard = float(times.get(process.id.encode(), 0))
+        return postings
+
+    def rank(self, ranking: str, counts: dict[bytes, int], most: int, keep: int) -> Steps[None]:
+        items: list[Any] = [*chain.from_iterable(counts.items())]
+        for start in range(0, len(items) or 1, 2 * _RANKED_AT_ONCE):
+            chunk = items[start : start + 2 * _RANKED_AT_ONCE]
+            yield from self.send(_RANK((self.key(f"rank:{ranking}"),), most, keep, *chunk))
+
+    def ranked(self, ranking: Sequence[str], most: int) -> Steps[list[dict[bytes, float]]]:
+        commands = [pack(("ZRANGE", self.key(f"rank:{name}"), 0, most - 1, "REV", "WITHSCORES")) for name in ranking]
+        return [{member: float(n) for member, n in pairs(reply)} for reply in (yield from self.send(*commands))]
+
+    def take_turn(self, job: str, seconds: float) -> Steps[float]:
+        """0 if the turn is ours for that long. Otherwise, how long it is until the next."""
+        key = self.key(f"turn:{job}")
+        won, left = yield from self.send(
+            pack(("SET", key, self.id, "NX", "PX", milliseconds(seconds))), pack(("PTTL", key))
+        )
+        return 0.0 if won else max(int(left), 1) / 1000
+
+    def extend_turn(self, job: str, seconds: float) -> Steps[None]:
+        yield from self.send(pack(("PEXPIRE", self.key(f"turn:{job}"), milliseconds(seconds), "GT")))
+
+
+class SolitaryBoard:
+    """The same for `memory://`, where the fleet is one process."""
+
+    id = "self"
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now = now
+        self._switches = b""
+        self._totals: dict[str, float] = {}
+        self._process: list[Process] = []
+        self._events: dict[str, deque[Event]] = {kind: deque(maxlen=50) for kind in EVENT_KINDS}
+        self._rankings: dict[str, tuple[float, Counter[bytes]]] = {}
+
+    def switches(self) -> Steps[bytes]:
+        return at_once(self._switches)
+
+    def swap_switches(self, old: bytes, new: bytes) -> Steps[bool]:
+        if old == self._switches:
+            self._switches = new
+        return at_once(self._switches is new)
+
+    def post(self, report: Report, process: Process | None, now: float) -> Steps[None]:
+        for name, growth in report.growth.items():
+            self._totals[name] = self._totals.get(name, 0) + growth
+        for event in report.events:
+            self._events[event.kind].appendleft(event)
+        self._process = [msgspec.structs.replace(process, heard=now)] if process else []
+        return at_once(None)
+
+    def totals(self, counters: Sequence[str]) -> Steps[list[float]]:
+        return at_once([self._totals.get(name, 0) for name in counters])
+
+    def forget(self, counters: Sequence[str]) -> Steps[None]:
+        for name in counters:
+            self._totals.pop(name, None)
+        return at_once(None)
+
+    def read(self) -> Steps[Postings]:
+        events = [event for kind in self._events.values() for event in list(kind)]
+        return at_once(Postings(self._totals.copy(), self._process, events))
+
+    def rank(self, ranking: str, counts: dict[bytes, int], most: int, keep: int) -> Steps[None]:
+        now = self._now()
+        rankings = {name: kept for name, kept in self._rankings.items() if kept[0] > now}
+        expires, members = rankings.get(ranking, (now + keep, Counter()))
+        rankings[ranking] = expires, Counter(dict((members + Counter(counts)).most_common(most)))
+        self._rankings = rankings
+        return at_once(None)
+
+    def ranked(self, ranking: Sequence[str], most: int) -> Steps[list[dict[bytes, float]]]:
+        return at_once([dict(self._rankings.get(name, (0, Counter()))[1].most_common(most)) for name in ranking])
+
+    def take_turn(self, job: str, seconds: float) -> Steps[float]:
+        return at_once(0.0)
+
+    def extend_turn(self, job: str, seconds: float) -> Steps[None]:
+        return at_once(None)
+
+
+def pairs(flat: list[Any]) -> list[tuple[Any, Any]]:
+    return list(zip(flat[::2], flat[1::2], strict=True))

@@ -1,0 +1,128 @@
+"""Elastic local memory: the tier grows while that buys hits, and shrinks when idle or near the container's limit.
+
+To know what more memory would buy, it remembers a sample of the keys that it fetched lately, as many as the largest
+tier would hold. Fetching one again while its value is still good is a regret: only the lack of room explains it.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from seawall.core.calls import Call
+from seawall.core.entry import Entry
+from seawall.core.steps import Steps, at_once
+from seawall.ops.plans import Tuner
+
+if TYPE_CHECKING:
+    from seawall.ops.watcher import Watcher
+
+_SAMPLED = 8  # one key in so many
+_INTERVAL = 1.0
+_ENOUGH_CALLS = 400
+_WORTH_IT = 0.005  # the share of calls that must be regrets
+_GROWTH = 1.25
+_IDLE = 60.0  # seconds with under a call a second
+_TIGHT, _ROOMY = 0.9, 0.8  # shares of the container's limit: shrink above the first, and grow up to the second
+_STEP = 256 * 1024  # evicted under one hold of the lock
+
+
+def container_memory(root: Path = Path("/")) -> tuple[int, int] | None:
+    """The bytes in use and the limit, of whichever control group above this process has the least room."""
+    found = []
+    try:
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers:
+                top, names = root / "sys/fs/cgroup", ("memory.current", "memory.max", "inactive_file")
+            elif "memory" in controllers.split(","):
+                top = root / "sys/fs/cgroup/memory"
+                names = ("memory.usage_in_bytes", "memory.limit_in_bytes", "total_inactive_file")
+            else:
+                continue
+            own = Path(path.lstrip("/"))
+            for folder in (top / part for part in (own, *own.parents)):
+                if (folder / names[1]).exists() and (limit := (folder / names[1]).read_text().strip()) != "max":
+                    stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                    # The kernel gives up cold file pages before it kills anything.
+                    found.append((int((folder / names[0]).read_text()) - int(stat.get(names[2], 0)), int(limit)))
+    except (OSError, ValueError):
+        return None
+    return min(found, key=lambda group: group[1] - group[0], default=None)
+
+
+class Elastic(Tuner):
+    def __init__(
+        self,
+        watcher: Watcher,
+        least: int,
+        most: int,
+        container: Callable[[], tuple[int, int] | None] = container_memory,
+    ) -> None:
+        self._watcher = watcher
+        self._engine = watcher.engine
+        self._local = watcher.wiring.local
+        self._least, self._most = least, most
+        self._container = container
+        self._fetched: OrderedDict[str, tuple[float, int]] = OrderedDict()  # until when each is good, and the tick
+        self._calls = self._regrets = 0
+        self._reviewed = self._busy = watcher.engine.now()
+        self._calls_since_busy = 0
+        self._reason = "it has had no reason to change"
+        self._resize(self._local.capacity)
+
+    def called(self, call: Call) -> None:
+        if call.is_local:
+            return
+        self._calls += 1
+        if hash(call.key) % _SAMPLED or (entry := call.entry) is None:
+            return
+        engine, local = self._engine, self._local
+        with engine.lock:
+            until, tick = self._fetched.pop(call.key, (0.0, 0))
+            self._regrets += engine.now() < until and not engine.ledger.changed(entry.names(), tick)
+            self._fetched[call.key] = entry.until, engine.ledger.tick
+            would_fit = self._most * len(local) // max(local.size, 1)
+            while len(self._fetched) > would_fit // _SAMPLED + 16:
+                self._fetched.popitem(last=False)
+
+    def hit(self, entry: Entry, hits: int, mark: bytes | None) -> None:
+        self._calls += hits
+
+    def chore(self) -> Steps[None]:
+        if (now := self._engine.now()) >= self._reviewed + _INTERVAL:
+            self._reviewed = now
+            self._review(now)
+        return at_once(None)
+
+    def explain(self, function: str, name: str) -> list[str]:
+        least, size, most = (f"{n / 2**20:.4g} MB" for n in (self._least, self._local.capacity, self._most))
+        label = self._watcher.reporter.label
+        return [f"The local tier of {label} tunes itself from {least} to {most}, and has {size}: {self._reason}."]
+
+    def _review(self, now: float) -> None:
+        local, calls, regrets = self._local, self._calls, self._regrets * _SAMPLED
+        if calls - self._calls_since_busy >= _IDLE:
+            self._busy, self._calls_since_busy = now, calls
+        if is_enough := calls >= _ENOUGH_CALLS:
+            self._calls = self._regrets = self._calls_since_busy = 0
+        used, limit = self._container() or (0, 0)
+        if used > _TIGHT * limit:
+            self._resize(min(local.capacity, local.size) / _GROWTH, "the container is near its memory limit")
+        elif now >= self._busy + _IDLE:
+            self._busy, self._calls_since_busy = now, self._calls
+            self._resize(local.capacity / 2, "it was idle")
+        elif is_enough and regrets > _WORTH_IT * calls and local.size > local.capacity / _GROWTH:
+            room = max(_ROOMY * limit - used, 0) if limit else self._most
+            reason = f"{min(regrets / calls, 1):.1%} of calls would have been hits with more room"
+            self._resize(min(local.capacity * _GROWTH, local.capacity + room), reason)
+
+    def _resize(self, wanted: float, reason: str = "") -> None:
+        local, capacity = self._local, min(max(int(wanted), self._least), self._most)
+        if capacity != local.capacity and reason:
+            self._reason = reason
+        while local.capacity != capacity:
+            with self._engine.lock:
+                local.set_capacity(max(capacity, min(local.size, local.capacity) - _STEP))

@@ -1,0 +1,217 @@
+"""Why a name has the value that it has: who holds it, until when, on what terms, and what last voided it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+
+import msgspec
+
+from seawall.core.entry import unpack
+from seawall.core.errors import RedisError
+from seawall.core.invalidation import invalidate
+from seawall.core.names import EVERYTHING, INTERNAL, checked
+from seawall.core.steps import Steps, Wait
+from seawall.ops import edits, fleet
+from seawall.ops.board import RedisBoard, pairs
+from seawall.ops.edits import span
+from seawall.ops.holdings import MOST_NEEDS, Answer, Copy, Question, copy_of, function_of, look
+from seawall.ops.reports import decoded
+from seawall.ops.switches import Route, Switches
+from seawall.ops.watcher import QUESTION, Watcher
+from seawall.runtime import router
+from seawall.runtime.nodes import pack
+
+_PATIENCE = 1.5  # for the other processes' answers
+_PAGE = 1000
+_SAME_TIME = 0.02  # two readings of one expiry, each through a process's idea of Redis's clock
+
+
+@dataclass(frozen=True, slots=True)
+class Voiding:
+    name: str
+    """The name itself, something that it depends on, "all of" its function, or "everything"."""
+    ago: float
+    process: str
+
+
+@dataclass(slots=True)
+class Explanation:
+    """`print` it for an account in words. Times are on Redis's clock, which read `time` when it was made."""
+
+    name: str
+    time: float
+    function: str = ""
+    mode: str = "on"
+    copies: list[Copy] = field(default_factory=list)
+    expiry: str = ""
+    """Why the newest copy expires when it does."""
+    depends_on: list[str] = field(default_factory=list)
+    last_invalidation: Voiding | None = None
+    """The latest that is still in the log."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def tiers(self) -> list[str]:
+        """The tiers that could serve it now, nearest first."""
+        held = {copy.tier for copy in self.copies if not copy.voided_by and copy.stale_until > self.time}
+        return [tier for tier in ("local", "host", "redis") if tier in held]
+
+    def __str__(self) -> str:
+        lines = [self.name, f"  function:     {self.function or 'unknown'} (mode {self.mode})"]
+        for number, copy in enumerate(self.copies[:12]):
+            lines.append(f"  {'' if number else 'held in:':14}{self._describe(copy)}")
+        if len(self.copies) > 12:
+            lines.append(f"  {'':14}and {len(self.copies) - 12} more copies")
+        lines += [f"  expiry:       {self.expiry}"] if self.copies else ["  held in:      no tier"]
+        if self.depends_on:
+            lines.append(f"  depends on:   {', '.join(self.depends_on)}")
+        if last := self.last_invalidation:
+            lines.append(f"  invalidated:  {span(last.ago)} ago, through {last.name}, by {last.process}")
+        else:
+            lines.append("  invalidated:  not as far back as the log goes")
+        return "\n".join([*lines, *(f"  note:         {note}" for note in self.notes)])
+
+    def _describe(self, copy: Copy) -> str:
+        left = copy.expires - self.time
+        parts = [
+            f"{copy.tier}{f' ({copy.process})' if copy.process else ''}: {span(self.time - copy.loaded)} old",
+            f"expires in {span(left)}" if left > 0 else f"expired {span(-left)} ago",
+            f"{copy.size:,} bytes",
+            f"{copy.hits:,} hits" if copy.tier == "local" else f"loaded in {span(copy.load_seconds)}",
+        ]
+        return ", ".join(parts + ([f"void since {', '.join(copy.voided_by)} changed"] if copy.voided_by else []))
+
+
+def explain(watcher: Watcher, name: str) -> Steps[Explanation]:
+    """It never raises for a fault of Redis, but says what this process knows."""
+    (name,) = checked([name], "explain()")
+    board, result = watcher.board, Explanation(name, 0.0)
+    question = Question(board.id + os.urandom(4).hex(), name, [])
+    answers: list[Answer] = []
+    snapshot, capped_by = None, ""
+    try:
+        snapshot = yield from fleet.read(watcher)
+        if isinstance(board, RedisBoard):
+            result.copies = yield from _in_redis(watcher, board, name, question.keys)
+            others = sum(process.id != board.id for process in snapshot.processes)
+            answers = yield from _ask(watcher, board, question, others)
+            if len(answers) < others:
+                result.notes.append(f"{others - len(answers)} of {others} processes did not answer in time.")
+    except RedisError as error:
+        result.notes.append(f"Redis did not answer, so this is only what this process knows: {error}")
+    answers.insert(0, look(watcher, question))
+    hosts = {copy.process: copy for answer in answers for copy in answer.copies if copy.tier == "host"}
+    result.copies[:0] = [*(copy for a in answers for copy in a.copies if copy.tier == "local"), *hosts.values()]
+    newest = max(result.copies, key=lambda copy: (not copy.voided_by, copy.loaded), default=None)
+    needs = newest.needs if newest else []
+    known = [*(answer.function for answer in answers if answer.function), *(snapshot.functions if snapshot else ())]
+    own = [need[1:] for need in needs if need.startswith(INTERNAL)]
+    # An entry's own function is the last that it takes a stamp of, unless it calls itself.
+    result.function = function_of(name, own or known) or (own[-1] if own else "")
+    result.depends_on = [fleet.spelt(need) for need in needs if need != INTERNAL + result.function]
+    try:
+        if isinstance(board, RedisBoard) and snapshot is not None:
+            watched = {name, EVERYTHING, INTERNAL + result.function, *needs}
+            result.last_invalidation = yield from _last_invalidation(watcher, board, watched, snapshot)
+        capped_by = (yield from _capped_by(watcher, newest)) if newest and snapshot else ""
+    except RedisError as error:
+        result.notes.append(f"Redis stopped answering: {error}")
+    result.time = now = watcher.time()
+    switches = snapshot.switches if snapshot else watcher.switchboard.switches
+    route = switches.route(result.function, name, now)
+    result.mode = route.mode
+    if newest is not None:
+        ttl = next((a.ttl for a in answers if a.function == result.function and a.ttl is not None), None)
+        result.expiry = _expiry(newest, capped_by, route, ttl)
+    result.notes += _switch_notes(switches, route, result.function, now)
+    result.notes += dict.fromkeys(note for answer in answers for note in answer.notes)
+    result.notes += [event.text for event in (snapshot.events if snapshot else ()) if event.name == name][:1]
+    return result
+
+
+def _in_redis(watcher: Watcher, board: RedisBoard, name: str, keys: list[str]) -> Steps[list[Copy]]:
+    """The name's entries. Their keys are added to `keys`."""
+    key, copies = board.redis.keys.of(name), []
+    for field_name, data in pairs((yield from board.redis.router.call(key, pack(("HGETALL", key))))):
+        if field_name.startswith(b"e") and (entry := unpack(data, 0.0)) is not None:
+            keys.append(field_name[1:].decode(errors="replace") + name)
+            copies.append(copy := copy_of(entry, "redis", "", 0.0))
+            stamps = router.checked((yield from board.redis.read((), list(entry.needs)))) if entry.needs else []
+            changed = [need for (need, stamp), now in zip(entry.needs.items(), stamps, strict=True) if stamp != now]
+            copy.voided_by = [fleet.spelt(need) for need in changed[:MOST_NEEDS]]
+    return copies
+
+
+def _ask(watcher: Watcher, board: RedisBoard, question: Question, expected: int) -> Steps[list[Answer]]:
+    engine = watcher.engine
+    found: list[bytes] = []
+    if expected:
+        yield from invalidate(engine, [QUESTION + msgspec.json.encode(question).decode()], wait=False)
+    deadline = engine.now() + _PATIENCE
+    while len(found) < expected and engine.now() < deadline:
+        yield Wait([], engine.now() + 0.03)
+        (found,) = yield from board.send(pack(("LRANGE", board.key(f"answers:{question.token}"), 0, -1)))
+    return sorted(decoded(found, Answer), key=lambda answer: answer.process)
+
+
+def _last_invalidation(
+    watcher: Watcher, board: RedisBoard, names: set[str], snapshot: fleet.Fleet
+) -> Steps[Voiding | None]:
+    start = b"+"
+    while start:
+        page, start = yield from fleet.invalidations(board, _PAGE, start)
+        for event in page:
+            if not names.isdisjoint(event.names):
+                labels = {board.id: watcher.reporter.label, **{p.id: p.label for p in snapshot.processes}}
+                writer = labels.get(event.writer, f"the writer {event.writer}")
+                name = next(name for name in event.names if name in names)
+                return Voiding(fleet.spelt(name), watcher.time() - event.time, writer)
+    return None
+
+
+def _capped_by(watcher: Watcher, copy: Copy) -> Steps[str]:
+    """The inner value that expires when this one does, if there is one."""
+    for need in [need for need in copy.needs if not need.startswith(INTERNAL)][:50]:
+        inner = look(watcher, Question("", need, [])).copies
+        if not inner and isinstance(watcher.board, RedisBoard):
+            inner = yield from _in_redis(watcher, watcher.board, need, [])
+        if any(abs(other.expires - copy.expires) < _SAME_TIME for other in inner):
+            return need
+    return ""
+
+
+def _expiry(copy: Copy, capped_by: str, route: Route, ttl: float | None) -> str:
+    life = copy.expires - copy.loaded
+    if copy.provisional:
+        reason = "it was loaded while a replica may have lagged behind a write (replica_lag)"
+    elif capped_by:
+        reason = f"it is built on {capped_by}, and cannot outlive it"
+    elif copy.is_none:
+        reason = "the value is None, which lives for missing_ttl, less jitter"
+    elif route.ttl:
+        reason = f"{'its canary' if route.is_canary else 'a promoted canary'} sets a ttl of {span(route.ttl)}"
+    elif ttl is None:
+        reason = "that is its ttl, less jitter"
+    elif not ttl:
+        reason = "its ttl function said so for this value, less jitter"
+    else:
+        reason = f"its function declares a ttl of {span(ttl)}, and jitter shortens each life"
+    stale = f" It may then be served stale for {span(copy.stale_until - copy.expires)}."
+    return f"It was given {span(life)}: {reason}.{stale if copy.stale_until > copy.expires else ''}"
+
+
+def _switch_notes(switches: Switches, route: Route, function: str, now: float) -> list[str]:
+    notes = [
+        f"{edits.title(scope).capitalize() if not scope else 'Its function'} is set to {edits.describe_rule(rule)}."
+        for scope in dict.fromkeys(("", function))
+        if (rule := switches.rules.get(scope)) is not None
+    ]
+    if route.canary is not None:
+        side = "canary" if route.is_canary else "control"
+        notes.append(f"It is on the {side} side of a canary: {edits.describe_canary(route.canary)}.")
+    if route.outage:
+        notes.append("A rehearsal has it behave as if Redis were down.")
+    if route.cutoff > 0:
+        notes.append(f"A rehearsal or a rollback passes over copies that are older than {span(now - route.cutoff)}.")
+    return notes

@@ -1,0 +1,190 @@
+"""Reading what all the processes of a namespace have reported."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from seawall.core.counts import Counts
+from seawall.core.errors import ConfigError
+from seawall.core.names import EVERYTHING, INTERNAL, NOTICE
+from seawall.core.steps import Steps
+from seawall.core.units import Duration, seconds
+from seawall.ops import canaries, edits
+from seawall.ops.board import RedisBoard, pairs
+from seawall.ops.reporter import HEARTBEAT, HOT_BUCKET, HOT_KEPT, HOT_WINDOW, METRICS
+from seawall.ops.reports import BOUNDS, Event, Process, counter
+from seawall.ops.switches import Switches, unpack
+from seawall.ops.watcher import Watcher
+from seawall.runtime.nodes import pack, parse_info
+from seawall.runtime.router import checked
+from seawall.tiers.redis import events
+
+SILENT_AFTER = 3 * HEARTBEAT + 1
+
+
+@dataclass(frozen=True, slots=True)
+class Histogram:
+    buckets: tuple[int, ...]
+    """How many took up to each of `reports.BOUNDS` and more than the one before, and then how many took longer."""
+    seconds: float
+
+    @property
+    def count(self) -> int:
+        return sum(self.buckets)
+
+    def quantile(self, share: float) -> float | None:
+        """A bound that this share of them stayed within. It is 10 s at most."""
+        seen = 0
+        for bound, count in zip((*BOUNDS, BOUNDS[-1]), self.buckets, strict=True):
+            seen += count
+            if seen and seen >= share * self.count:
+                return bound
+        return None
+
+    def since(self, earlier: Histogram) -> Histogram:
+        buckets = tuple(max(now - then, 0) for now, then in zip(self.buckets, earlier.buckets, strict=True))
+        return Histogram(buckets, max(self.seconds - earlier.seconds, 0))
+
+
+@dataclass(frozen=True, slots=True)
+class Fleet:
+    """A snapshot of a namespace. Counts include the processes that have ended, and lag by about a second."""
+
+    time: float
+    """On Redis's clock, as all its times are."""
+    functions: dict[str, Counts]
+    load_times: dict[str, Histogram]
+    invalidations: int
+    confirmations: Histogram
+    processes: list[Process]
+    """Those that were heard of in the last 10 seconds."""
+    events: list[Event]
+    """The latest mismatches, slow confirmations and changes of the switches, newest first."""
+    switches: Switches
+    canaries: dict[str, canaries.Comparison]
+    redis_bytes: int
+    redis_fullness: float
+    """The share of `maxmemory` in use, on the fullest primary. 0 where there is no limit."""
+
+    @property
+    def total(self) -> Counts:
+        return Counts.sum(self.functions.values())
+
+    def local_bytes(self, function: str) -> int:
+        return sum(process.function_bytes.get(function, 0) for process in self.processes)
+
+    def settings(self) -> list[str]:
+        """The rules and rehearsals in force, in words."""
+        rules, rehearsals = self.switches.rules.items(), self.switches.rehearsals
+        return [
+            *(f"{scope or 'namespace'}: {edits.describe_rule(rule)}" for scope, rule in sorted(rules)),
+            *(edits.describe_rehearsal(r, self.time) for r in rehearsals if r.until > self.time),
+            *(f"{p.label}: {p.override}, by SEAWALL_MODE" for p in self.processes if p.override),
+        ]
+
+
+@dataclass(frozen=True, slots=True)
+class HotKey:
+    name: str
+    calls: int
+    per_second: float
+
+
+@dataclass(frozen=True, slots=True)
+class Invalidation:
+    """An entry of the log."""
+
+    names: list[str]
+    time: float
+    writer: str
+
+
+def read(watcher: Watcher) -> Steps[Fleet]:
+    yield from _report_first(watcher)
+    postings = yield from watcher.board.read()
+    switches = unpack((yield from watcher.board.switches()))
+    used, fullness = yield from _redis_memory(watcher)
+    totals, now = postings.totals, watcher.time()
+
+    def histogram(metric: str, total: str, function: str = "") -> Histogram:
+        buckets = [int(totals.get(counter(f"{metric}.{i}", function), 0)) for i in range(len(BOUNDS) + 1)]
+        return Histogram(tuple(buckets), totals.get(counter(total, function), 0.0))
+
+    def counts(function: str) -> Counts:
+        values: dict[str, Any] = {metric: totals.get(counter(metric, function), 0.0) for metric in METRICS}
+        return Counts(**{m: value if m.endswith("seconds") else int(value) for m, value in values.items()})
+
+    functions = sorted({name.partition(" ")[2] for name in totals} - {""})
+    return Fleet(
+        now,
+        {function: counts(function) for function in functions},
+        {function: histogram("loads", "load_seconds", function) for function in functions},
+        int(totals.get(counter("invalidations"), 0)),
+        histogram("confirmations", "confirmation_seconds"),
+        sorted((p for p in postings.processes if now - p.heard < SILENT_AFTER), key=lambda p: (p.label, p.id)),
+        sorted(postings.events, key=lambda event: -event.time),
+        switches,
+        {scope: canaries.compare(canary, totals, now) for scope, canary in switches.canaries.items()},
+        used,
+        fullness,
+    )
+
+
+def top(watcher: Watcher, count: int, window: Duration) -> Steps[list[HotKey]]:
+    length = seconds(window, "window")
+    if length > HOT_WINDOW:
+        raise ConfigError(f"window={window!r} must be at most {HOT_WINDOW // 60} minutes.")
+    if type(count) is not int or not 0 < count <= HOT_KEPT:
+        raise ConfigError(f"count={count!r} must be a whole number from 1 to {HOT_KEPT}.")
+    yield from _report_first(watcher)
+    now = watcher.time()
+    first = int((now - length) // HOT_BUCKET)
+    calls: Counter[bytes] = Counter()
+    for bucket in (
+        yield from watcher.board.ranked([f"hot:{i}" for i in range(first, int(now // HOT_BUCKET) + 1)], HOT_KEPT)
+    ):
+        calls.update(bucket)
+    covered = now - first * HOT_BUCKET
+    return [HotKey(name.decode(errors="replace"), int(n), n / covered) for name, n in calls.most_common(count)]
+
+
+def invalidations(board: RedisBoard, count: int, before: bytes = b"+") -> Steps[tuple[list[Invalidation], bytes]]:
+    """A page of the log, newest first, and where the next page starts, if there is one."""
+    (entries,) = yield from board.send(pack(("XREVRANGE", board.redis.keys.log, before, "-", "COUNT", count)))
+    found = []
+    for (_, names), (_, fields) in zip(events(entries), entries, strict=True):
+        if names and not names[0].startswith(NOTICE):
+            about = dict(pairs(fields))
+            found.append(Invalidation(names, int(about.get(b"t", 0)) / 1000, about.get(b"w", b"").decode()))
+    return found, b"(" + entries[-1][0] if len(entries) == count else b""
+
+
+def spelt(name: str) -> str:
+    """A name of the log, as people are shown it."""
+    if name == EVERYTHING:
+        return "everything"
+    return f"all of {name[1:]}" if name.startswith(INTERNAL) else name
+
+
+def _report_first(watcher: Watcher) -> Steps[None]:
+    watcher.wake()
+    yield from watcher.engine.reader.catch_up()  # which also sets our clock by Redis's
+    if watcher.wiring.redis is None:
+        watcher.count_hits()
+    yield from watcher.reporter.flush()
+
+
+def _redis_memory(watcher: Watcher) -> Steps[tuple[int, float]]:
+    if (redis := watcher.wiring.redis) is None:
+        return 0, 0.0
+    router = redis.router
+    keys: dict[object, bytes] = {}
+    # The router goes by keys, so find one for each primary.
+    for number in range(1 if router.only else 1000):
+        keys.setdefault(router.owner(key := b"%d" % number), key)
+    replies = yield from router.send(list(keys.values()), [pack(("INFO", "memory"))] * len(keys))
+    infos = [parse_info(reply) for reply in replies if isinstance(reply, bytes)] or checked(replies)
+    sizes = [(int(info.get("used_memory", 0)), int(info.get("maxmemory", 0))) for info in infos]
+    return sum(used for used, _ in sizes), max((used / most for used, most in sizes if most), default=0.0)

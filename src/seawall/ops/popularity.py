@@ -1,0 +1,73 @@
+"""Recording which calls of a function are popular, by the hour, to predict those that a cold cache will get."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from seawall.core.calls import Call
+from seawall.core.errors import UnsupportedValue
+from seawall.core.names import digest
+from seawall.core.steps import Steps
+from seawall.core.values import TooBig, Unreadable
+from seawall.ops.tally import Tally
+
+if TYPE_CHECKING:
+    from seawall.ops.watcher import Watcher
+
+HOUR = 3600
+# By how many hours ago: what was just asked for, and what was asked for at this time yesterday and soon after.
+WEIGHTS = {0: 1.0, 1: 0.5, 2: 0.25, 23: 0.5, 24: 1.0}
+
+_INTERVAL = 10.0
+_SENT = 5000
+_HEADROOM = 3  # the present hour keeps more keys than are predicted, so that newcomers can climb
+_LONGEST_ARGUMENTS = 256
+_KEPT = 26 * HOUR
+
+
+class Popularity:
+    def __init__(self, watcher: Watcher, function: str, most: int) -> None:
+        self._watcher = watcher
+        self._function = function
+        self._most = most
+        self._tally: Tally[bytes] = Tally(_HEADROOM * most)
+        self._sent = watcher.engine.now()
+        self.add = self._tally.add
+
+    def mark(self, call: Call) -> bytes | None:
+        """The call's arguments, as they are recorded."""
+        try:
+            data = call.engine.codec.encode(call.arguments, self._function)
+        except (UnsupportedValue, TooBig):
+            return None
+        return data if len(data) <= _LONGEST_ARGUMENTS else None
+
+    def chore(self) -> Steps[None]:
+        self._tally.trim()
+        if self._watcher.engine.now() >= self._sent + _INTERVAL:
+            yield from self.send(_SENT)
+
+    def send(self, most: int | None = None) -> Steps[None]:
+        self._sent, board = self._watcher.engine.now(), self._watcher.board
+        if counts := self._tally.take(most or len(self._tally)):
+            yield from board.rank(self._ranking(0), counts, _HEADROOM * self._most, _KEPT)
+            yield from board.rank(self._ranking(1), {}, self._most, _KEPT)
+
+    def predict(self) -> Steps[list[tuple[Any, ...]]]:
+        """The arguments of the likeliest calls, likeliest first."""
+        yield from self.send()
+        scores: Counter[bytes] = Counter()
+        for ago, weight in WEIGHTS.items():
+            (hour,) = yield from self._watcher.board.ranked([self._ranking(ago)], self._most)
+            scores.update({mark: count * weight for mark, count in hour.items()})
+        predicted = []
+        for mark, _ in scores.most_common(self._most):
+            try:
+                predicted.append(self._watcher.engine.codec.decode(mark, self._function))
+            except Unreadable:  # of a class that has changed
+                continue
+        return predicted
+
+    def _ranking(self, hours_ago: int) -> str:
+        return f"popular:{digest(self._function, 9)}:{int(self._watcher.time() // HOUR) - hours_ago}"

@@ -1,0 +1,78 @@
+"""What processes tell each other about themselves. It is stored as JSON, in keys whose names carry its version."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal, TypeAlias, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+EventKind: TypeAlias = Literal["mismatch", "straggler", "switch"]
+EVENT_KINDS: tuple[EventKind, ...] = ("mismatch", "straggler", "switch")
+
+# The upper bounds of the histograms, in seconds. One more bucket takes the rest.
+BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
+
+
+class Progress(msgspec.Struct):
+    """How far the warm-up or the scheduled refresh of one function has come."""
+
+    function: str
+    is_refresh: bool = False
+    total: int = 0
+    done: int = 0
+    loaded: int = 0
+    """The rest of `done` were in the cache already, were switched off, or failed."""
+    failed: int = 0
+    error: str = ""
+    """The last failure."""
+    finished: bool = False
+
+
+class Process(msgspec.Struct):
+    id: str
+    label: str
+    """Its program, process id and host."""
+    started: float
+    local_entries: int
+    local_bytes: int
+    local_capacity: int
+    function_bytes: dict[str, int]
+    queued_invalidations: int
+    override: str
+    """Its `SEAWALL_MODE`."""
+    warming: list[Progress]
+    heard: float = 0.0
+
+
+class Event(msgspec.Struct, omit_defaults=True):
+    """A mismatch, a slow confirmation or a change of the switches."""
+
+    kind: EventKind
+    time: float
+    process: str
+    """The one that found the mismatch, held the confirmation up, or made the change."""
+    text: str
+    function: str = ""
+    name: str = ""
+    through: str = ""
+    """For a mismatch: the inner value that was wrong first, if there was one."""
+    seconds: float = 0.0
+
+
+def counter(metric: str, function: str = "") -> str:
+    """The name of one of the fleet's totals. A metric has no space in it."""
+    return f"{metric} {function}"
+
+
+def decoded(items: Iterable[bytes], kind: type[T]) -> list[T]:
+    """Those of the items that can be read. One that is damaged should not hide the rest."""
+    found = []
+    for item in items:
+        try:
+            found.append(msgspec.json.decode(item, type=kind))
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            continue
+    return found

@@ -1,0 +1,44 @@
+"""Counting keys in bounded memory."""
+
+from __future__ import annotations
+
+from heapq import nlargest
+from typing import Generic, TypeVar
+
+K = TypeVar("K", str, bytes)
+
+
+class Tally(Generic[K]):
+    """Keeps the `most` largest counts, and between trims up to twice as many.
+
+    It takes no lock: threads that race can lose a count, which no ranking would notice.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._counts: dict[K, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    def add(self, key: K, count: int) -> None:
+        counts = self._counts
+        counts[key] = counts.get(key, 0) + count
+        if len(counts) > 2 * self._most:
+            self.trim()
+
+    def trim(self) -> None:
+        """Do this off the callers' path, and `add` will rarely have to."""
+        if len(self._counts) > self._most:
+            counts = self._counts.copy()
+            # Newest first, so that among equal counts a key that is on its way up is not the one to go.
+            kept = sorted(reversed(counts), key=counts.__getitem__, reverse=True)[: self._most * 3 // 4]
+            self._counts = {key: counts[key] for key in reversed(kept)}
+
+    def take(self, most: int) -> dict[K, int]:
+        """Remove the largest counts. The rest go on growing until it is their turn, so little is lost for good."""
+        counts = self._counts.copy()
+        return {key: self._counts.pop(key, counts[key]) for key in nlargest(most, counts, key=counts.__getitem__)}
+
+    def clear(self) -> None:
+        self._counts = {}
