@@ -84,16 +84,10 @@ class MariaDB(Server):
     def __init__(self):
         super().__init__()
         self.port = free_port()
-        (self.folder / "data").mkdir()
-        command = [
-            _program("mariadbd", "mariadb-server", "/usr/sbin"),
+        options = [
             "--no-defaults",
             f"--datadir={self.folder / 'data'}",
-            f"--socket={self.folder / 'socket'}",
             f"--tmpdir={self.folder}",
-            f"--port={self.port}",
-            "--bind-address=127.0.0.1",
-            "--skip-grant-tables",  # so it needs no system tables, which take seconds to install
             "--skip-name-resolve",
             "--character-set-server=utf8mb4",
             "--collation-server=utf8mb4_general_ci",
@@ -104,6 +98,10 @@ class MariaDB(Server):
             "--debug-no-sync",
             *(["--user=root"] if os.geteuid() == 0 else []),
         ]
+        setup = [_program("mariadb-install-db", "mariadb-server"), *options, "--auth-root-authentication-method=normal"]
+        subprocess.run([*setup, "--skip-test-db"], cwd=self.folder, check=True, capture_output=True)
+        command = [_program("mariadbd", "mariadb-server", "/usr/sbin"), *options]
+        command += [f"--socket={self.folder / 'socket'}", f"--port={self.port}", "--bind-address=127.0.0.1"]
         self._serve(command, b"ready for connections", signal.SIGKILL)
 
     def _create(self, name):

@@ -1,0 +1,53 @@
+"""`seawall outbox`: print or install the outbox table and its triggers."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from seawall import Cache, ConfigError
+from seawall.cli.options import Commands
+from seawall.outbox.databases import add_database, opener
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "outbox",
+        help="print or install the outbox table and its triggers",
+        description="Print the SQL for the outbox table, and for triggers that make any client's writes invalidate.",
+    )
+    add_database(parser)
+    parser.add_argument(
+        "--namespace",
+        default=os.environ.get("SEAWALL_NAMESPACE"),
+        help="the namespace that the triggers invalidate (default: $SEAWALL_NAMESPACE)",
+    )
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument(
+        "--triggers", nargs="*", metavar="TABLE", help="add or renew triggers on these tables, or on all"
+    )
+    which.add_argument("--drop-triggers", nargs="*", metavar="TABLE", help="drop those of these tables, or of all")
+    parser.add_argument("--install", action="store_true", help="run the SQL instead of printing it")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    from seawall.orm.link import Link
+    from seawall.outbox import install
+
+    remove = options.drop_triggers is not None
+    tables = options.drop_triggers if remove else options.triggers
+    if tables is not None:
+        if not options.namespace:
+            raise ConfigError("Triggers belong to a namespace. Give --namespace, or set SEAWALL_NAMESPACE.")
+        Cache("memory://", namespace=options.namespace)  # which checks it
+
+    def work(link: Link) -> None:
+        script = install.statements(link, options.namespace, tables, remove=remove)
+        if options.install:
+            install.run(link, script)
+            print(f"Ran {len(script)} statement{'s' * (len(script) != 1)}.")
+        else:
+            print("".join(f"{statement};\n" for statement in script), end="")
+
+    opener(options)(work)

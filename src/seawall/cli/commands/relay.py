@@ -1,0 +1,66 @@
+"""`seawall relay`: deliver the outbox to the cache."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import signal
+
+from seawall import ConfigError, SeawallError
+from seawall.cli.options import Commands, add_connection, connect
+from seawall.core.units import seconds
+from seawall.outbox.databases import add_database, opener
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "relay",
+        help="deliver the outbox to the cache",
+        description="Invalidate what the outbox table holds, until stopped. Any number of relays may run at once.",
+    )
+    add_connection(parser)
+    add_database(parser)
+    parser.add_argument(
+        "--guard",
+        action="append",
+        default=[],
+        metavar="PATTERN[=TABLE]",
+        help="a Bloom filter that rows inserted under triggers must reach, such as product:{id}; may be repeated",
+    )
+    parser.add_argument("--interval", default="200ms", help="the longest pause between two looks (default: 200ms)")
+    parser.add_argument("--replica-lag", default=0, help="the replica_lag of the application's Cache")
+    parser.add_argument("--once", action="store_true", help="deliver what is there, and exit")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    from seawall.orm.guards import checked_guards
+    from seawall.orm.knowledge import Knowledge
+    from seawall.orm.link import Link
+    from seawall.outbox import table
+    from seawall.outbox.relay import Relay
+
+    use, interval = opener(options), seconds(options.interval, "--interval")
+    places = {}
+    for guard in options.guard:
+        pattern, _, place = guard.rpartition("=") if "=" in guard.rpartition("}")[2] else (guard, "", "")
+        places[pattern] = place
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    with connect(options, replica_lag=options.replica_lag) as cache:
+        wiring = cache._holder.live()
+        relay = Relay(Knowledge(wiring, checked_guards(places)), use, interval)
+
+        def begin(link: Link) -> None:
+            if not table.exists(link):
+                raise ConfigError("This database has no outbox. Run `seawall outbox --install` first.")
+            if unplaced := relay.known.current(link).unplaced:
+                raise ConfigError(f"No table fits the guard {unplaced[0]!r}. Write --guard '{unplaced[0]}=TABLE'.")
+            if not relay.drain(link) and options.once:
+                raise SeawallError("Redis cannot be reached. The rows stay in the outbox.")
+
+        use(begin)
+        if not options.once:
+            signal.signal(signal.SIGTERM, lambda *_: wiring.closing.fire())
+            logging.getLogger("seawall").info("Relaying the outbox to %r.", cache)
+            wiring.blocking.run(relay.job())
+        print(f"Delivered {relay.delivered} row{'s' * (relay.delivered != 1)}.")

@@ -1,0 +1,45 @@
+"""`settings.SEAWALL`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+
+from seawall.cache import Cache
+from seawall.core.errors import ConfigError
+from seawall.orm.watcher import Options
+
+_KEYS = ("URL", "NAMESPACE", "OPTIONS", "DATABASES", "WAIT", "OUTBOX", "RELAY", "GUARDS")
+_EXAMPLE = 'SEAWALL = {"URL": "redis://localhost:6379", "NAMESPACE": "shop"}'
+
+
+@dataclass(frozen=True, slots=True)
+class Configured:
+    cache: Cache
+    aliases: tuple[str, ...]
+    options: Options
+
+
+@functools.cache
+def configured() -> Configured:
+    given: Any = getattr(settings, "SEAWALL", None)
+    if not isinstance(given, Mapping) or not {"URL", "NAMESPACE"} <= given.keys():
+        raise ImproperlyConfigured(f"seawall.django needs a setting such as {_EXAMPLE}.")
+    if unknown := [key for key in given if key not in _KEYS]:
+        raise ImproperlyConfigured(f"SEAWALL has no key {unknown[0]!r}. Its keys are {', '.join(_KEYS)}.")
+    aliases = given.get("DATABASES", list(settings.DATABASES))
+    if not isinstance(aliases, list | tuple | set) or not all(alias in settings.DATABASES for alias in aliases):
+        raise ImproperlyConfigured(f'SEAWALL["DATABASES"] must be a list out of {list(settings.DATABASES)}.')
+    try:
+        cache = Cache(given["URL"], namespace=given["NAMESPACE"], **given.get("OPTIONS", {}))
+        options = Options.of(
+            given.get("WAIT", True), given.get("OUTBOX", False), given.get("RELAY"), given.get("GUARDS")
+        )
+    except (ConfigError, TypeError) as error:
+        raise ImproperlyConfigured(f"In the setting SEAWALL: {error}") from error
+    return Configured(cache, tuple(aliases), options)

@@ -1,0 +1,113 @@
+"""The names that written rows invalidate."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from seawall.orm.schema import ANY_WRITE, EVERY_READ, MOST_VALUES, Table
+from seawall.orm.writes import Sweep
+
+if TYPE_CHECKING:
+    from seawall.orm.knowledge import Layout
+
+UNKNOWN: Any = object()  # a value that the database worked out
+_MOST_NEW_ROWS = 10_000  # more than this, and a Bloom filter is rebuilt instead
+
+Row = Mapping[str, Any]  # a column that it lacks is UNKNOWN
+
+
+class Changes:
+    """A set of names that stays small: too many of one group give way to the one name that covers them all."""
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self._plain = set(names)
+        self._groups: dict[str, set[str]] = {}  # by the name that covers them
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._plain
+
+    def __bool__(self) -> bool:
+        return bool(self._plain)
+
+    def names(self) -> list[str]:
+        groups = (group for cover, group in self._groups.items() if cover not in self._plain)
+        return sorted(self._plain.union(*groups))
+
+    def merge(self, other: Changes) -> None:
+        self._plain |= other._plain
+        for cover, group in other._groups.items():
+            self._add(cover, group)
+
+    def _add(self, cover: str, names: Iterable[str] | None) -> None:
+        if names is not None and cover not in self._plain:
+            group = self._groups.setdefault(cover, set())
+            group.update(names)
+            if len(group) <= (MOST_VALUES if cover.startswith(ANY_WRITE) else _MOST_NEW_ROWS):
+                return
+        self._plain.add(cover)
+        self._groups.pop(cover, None)
+
+    def everything(self, resets: Iterable[str]) -> None:
+        self._plain.update((EVERY_READ, *resets))
+
+    def sweep(self, layout: Layout, sweep: Sweep) -> None:
+        if not sweep.tables:
+            self.everything(layout.resets)
+        for table in sweep.tables:
+            updates = table.columns.keys() if sweep.updates is None else sweep.updates
+            self._whole(table)
+            self._reset_guards(layout, table, table.columns if sweep.adds else updates)
+            self._beyond(layout, table, deletes=sweep.deletes, updates=updates)
+
+    def inserted(self, layout: Layout, table: Table, rows: list[Row]) -> None:
+        self._values(table, rows)
+        self._arrived(layout, table, rows, None)
+        self._beyond(layout, table, deletes=False, updates=())
+
+    def deleted(self, layout: Layout, table: Table, rows: list[Row]) -> None:
+        self._values(table, rows)
+        self._beyond(layout, table, deletes=True, updates=())
+
+    def updated(self, layout: Layout, table: Table, old: list[Row], new: list[Row], columns: Collection[str]) -> None:
+        self._values(table, [*old, *new])
+        self._arrived(layout, table, new, columns)
+        self._beyond(layout, table, deletes=False, updates=columns)
+
+    def _values(self, table: Table, rows: list[Row]) -> None:
+        self._plain.update((ANY_WRITE, table.label))
+        for column in table.keyed():
+            names = set()
+            for row in rows:
+                if (value := row.get(column.name, UNKNOWN)) is not None:
+                    names.add(column.name_of(value))
+            known = None not in names and column.name not in table.rewritten
+            self._add(column.label, names if known else None)  # type: ignore[arg-type]
+
+    def _arrived(self, layout: Layout, table: Table, rows: list[Row], columns: Collection[str] | None) -> None:
+        for guard in layout.guards.get(table.name, ()):
+            keys = {column.name for column in guard.columns}
+            if not keys.isdisjoint(table.rewritten):
+                self._add(guard.reset, None)
+            elif columns is None or not keys or not keys.isdisjoint(columns):
+                for row in rows:
+                    values = [row.get(column.name, UNKNOWN) for column in guard.columns]
+                    if not any(value is None for value in values):
+                        self._add(guard.reset, guard.names(values))
+
+    def _whole(self, table: Table) -> None:
+        self._plain.update((ANY_WRITE, table.label, *(column.label for column in table.keyed())))
+
+    def _reset_guards(self, layout: Layout, table: Table, columns: Collection[str]) -> None:
+        for guard in layout.guards.get(table.name, ()):
+            if columns and (not guard.columns or any(column.name in columns for column in guard.columns)):
+                self._add(guard.reset, None)
+
+    def _beyond(self, layout: Layout, table: Table, *, deletes: bool, updates: Collection[str]) -> None:
+        reached = layout.schema.beyond(table, deletes=deletes, updates=updates)
+        if reached is None:
+            self.everything(layout.resets)
+        for name, adds in (reached or {}).items():
+            other = layout.schema.tables[name]
+            self._whole(other)
+            self._reset_guards(layout, other, other.columns if adds else ())

@@ -1,0 +1,92 @@
+"""A driver's connection, for the few statements that Seawall runs itself. No ORM sees or logs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from seawall.core.errors import ConfigError
+
+_DIALECTS = {"sqlite": "sqlite", "postgresql": "postgresql", "mysql": "mysql", "mariadb": "mysql"}
+_MARKS = {"qmark": "?", "format": "%s", "pyformat": "%s", "numeric_dollar": "${}", "numeric": ":{}", "named": ":p{}"}
+
+
+def dialect_of(vendor: str) -> str:
+    if vendor not in _DIALECTS:
+        raise ConfigError(f"Seawall follows SQLite, MariaDB, MySQL and PostgreSQL, but this database is {vendor}.")
+    return _DIALECTS[vendor]
+
+
+def quoted(name: str, dialect: str) -> str:
+    quote = "`" if dialect == "mysql" else '"'
+    return quote + name.replace(quote, quote * 2) + quote
+
+
+@dataclass(slots=True)
+class Link:
+    dialect: str
+    style: str  # the DBAPI paramstyle
+    cursor: Callable[[], Any]
+    is_autocommit: Callable[[], bool]
+    driver: Any  # the driver's own connection
+    wait: Callable[[Any], Any] | None = None  # awaits, where blocking code runs in a greenlet of an event loop
+
+    def mark(self, number: int) -> str:
+        """The placeholder for the parameter with this number, from 1."""
+        return _MARKS[self.style].format(number)
+
+    def begin(self) -> None:
+        """Begin a transaction that is going to write, on a connection that commits each statement."""
+        self.query("BEGIN IMMEDIATE" if self.dialect == "sqlite" else "BEGIN")
+
+    def query(self, sql: str, values: Sequence[Any] = ()) -> list[Sequence[Any]]:
+        return self.described(sql, values)[1]
+
+    def described(self, sql: str, values: Sequence[Any] = ()) -> tuple[list[str], list[Sequence[Any]]]:
+        """The columns and rows of a statement. Without values, a % in it is plain text."""
+        cursor = self.cursor()
+        try:
+            cursor.execute(sql, *([self._parameters(values)] if values else []))
+            return described(cursor)
+        finally:
+            cursor.close()
+
+    def repeat(self, sql: str, sets: Sequence[Sequence[Any]]) -> None:
+        cursor = self.cursor()
+        try:
+            cursor.executemany(sql, [self._parameters(values) for values in sets])
+        finally:
+            cursor.close()
+
+    def _parameters(self, values: Sequence[Any]) -> Any:
+        return {f"p{n}": value for n, value in enumerate(values, 1)} if self.style == "named" else tuple(values)
+
+
+def described(cursor: Any) -> tuple[list[str], list[Sequence[Any]]]:
+    if not cursor.description:
+        return [], []
+    return [column[0].lower() for column in cursor.description], list(cursor.fetchall())
+
+
+class Replay:
+    """Stands in for a cursor whose rows have been fetched, and gives them out again."""
+
+    def __init__(self, cursor: Any, rows: list[Sequence[Any]]) -> None:
+        self.spent = cursor
+        self._rows = iter(rows)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.spent, name)
+
+    def __iter__(self) -> Any:
+        return self._rows
+
+    def fetchone(self) -> Any:
+        return next(self._rows, None)
+
+    def fetchmany(self, size: int | None = None) -> list[Any]:
+        return [row for _, row in zip(range(size or self.spent.arraysize), self._rows, strict=False)]
+
+    def fetchall(self) -> list[Any]:
+        return list(self._rows)

@@ -1,0 +1,53 @@
+"""Telling a running load what it has read, and from when."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from seawall.core.engine import Engine
+from seawall.core.scope import Frame
+from seawall.orm.reads import Read
+from seawall.orm.schema import EVERY_READ
+
+_ROOMY = 5000  # names; half of what one value may depend on
+
+
+class Moment:
+    """When a transaction or an identity map began. What it shows may be as old as that."""
+
+    __slots__ = ("engine", "tick", "time")
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.tick = engine.ledger.tick
+        self.time = engine.now()
+
+    def date(self, frame: Frame) -> None:
+        """Move the load's birth back to this moment."""
+        if frame.engine is not self.engine:  # the cache was closed or the process forked, and the ticks began anew
+            frame.spoiled = True
+        elif self.tick < frame.born:
+            frame.born = self.tick
+        if self.engine.settings.replica_lag:
+            frame.started = min(frame.started, self.time)
+
+
+def depend(frame: Frame, read: Read, parameters: Any) -> None:
+    late = frame.late
+    is_first = EVERY_READ not in late
+    late |= read.fixed
+    for table, column, names in read.narrowed(parameters):
+        if column is None or len(late) + len(names) > _ROOMY:
+            late.add(table.label)
+            continue
+        late.add(column.label)
+        if frame.is_batch and len(names) == len(frame.items) and all(item in names for item in frame.items):
+            # The first query of a batch asks for exactly its items, so each value is built from its own rows. If
+            # another does too, it could be that one of the two lists only happens to equal the items.
+            if is_first and not frame.needs and frame.own is None:
+                frame.own = names
+                continue
+            if frame.own:
+                late.update(frame.own.values())
+            frame.own = {}
+        late.update(names.values())

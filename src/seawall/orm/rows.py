@@ -1,0 +1,154 @@
+"""Finding out which rows a write touches.
+
+The old values come from the database, under a lock, just before the write. What an ORM remembers of a row may be out
+of date, and a listing that the row had joined since would then be missed.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from seawall.orm.changes import UNKNOWN, Changes, Row
+from seawall.orm.knowledge import Layout
+from seawall.orm.link import Link, quoted
+from seawall.orm.schema import MOST_VALUES, Table
+from seawall.orm.tokens import Operand
+from seawall.orm.writes import Assignments, Change, Insert, Sweep, Write
+
+_SETS_AT_ONCE = 100
+_MOST_PARAMETERS = 30_000  # SQLite and asyncpg take 32,766
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What the cursor said after the write."""
+
+    count: int
+    last_id: Any
+    returned: list[Row]
+
+
+def before(link: Link, write: Write, sets: Sequence[Any], style: str) -> list[Row] | None:
+    """Lock and read the rows that are about to change. None if there is no cheap and sure way."""
+    if not isinstance(write, Change) or not write.condition or len(sets) > MOST_VALUES:
+        return None
+    if len(write.condition) // 2 * min(len(sets), _SETS_AT_ONCE) > _MOST_PARAMETERS:
+        return None
+    if link.dialect == "sqlite":
+        # It has no row locks. This takes the write lock, and makes the driver begin its transaction.
+        link.query(f"DELETE FROM {_plain(write.target, style)} WHERE 0")
+    rows: list[Row] = []
+    for start in range(0, len(sets), _SETS_AT_ONCE):
+        values: list[Any] = []
+        try:
+            picks = [_filled(link, write.condition, each, values) for each in sets[start : start + _SETS_AT_ONCE]]
+        except (LookupError, TypeError):  # the driver will say what is wrong with the parameters
+            return None
+        parts = write.target, write.alias, " OR ".join(picks)
+        target, alias, condition = parts if values else (_plain(part, style) for part in parts)
+        rows += _select(link, write.table, target, alias, condition, values, locking=True)
+        if len(rows) > MOST_VALUES:
+            return None
+    return rows
+
+
+def _plain(text: str, style: str) -> str:
+    """A part of a statement that had parameters, for one that has none."""
+    return text.replace("%%", "%") if "format" in style else text
+
+
+def _filled(link: Link, pieces: list[str | Operand], parameters: Any, values: list[Any]) -> str:
+    text = []
+    for piece in pieces:
+        if isinstance(piece, Operand):
+            values.append(piece.given(parameters))
+        text.append(piece if isinstance(piece, str) else link.mark(len(values)))
+    return f"({''.join(text)})"
+
+
+def _select(
+    link: Link, table: Table, target: str, alias: str, condition: str, values: list[Any], *, locking: bool
+) -> list[Row]:
+    # No column is named, so a migration that drops one cannot make this fail and take the user's write with it.
+    rest = f"FROM {target} WHERE {condition} LIMIT {MOST_VALUES + 1}"
+    if link.dialect != "postgresql":
+        lock = " FOR UPDATE" if locking and link.dialect == "mysql" else ""
+        columns, rows = link.described(f"SELECT * {rest}{lock}", values)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+    # As JSON, since a prepared SELECT * fails once a column is added.
+    unwanted = [c.written for c in table.columns.values() if not c.kind and c.written.isidentifier()]
+    image = f"(to_jsonb({alias}.*) - '{{{','.join(quoted(name, link.dialect) for name in unwanted)}}}'::text[])::text"
+    rows = link.query(f"SELECT {image} {rest}{' FOR NO KEY UPDATE' * locking}", values)
+    return [{name.lower(): value for name, value in json.loads(row[0]).items()} for row in rows]
+
+
+def after(
+    link: Link, layout: Layout, write: Write, sets: Sequence[Any], old: list[Row] | None, outcome: Outcome
+) -> Changes:
+    changes = Changes()
+    if isinstance(write, Sweep):
+        changes.sweep(layout, write)
+    elif isinstance(write, Insert):
+        changes.inserted(layout, write.table, _inserted(link, layout, write, sets, outcome))
+    elif old is None or not _is_complete(link, write, len(sets), len(old), outcome.count):
+        changes.sweep(layout, write.sweep())
+    elif old and write.assignments is None:
+        changes.deleted(layout, write.table, old)
+    elif old and write.assignments is not None:
+        assigned = [_assigned(layout, write.assignments, each) for each in sets]
+        # Which set of parameters met which row does not matter, as long as every value appears.
+        new: list[Row] = [{**row, **assigned[0]} for row in old] + [{**old[0], **each} for each in assigned[1:]]
+        changes.updated(layout, write.table, old, new, write.assignments)
+        if len(sets) > 1 and any(len(guard.columns) > 1 for guard in layout.guards.get(write.table.name, ())):
+            changes.updated(layout, write.table, [], [{**old[0], **dict.fromkeys(assigned[0], UNKNOWN)}], assigned[0])
+    return changes
+
+
+def _is_complete(link: Link, write: Change, sets: int, found: int, count: int) -> bool:
+    """The rows that were found are locked, but another transaction may have committed one more that matches."""
+    return link.dialect == "sqlite" or count == found or (count < 0 and write.picks_one and found == sets)
+
+
+def _assigned(layout: Layout, assignments: Assignments, parameters: Any) -> dict[str, Any]:
+    exact = layout.schema.exact
+    return {name: value.given(parameters) if value and exact else UNKNOWN for name, value in assignments.items()}
+
+
+def _inserted(link: Link, layout: Layout, insert: Insert, sets: Sequence[Any], outcome: Outcome) -> list[Row]:
+    table, returned = insert.table, outcome.returned
+    if insert.rows is None:
+        return _reread(link, insert, returned) if len(sets) == 1 else [{}]
+    nulls = {name: None for name, column in table.columns.items() if not column.has_default}
+    rows = [{**nulls, **_assigned(layout, row, each)} for each in sets for row in insert.rows]
+    for column in table.columns.values():
+        if column.counts_up:
+            # Only for a single row is the cursor's word the same on every server and driver.
+            sure = len(rows) == 1 and not insert.may_skip and outcome.last_id
+            for row in rows:
+                if row.get(column.name) in (None, 0) and not (row.get(column.name) == 0 and link.dialect == "sqlite"):
+                    row[column.name] = outcome.last_id if sure else UNKNOWN
+    if len(sets) > 1 or len(returned) != len(rows):
+        return list(rows)
+    wide = any(len(guard.columns) > 1 for guard in layout.guards.get(table.name, ()))
+    if wide and len(rows) > 1:  # RETURNING promises no order, and such a guard needs values that belong together
+        return list(rows)
+    return [{**row, **more} for row, more in zip(rows, returned, strict=True)]
+
+
+def _reread(link: Link, insert: Insert, returned: list[Row]) -> list[Row]:
+    """The rows of an INSERT ... SELECT, which is how both ORMs insert in bulk on PostgreSQL."""
+    table = insert.table
+    if len(table.primary) != 1 or not returned or table.primary[0].name not in returned[0]:
+        return [{}]
+    if len(returned) > MOST_VALUES:
+        return returned
+    key = table.primary[0]
+    marks = ", ".join(link.mark(number) for number in range(1, len(returned) + 1))
+    escape = "%%" if "format" in link.style else "%"
+    condition = f"{quoted(key.written, link.dialect).replace('%', escape)} IN ({marks})"
+    values = [row[key.name] for row in returned]
+    rows = _select(link, table, insert.target, insert.target, condition, values, locking=False)
+    return rows if len(rows) == len(returned) else [{}]

@@ -1,0 +1,132 @@
+"""The tables of a database as far as invalidation cares, and the names that stand for their rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+from typing import Any
+from uuid import UUID
+
+from seawall.core.names import bounded, digest
+
+ANY_WRITE = "sql:"
+EVERY_READ = "sql:*"
+SCHEMA = "sql:#"  # followed by a fingerprint; alone, it says that the schema was altered
+
+# Past this many values of one column, a read depends on the table and a transaction voids the column.
+MOST_VALUES = 1000
+
+
+def _integer(value: Any) -> str | None:
+    if type(value) is not int:
+        if not isinstance(value, int) or isinstance(value, Enum):  # a driver may send an enum's name
+            return None
+        value = int(value)
+    return str(value) if value.bit_length() <= 64 else None
+
+
+def _text(value: Any) -> str | None:
+    if not isinstance(value, str) or isinstance(value, Enum):
+        return None
+    # Hashed, as names reach logs and a column may hold secrets. Most collations ignore spaces at the end.
+    return digest(value.rstrip(" "), 12)
+
+
+def _uuid(value: Any) -> str | None:
+    try:
+        return digest((value if isinstance(value, UUID) else UUID(value)).hex, 12)
+    except (AttributeError, TypeError, ValueError):
+        return None
+
+
+# Each gives one text for all values that the database finds equal, or None for a value that it would convert first.
+SPELLINGS: dict[str, Callable[[Any], str | None]] = {"integer": _integer, "text": _text, "uuid": _uuid}
+
+
+class Rank(IntEnum):
+    """How few rows share a value, as far as the catalog tells."""
+
+    UNIQUE = 0
+    INDEXED = 1
+    PLAIN = 2
+    FLAG = 3
+
+
+@dataclass(slots=True, eq=False)
+class Column:
+    name: str  # in lower case, as are all keys here
+    written: str  # as the catalog has it
+    label: str  # the name for "some value of this column"
+    kind: str  # a key of SPELLINGS, or ""
+    keyed: bool  # its values are equal only if their spellings are
+    has_default: bool
+    counts_up: bool  # the database numbers new rows in it
+    rank: Rank
+
+    def name_of(self, value: Any) -> str | None:
+        spelt = SPELLINGS[self.kind](value)
+        return None if spelt is None else f"{self.label}={spelt}"
+
+
+@dataclass(slots=True, eq=False)
+class Table:
+    name: str
+    written: str
+    label: str
+    columns: dict[str, Column] = field(default_factory=dict)
+    primary: list[Column] = field(default_factory=list)
+    opaque: bool = False  # a view or the like: its rows are really somewhere else
+    transactional: bool = True
+    on_delete: set[str] = field(default_factory=set)  # tables that a foreign key changes along with it
+    on_update: set[tuple[str, str]] = field(default_factory=set)  # the same, each with the column that it follows
+    triggers: set[str] = field(default_factory=set)  # tables that its triggers may write; "" for any
+    rewritten: set[str] = field(default_factory=set)  # columns that its triggers set
+
+    def keyed(self) -> list[Column]:
+        return [column for column in self.columns.values() if column.keyed]
+
+
+def table_label(table: str) -> str:
+    # Short enough to leave room for a value.
+    return bounded(f"sql:{table if len(table) <= 64 else digest(table, 12)}")
+
+
+def column_label(table: str, column: str) -> str:
+    return bounded(f"{table_label(table)}.{column if len(column) <= 64 else digest(column, 12)}")
+
+
+@dataclass(slots=True, eq=False)
+class Schema:
+    """Tables go by their bare names. Those that share one, as tenants' schemas do, share their invalidations."""
+
+    tables: dict[str, Table]
+    qualifiers: set[str]  # the schemas that these tables are in
+    routines: dict[str, bool]  # the user's functions that may read tables, and whether they may write too
+    exact: bool  # the server refuses a value that does not fit, instead of cutting it
+    fingerprint: str
+
+    def find(self, path: list[str]) -> Table | None:
+        """The ordinary table with this dotted name."""
+        table = self.tables.get(path[-1]) if path and self.qualifiers.issuperset(path[:-1]) else None
+        return None if table is None or table.opaque else table
+
+    def beyond(self, table: Table, *, deletes: bool, updates: Collection[str]) -> dict[str, bool] | None:
+        """The tables that cascades and triggers change as well, and whether each may get new keys. None is "any"."""
+        reached: dict[str, bool] = {}
+        pending = list(_next(table, deletes, updates, adds=True))
+        while pending:
+            name, adds = pending.pop()
+            other = self.find([name])
+            if other is None:
+                return None
+            if name not in reached or adds > reached[name]:
+                reached[name] = adds
+                pending += _next(other, True, other.columns, adds=adds)
+        return reached
+
+
+def _next(table: Table, deletes: bool, updates: Collection[str], *, adds: bool) -> Iterable[tuple[str, bool]]:
+    yield from ((name, True) for name in table.triggers)
+    yield from ((name, False) for name in table.on_delete if deletes)
+    yield from ((name, adds) for name, column in table.on_update if column in updates or column in table.rewritten)

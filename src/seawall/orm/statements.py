@@ -1,0 +1,101 @@
+"""What kind of statement a text is, and its plan. Each text is parsed once."""
+
+from __future__ import annotations
+
+import re
+from enum import Enum, auto
+
+from seawall.orm import reads, writes
+from seawall.orm.reads import Read
+from seawall.orm.schema import Schema
+from seawall.orm.tokens import Unclear, tokenize, walk
+from seawall.orm.writes import Sweep, Write
+
+_REMEMBERED = 2_000_000  # characters of SQL
+_SURELY_SELECT = re.compile(r"[\s(]*select\b", re.IGNORECASE)
+_OPENING = re.compile(r"(?:[\s(]|--[^\n]*|/\*(?!M?!).*?\*/)*+(\w+)", re.DOTALL)
+
+
+class Control(Enum):
+    """A statement that neither reads nor writes rows in a way that can be followed."""
+
+    BEGIN = auto()
+    COMMIT = auto()
+    ROLLBACK = auto()
+    QUIET = auto()  # changes no row
+    MAY_COMMIT = auto()  # the same, but MySQL commits before it
+    ALTER = auto()  # changes the schema
+    UNKNOWN = auto()
+
+
+_DATA = frozenset({"select", "with", "values", "table", "insert", "update", "delete", "replace", "merge"})
+_CONTROLS = {
+    **dict.fromkeys(["begin", "start"], Control.BEGIN),
+    **dict.fromkeys(["commit", "end"], Control.COMMIT),
+    **dict.fromkeys(["rollback", "abort"], Control.ROLLBACK),
+    **dict.fromkeys(["savepoint", "release", "set", "reset", "show", "describe", "desc", "pragma"], Control.QUIET),
+    **dict.fromkeys(["vacuum", "reindex", "checkpoint", "discard", "deallocate", "prepare", "xa"], Control.QUIET),
+    **dict.fromkeys(["listen", "unlisten", "notify", "explain", "use"], Control.QUIET),
+    **dict.fromkeys(["lock", "unlock", "analyze", "optimize", "check", "flush"], Control.MAY_COMMIT),
+    **dict.fromkeys(["create", "alter", "drop", "rename", "attach", "detach", "do"], Control.ALTER),
+}
+
+
+def control(sql: str) -> Control | None:
+    """None for a statement that needs a plan. This needs no schema, so it works in a failed transaction too."""
+    opening = _OPENING.match(sql)
+    verb = opening[1].lower() if opening else ""
+    if verb in _DATA:
+        return None
+    kind, words = _CONTROLS.get(verb, Control.UNKNOWN), re.findall(r"\w+", sql[:2000].lower())
+    if ";" in sql.rstrip("; \t\r\n") and kind is not Control.ALTER:
+        return Control.ALTER
+    if verb == "xa" and words[1:2] in (["commit"], ["rollback"]):
+        return _CONTROLS[words[1]]
+    if (kind is Control.ROLLBACK and "to" in words) or (verb == "start" and "transaction" not in words):
+        return Control.QUIET
+    if verb in ("explain", "analyze", "set") and ("analyze" in words or "statement" in words):
+        # These run the statement that they hold.
+        return Control.UNKNOWN if {"insert", "update", "delete", "merge", "execute"} & set(words) else kind
+    return Control.MAY_COMMIT if verb == "set" and "autocommit" in words else kind
+
+
+class Plans:
+    def __init__(self, schema: Schema, dialect: str) -> None:
+        self.schema = schema
+        self._dialect = dialect
+        self._plans: dict[tuple[str, str], Read | Write | Control] = {}
+        self._size = 0
+        self._writers = [name for name, may_write in schema.routines.items() if may_write]
+
+    def only_reads(self, sql: str) -> bool:
+        """A quick look that spares the parser the queries of no loader. False may be wrong."""
+        if ";" in sql or not _SURELY_SELECT.match(sql):
+            return False
+        return not self._writers or not any(map(sql.lower().__contains__, self._writers))
+
+    def get(self, sql: str, style: str) -> Read | Write | Control:
+        plan = self._plans.get((sql, style))
+        if plan is None:
+            plan = control(sql) or self._parse(sql, style)
+            if self._size > _REMEMBERED:
+                self._plans, self._size = {}, 0
+            self._plans[sql, style] = plan
+            self._size += len(sql)
+        return plan
+
+    def _parse(self, sql: str, style: str) -> Read | Write | Control:
+        try:
+            tokens = tokenize(sql.rstrip("; \t\r\n"), self._dialect, style)
+        except Unclear:
+            return reads.UNCLEAR if self.only_reads(sql) else Control.UNKNOWN
+        if any(token.word == ";" for token in tokens):
+            return Control.ALTER
+        flat = list(walk(tokens))
+        if self._writers and any(token.name in self._writers for token in flat):
+            return Sweep()
+        if tokens[0].word in ("select", "values", "table", "(") or (
+            tokens[0].word == "with" and not any(writes.is_verb(flat, index) for index in range(len(flat)))
+        ):
+            return reads.plan(tokens, self.schema)
+        return writes.plan(sql, tokens, self.schema)

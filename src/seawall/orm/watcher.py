@@ -1,0 +1,63 @@
+"""What ties one database to one cache."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from seawall.core.errors import ConfigError
+from seawall.orm.guards import checked_guards
+from seawall.orm.knowledge import Knowledge
+from seawall.outbox.relay import Opener, Relay
+
+if TYPE_CHECKING:
+    from seawall.cache import Cache
+    from seawall.wiring import Wiring
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    wait: bool
+    outbox: bool
+    relay: bool
+    guards: dict[str, str]
+
+    @classmethod
+    def of(cls, wait: bool, outbox: bool, relay: bool | None, guards: Mapping[str, str] | None) -> Options:
+        relay = outbox if relay is None else relay
+        for option, value in ("wait", wait), ("outbox", outbox), ("relay", relay):
+            if not isinstance(value, bool):
+                raise ConfigError(f"{option}={value!r} must be True or False.")
+        return cls(wait, outbox, relay, checked_guards(guards))
+
+
+class Watcher:
+    def __init__(self, cache: Cache, opener: Opener, options: Options) -> None:
+        self.cache = cache
+        self.options = options
+        self._opener = opener
+        self._relayed: Wiring | None = None
+
+    def activate(self) -> None:
+        """From now on the relay, if there is one, runs in each process that uses the cache or the database."""
+        if self.options.relay:
+            self.cache._holder.settings.starters.append(self._start_relay)
+            if (wiring := self.cache._holder.live())._keeper is not None:
+                self._start_relay(wiring)
+
+    def knowledge(self) -> Knowledge:
+        wiring = self.cache._holder.live()
+        if self.options.relay and self._relayed is not wiring:
+            self._start_relay(wiring)
+        return self._known(wiring)
+
+    def _known(self, wiring: Wiring) -> Knowledge:
+        return wiring.part(self, lambda _: Knowledge(wiring, self.options.guards))
+
+    def _start_relay(self, wiring: Wiring) -> None:
+        with wiring.engine.lock:
+            if self._relayed is wiring:
+                return
+            self._relayed = wiring
+        wiring.spawn(Relay(self._known(wiring), self._opener).job(), "relay")

@@ -1,0 +1,123 @@
+"""The relay: reads the outbox, invalidates, and only then deletes what it read.
+
+It keeps no position, so the order of commits does not matter. It takes no lock, so a relay that hangs holds up no
+other. Two relays may deliver the same row, which costs a miss.
+"""
+
+from __future__ import annotations
+
+import json
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from seawall.core.engine import log
+from seawall.core.invalidation import invalidate
+from seawall.core.names import EVERYTHING, bounded
+from seawall.core.steps import Run, Steps, Wait
+from seawall.orm.changes import Changes
+from seawall.orm.link import Link
+from seawall.orm.schema import EVERY_READ
+from seawall.orm.writes import Sweep
+from seawall.outbox import table as outbox
+
+if TYPE_CHECKING:
+    from seawall.orm.knowledge import Knowledge, Layout
+
+INTERVAL = 0.2
+_AT_ONCE = 1000
+_AFTER_FAILURE = 0.5
+
+# Calls its argument with a new connection that commits each statement, and closes it. It blocks.
+Opener = Callable[[Callable[[Link], Any]], Any]
+
+
+@dataclass(slots=True)
+class Relay:
+    known: Knowledge
+    opener: Opener
+    interval: float = INTERVAL
+    delivered: int = 0
+    _failing: bool = False
+
+    def job(self) -> Steps[None]:
+        """Deliver until the cache is closed, whatever happens to the database."""
+        wiring = self.known.wiring
+        while not wiring.closing.fired:
+            try:
+                yield Run(self.opener, (self._serve,), None)
+            except Exception as error:
+                if not self._failing and not wiring.closing.fired:
+                    log.warning("The relay cannot work through the outbox, and keeps trying: %s", error)
+                self._failing = True
+                yield Wait([wiring.closing], wiring.engine.now() + _AFTER_FAILURE)
+
+    def drain(self, link: Link) -> bool:
+        """Deliver all that is there. False if Redis cannot be reached."""
+        known, namespace = self.known, self.known.engine.settings.namespace
+        while rows := outbox.take(link, namespace, _AT_ONCE):
+            layout, changes = known.current(link), Changes()
+            for _, version, payload in rows:
+                changes.merge(self._changes(layout, version, payload))
+            receipt = known.run(link, invalidate(known.engine, changes.names(), wait=False))
+            if receipt.sent and known.era != layout.era:  # the names went by a schema that others have left behind
+                receipt = known.run(link, invalidate(known.engine, [EVERY_READ], wait=False))
+            if not receipt.sent:
+                return False
+            link.begin()
+            outbox.remove(link, namespace, [row[0] for row in rows])
+            link.query("COMMIT")
+            self.delivered += len(rows)
+            if len(rows) < _AT_ONCE:
+                break
+        return True
+
+    def _serve(self, link: Link) -> None:
+        wiring = self.known.wiring
+        if link.dialect == "mysql":  # or deleting a row that another relay has taken would lock a gap against writers
+            link.query("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        while not wiring.closing.fired:
+            self.drain(link)
+            if self._failing:
+                self._failing = False
+                log.info("The relay works again.")
+            wiring.blocking.run(self._pause())
+
+    def _pause(self) -> Steps[None]:
+        # At random, so that relays do not fall into step and deliver the same rows.
+        wiring = self.known.wiring
+        yield Wait([wiring.closing], wiring.engine.now() + self.interval * random.uniform(0.5, 1))
+
+    def _changes(self, layout: Layout, version: int, payload: str) -> Changes:
+        try:
+            if version != outbox.VERSION:
+                raise ValueError(f"it has version {version}")
+            message = json.loads(payload)
+            if "table" in message:
+                return self._of_trigger(layout, message)
+            if not isinstance(message["names"], list) or not all(isinstance(name, str) for name in message["names"]):
+                raise TypeError("its names are not a list of text")
+            return Changes(name if name.startswith(EVERYTHING) else bounded(name) for name in message["names"])
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            log.warning("A row of the outbox cannot be read (%r), so the whole cache is cleared.", error)
+            return Changes([EVERYTHING])
+
+    def _of_trigger(self, layout: Layout, message: dict[str, Any]) -> Changes:
+        changes, table = Changes(), layout.schema.find([message["table"].lower()])
+        old, new = (
+            {k.lower(): v for k, v in message[key].items()} if key in message else None for key in ("old", "new")
+        )
+        if table is None:
+            self.known.doubt(layout)
+            changes.sweep(layout, Sweep())
+        elif old is not None and new is not None:
+            same = {name for name in old if name in new and old[name] == new[name]}
+            changes.updated(layout, table, [old], [new], table.columns.keys() - same)
+        elif new is not None:
+            changes.inserted(layout, table, [new])
+        elif old is not None:
+            changes.deleted(layout, table, [old])
+        else:
+            changes.sweep(layout, Sweep((table,)))
+        return changes

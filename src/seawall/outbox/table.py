@@ -1,0 +1,59 @@
+"""The outbox table and the stored form of its rows.
+
+A row of version 1 holds a JSON object. The tracker writes `{"names": [...]}`. A trigger writes
+`{"table": ..., "old": {...}, "new": {...}}`, without `old` for an insert, without `new` for a delete, and without
+both if any row may have changed.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+
+from seawall.orm.catalog import OUTBOX
+from seawall.orm.link import Link
+
+VERSION = 1
+
+# Ids are random. A counter would change what LAST_INSERT_ID() tells the application, and order means nothing here.
+_TYPES = {
+    "sqlite": ("TEXT", "TEXT", " WITHOUT ROWID"),
+    "mysql": ("VARCHAR(64) CHARACTER SET ascii COLLATE ascii_bin", "LONGTEXT CHARACTER SET utf8mb4", " ENGINE=InnoDB"),
+    "postgresql": ("text", "text", ""),
+}
+_EXISTS = {
+    "sqlite": f"SELECT 1 FROM sqlite_master WHERE name = '{OUTBOX}'",
+    "mysql": f"SHOW TABLES LIKE '{OUTBOX}'",
+    "postgresql": f"SELECT 1 WHERE to_regclass('{OUTBOX}') IS NOT NULL",
+}
+COLUMNS = "(namespace, id, version, payload)"
+
+
+def definition(dialect: str) -> str:
+    key, payload, options = _TYPES[dialect]
+    return (
+        f"CREATE TABLE IF NOT EXISTS {OUTBOX} (\n  namespace {key} NOT NULL,\n  id {key} NOT NULL,\n"
+        f"  version SMALLINT NOT NULL,\n  payload {payload} NOT NULL,\n  PRIMARY KEY (namespace, id)\n){options}"
+    )
+
+
+def exists(link: Link) -> bool:
+    return bool(link.query(_EXISTS[link.dialect]))
+
+
+def put(link: Link, namespace: str, names: list[str]) -> None:
+    link.query(
+        f"INSERT INTO {OUTBOX} {COLUMNS} VALUES ({link.mark(1)}, {link.mark(2)}, {VERSION}, {link.mark(3)})",
+        [namespace, os.urandom(16).hex(), json.dumps({"names": names})],
+    )
+
+
+def take(link: Link, namespace: str, most: int) -> list[tuple[str, int, str]]:
+    sql = f"SELECT id, version, payload FROM {OUTBOX} WHERE namespace = {link.mark(1)} LIMIT {most}"
+    return [(row[0], row[1], row[2]) for row in link.query(sql, [namespace])]
+
+
+def remove(link: Link, namespace: str, ids: list[str]) -> None:
+    # One by one and in order: a scan would wait for writers' uncommitted rows, and relays could deadlock.
+    sql = f"DELETE FROM {OUTBOX} WHERE namespace = {link.mark(1)} AND id = {link.mark(2)}"
+    link.repeat(sql, [(namespace, id) for id in sorted(ids)])

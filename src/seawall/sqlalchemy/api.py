@@ -1,0 +1,89 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import Connection, Engine
+from sqlalchemy.orm import Session, scoped_session, sessionmaker
+
+from seawall.cache import Cache
+from seawall.core.errors import ConfigError
+from seawall.core.names import checked
+from seawall.orm.watcher import Options, Watcher
+from seawall.sqlalchemy import engines, sessions
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
+
+
+def watch(
+    cache: Cache,
+    source: object,
+    *,
+    wait: bool = True,
+    outbox: bool = False,
+    relay: bool | None = None,
+    guards: Mapping[str, str] | None = None,
+) -> None:
+    """Make loaders depend on the rows that they read, and commits invalidate the rows that they wrote. It does no I/O.
+
+    Args:
+        source: A `sessionmaker`, a `scoped_session` or an `Engine`, or the async kind of one. Every session and
+            connection of its engines is followed.
+        wait: Whether `commit()` waits until no other process can serve the old values.
+        outbox: Also write the names to the table `seawall_outbox`, in the same transaction.
+        relay: Deliver the outbox from this process. By default, if `outbox` is on.
+        guards: The table of each Bloom filter whose pattern does not name it, as in `{"item:{id}": "product"}`.
+    """
+    if not isinstance(cache, Cache):
+        raise ConfigError(f"watch() takes a Cache first, not a {type(cache).__name__}.")
+    options = Options.of(wait, outbox, relay, guards)
+    for engine in _engines(source):
+        engines.follow(engine, Watcher(cache, engines.opener(engine), options))
+    sessions.follow()
+
+
+def invalidate_on_commit(target: Session | scoped_session[Any] | Connection, *names: str) -> None:
+    """Invalidate these names too when the transaction of this session or connection commits."""
+    if not isinstance(target, Session | scoped_session | Connection):
+        raise TypeError(
+            f"invalidate_on_commit() takes a Session or a Connection first, not a {type(target).__name__}. "
+            "For their async kinds, await ainvalidate_on_commit()."
+        )
+    ready = checked(names, "invalidate_on_commit()")
+    connection = target if isinstance(target, Connection) else target.connection()
+    tracker = engines.tracker_of(connection)
+    if tracker is None:
+        raise ConfigError("The engine of this session or connection is not watched. Call watch(cache, ...) first.")
+    if not connection.in_transaction() and not tracker.link.is_autocommit():
+        connection.begin()
+    tracker.add(ready)
+
+
+async def ainvalidate_on_commit(
+    target: AsyncSession | async_scoped_session[Any] | AsyncConnection, *names: str
+) -> None:
+    """Like `invalidate_on_commit`."""
+    actual: Any = target() if callable(target) else target
+    await actual.run_sync(invalidate_on_commit, *names)
+
+
+def _engines(source: Any) -> list[Engine]:
+    source = getattr(source, "session_factory", source)
+    extension = sys.modules.get("sqlalchemy.ext.asyncio")
+    if isinstance(source, sessionmaker) or (extension and isinstance(source, extension.async_sessionmaker)):
+        binds = [bind for bind in (source.kw.get("bind"), *(source.kw.get("binds") or {}).values()) if bind is not None]
+        if not binds:
+            raise ConfigError("This sessionmaker has no engine yet. Call watch() after configure(), or on the engine.")
+    else:
+        binds = [source]
+    found = []
+    for bind in binds:
+        engine = getattr(bind, "sync_engine", bind)
+        if not isinstance(engine, Engine | Connection):
+            raise ConfigError(f"watch() takes a sessionmaker or an engine, not a {type(source).__name__}.")
+        found.append(engine.engine)
+    return found

@@ -1,0 +1,158 @@
+"""Puts a tracker between an engine's dialect and each of its connections.
+
+The dialect's methods are wrapped, because SQLAlchemy has no event after a connection's commit. It is also the one
+place that every statement passes, and costs less than an event.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from sqlalchemy import Connection, Engine, event
+from sqlalchemy.util import await_only, greenlet_spawn
+
+from seawall.core.errors import ConfigError
+from seawall.orm.link import Link, Replay, dialect_of
+from seawall.orm.tracker import Tracker
+from seawall.orm.watcher import Watcher
+from seawall.outbox.relay import Opener
+
+_KEY = "seawall"
+
+
+def follow(engine: Engine, watcher: Watcher) -> None:
+    dialect: Any = engine.dialect
+    dialect_of(dialect.name)
+    if (former := vars(dialect).get("_seawall")) is not None:
+        if former.cache is not watcher.cache or former.options != watcher.options:
+            raise ConfigError("This engine is already watched, for another cache or with other options.")
+        return
+    dialect._seawall = watcher
+    execute, execute_bare, execute_many = dialect.do_execute, dialect.do_execute_no_params, dialect.do_executemany
+
+    def do_execute(cursor: Any, statement: str, parameters: Any, context: Any = None) -> None:
+        tracker = _tracker(dialect, context._dbapi_connection)
+        if tracker is None or tracker.reads(statement, parameters):
+            execute(cursor, statement, parameters, context)
+        else:
+            _run(tracker, context, cursor, statement, [parameters], execute, parameters)
+
+    def do_execute_no_params(cursor: Any, statement: str, context: Any = None) -> None:
+        tracker = _tracker(dialect, context._dbapi_connection)
+        if tracker is None or tracker.reads(statement, None):
+            execute_bare(cursor, statement, context)
+        else:
+            _run(tracker, context, cursor, statement, [None], execute_bare)
+
+    def do_executemany(cursor: Any, statement: str, parameters: Any, context: Any = None) -> None:
+        tracker = _tracker(dialect, context._dbapi_connection)
+        if tracker is None or tracker.reads(None, None):
+            execute_many(cursor, statement, parameters, context)
+        else:
+            _run(tracker, context, cursor, statement, parameters, execute_many, parameters)
+
+    dialect.do_execute, dialect.do_execute_no_params = do_execute, do_execute_no_params
+    dialect.do_executemany = do_executemany
+    for name in ("do_commit", "do_commit_twophase"):
+        setattr(dialect, name, _committing(getattr(dialect, name)))
+    for name in ("do_rollback", "do_rollback_twophase"):
+        setattr(dialect, name, _rolling_back(getattr(dialect, name)))
+    for name in ("invalidate", "close"):
+        event.listen(engine, name, _lost)
+    watcher.activate()
+
+
+def tracker_of(connection: Connection) -> Tracker | None:
+    return _tracker(connection.dialect, connection.connection) if "_seawall" in vars(connection.dialect) else None
+
+
+def _tracker(dialect: Any, pooled: Any) -> Tracker | None:
+    try:
+        info = pooled.info
+    except NotImplementedError:  # the dialect is setting itself up, on a connection that is in no pool yet
+        return None
+    tracker: Tracker | None = info.get(_KEY)
+    if tracker is None:
+        link = _link(dialect, pooled.dbapi_connection, await_only if dialect.is_async else None)
+        tracker = info[_KEY] = Tracker(dialect._seawall, link)
+    return tracker
+
+
+def _link(dialect: Any, connection: Any, wait: Callable[[Any], Any] | None) -> Link:
+    driver = dialect.get_driver_connection(connection)
+
+    def is_autocommit() -> bool:
+        if dialect.name == "sqlite" and isinstance(setting := getattr(driver, "autocommit", None), bool):
+            return setting  # which overrides isolation_level, from Python 3.12 on
+        return bool(dialect.detect_autocommit_setting(connection))
+
+    return Link(dialect_of(dialect.name), dialect.paramstyle, connection.cursor, is_autocommit, driver, wait)
+
+
+def _run(tracker: Tracker, context: Any, cursor: Any, statement: str, sets: Any, execute: Any, *given: Any) -> None:
+    replay = tracker.execute(statement, sets, cursor, lambda: execute(cursor, statement, *given, context))
+    if replay is not None and cursor is (context.cursor.spent if type(context.cursor) is Replay else context.cursor):
+        context.cursor = replay
+        context.fetchall_for_returning = lambda _: replay.fetchall()  # the batches of a bulk insert keep the old cursor
+
+
+def _existing(connection: Any) -> Tracker | None:
+    try:
+        tracker: Tracker | None = connection.info.get(_KEY)
+    except (AttributeError, NotImplementedError):  # the driver's own connection, or one that is in no pool yet
+        return None
+    return tracker
+
+
+def _committing(commit: Callable[..., None]) -> Callable[..., None]:
+    def do_commit(connection: Any, *args: Any, **kwargs: Any) -> None:
+        if (tracker := _existing(connection)) is None:
+            commit(connection, *args, **kwargs)
+        else:
+            tracker.commit(lambda: commit(connection, *args, **kwargs))
+
+    return do_commit
+
+
+def _rolling_back(rollback: Callable[..., None]) -> Callable[..., None]:
+    def do_rollback(connection: Any, *args: Any, **kwargs: Any) -> None:
+        tracker = _existing(connection)
+        try:
+            rollback(connection, *args, **kwargs)
+        finally:
+            if tracker is not None:
+                tracker.end()
+
+    return do_rollback
+
+
+def _lost(_: object, record: Any, *__: object) -> None:
+    if record is not None and (tracker := record.info.pop(_KEY, None)) is not None:
+        tracker.end()
+
+
+def opener(engine: Engine) -> Opener:
+    """Connections made as the engine makes its own, but outside its pool and with no tie to its event loop."""
+
+    def use(work: Callable[[Link], Any]) -> Any:
+        pool = engine.pool.recreate()
+        # Setting the dialect up runs once, and the application would not wait for this thread to finish it.
+        listeners: Any = pool.dispatch.connect.for_modify(pool.dispatch).listeners
+        for listener in list(listeners):
+            if getattr(listener, "__qualname__", "").startswith("only_once."):
+                listeners.remove(listener)
+        pooled = pool.connect()
+        connection = pooled.dbapi_connection
+        assert connection is not None
+        try:
+            engine.dialect.do_rollback(pooled)
+            engine.dialect.set_isolation_level(connection, "AUTOCOMMIT")
+            return work(_link(engine.dialect, connection, None))
+        finally:
+            pooled.invalidate()
+
+    if engine.dialect.is_async:
+        return lambda work: asyncio.run(greenlet_spawn(use, work))
+    return use

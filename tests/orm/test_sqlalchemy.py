@@ -1,0 +1,427 @@
+"""What reads depend on and what writes invalidate. `app.ask` also checks each answer against the database."""
+
+import uuid
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy import orm
+from sqlalchemy.ext.asyncio import async_scoped_session, async_sessionmaker
+
+from seawall import Cache, ConfigError
+from seawall.orm import rows as written
+from seawall.sqlalchemy import ainvalidate_on_commit, invalidate_on_commit, watch
+from tests.orm.store import Book, Category, Product, Review, Tag, listing, price
+
+ALL = range(1, 7)
+blocking = pytest.mark.parametrize("style", ["def"])
+on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
+
+
+def rows(statement):
+    return lambda session, value: sorted(map(repr, session.execute(sa.text(statement), {"v": value})))
+
+
+def test_an_update_leaves_other_rows_and_other_listings_cached(app):
+    prices, listings = app.query("price", price), app.query("listing", listing)
+    assert app.loaded(prices, *ALL) == list(ALL) and app.loaded(listings, 1, 2, 3) == [1, 2, 3]
+    app.write(lambda session: setattr(session.get(Product, 1), "price", 11))
+    assert app.loaded(prices, *ALL) == [1] and app.loaded(listings, 1, 2, 3) == [1]
+
+    app.write(lambda session: setattr(session.get(Product, 1), "category_id", 3))
+    assert app.loaded(prices, *ALL) == [1] and app.loaded(listings, 1, 2, 3) == [1, 3]
+
+    app.write(lambda session: session.add(Product(category_id=2)))
+    assert app.loaded(prices, *ALL) == [] and app.loaded(listings, 1, 2, 3) == [2]
+
+    app.write(lambda session: session.add_all([Product(category_id=1), Product(category_id=1)]))
+    assert app.loaded(prices, *ALL) == [] and app.loaded(listings, 1, 2, 3) == [1]
+
+    app.write(lambda session: session.delete(session.get(Product, 5)))
+    assert app.loaded(prices, *ALL) == [5] and app.loaded(listings, 1, 2, 3) == [3]
+
+
+def test_bulk_and_raw_writes_are_as_narrow(app):
+    prices = app.query("price", price)
+    app.loaded(prices, *ALL)
+    app.write(sa.update(Product).where(Product.price > 45).values(price=Product.price + 1))
+    assert app.loaded(prices, *ALL) == [5, 6]
+    app.write(lambda session: session.execute(sa.update(Product), [{"id": 1, "price": 7}, {"id": 2, "price": 8}]))
+    assert app.loaded(prices, *ALL) == [1, 2]
+    app.write("update product set price = 0 where sku like 's3%' -- 100%")
+    assert app.loaded(prices, *ALL) == [3]
+    app.write("UPDATE product SET price = 1 WHERE id = 99")
+    assert app.loaded(prices, *ALL) == []
+    app.write("UPDATE product SET price = price + 1")
+    assert app.loaded(prices, *ALL) == list(ALL)
+
+
+def test_another_process_sees_the_commit_at_once(apps, plain, style):
+    reader, writer = apps(plain, style), apps(plain, style)
+    prices = reader.query("price", price)
+    for new in range(3):
+        reader.loaded(prices, 1, 1, 2)
+        writer.write(sa.update(Product).where(Product.id == 1).values(price=new))
+        assert reader.loaded(prices, 1, 2) == [1]
+
+
+def test_a_row_that_was_missing_appears(app):
+    prices = app.query("price", price)
+    assert app.ask(prices, 50) == (None, True) and app.ask(prices, 50) == (None, False)
+    app.write(lambda session: session.add(Product(id=50, price=5)))
+    assert app.ask(prices, 50) == (5, True)
+
+
+@blocking
+def test_the_old_value_comes_from_the_database_and_not_from_the_session(app):
+    listings = app.query("listing", listing)
+    with app.Session(expire_on_commit=False) as session:
+        product = session.get(Product, 1)
+        session.commit()
+        app.write("UPDATE product SET category_id = 2 WHERE id = 1")
+        app.loaded(listings, 1, 2, 3)
+        product.category_id = 3  # from 1, as far as the session knows
+        session.commit()
+    assert app.loaded(listings, 1, 2, 3) == [2, 3]
+
+
+@blocking
+@pytest.mark.parametrize("loader", [orm.lazyload, orm.joinedload, orm.selectinload])
+def test_relations(app, loader):
+    def page(session, id):
+        product = session.get(Product, id, options=[loader(Product.reviews), loader(Product.tags)])
+        return sorted(review.stars for review in product.reviews), sorted(tag.name for tag in product.tags)
+
+    pages = app.query("page", page)
+    app.loaded(pages, 1, 2)
+    app.write(lambda session: session.add(Review(product_id=2, stars=5)))
+    assert app.loaded(pages, 1, 2) == [2]
+    app.write(lambda session: (tag := session.get(Tag, 3)).products.append(session.get(Product, 1)) or tag)
+    assert app.loaded(pages, 1, 2) == [1]
+    app.write("UPDATE tag SET name = 'renamed' WHERE id = 2")
+    assert 2 in app.loaded(pages, 1, 2)
+
+
+@blocking
+def test_inheritance(app):
+    books = app.query("book", lambda session, id: (book := session.get(Book, id)) and (book.price, book.pages))
+    app.loaded(books, 3, 4)
+    app.write(lambda session: setattr(session.get(Book, 3), "pages", 1))
+    assert app.loaded(books, 3, 4) == [3]
+    app.write("UPDATE product SET price = 1 WHERE id = 4")
+    assert app.loaded(books, 3, 4) == [4]
+
+
+@blocking
+def test_cascades_of_the_database(app):
+    reviews, listings = app.query("reviews", rows("SELECT * FROM review WHERE id = :v")), app.query("listing", listing)
+    names = app.query("tag", rows("SELECT name FROM tag WHERE id = :v"))
+    app.ask(reviews, 1), app.ask(reviews, 3), app.ask(listings, 3), app.ask(names, 1)
+    app.write("DELETE FROM product WHERE id = 1")
+    assert app.ask(reviews, 1) == ([], True)
+    app.ask(reviews, 3)
+    app.write("UPDATE product SET id = 20 WHERE id = 2")
+    assert app.ask(reviews, 3)[1]
+    app.ask(listings, 3)
+    app.write("DELETE FROM category WHERE id = 3")
+    assert app.ask(listings, 3) == ([], True) and not app.ask(names, 1)[1]
+
+
+@blocking
+def test_text_is_narrow_only_where_it_compares_exactly(app):
+    by_sku = app.query("sku", rows("SELECT price FROM product WHERE sku = :v"))
+    by_name = app.query("name", rows("SELECT id FROM category WHERE name = :v"))
+    app.loaded(by_sku, "s1", "s2", "s1 "), app.loaded(by_name, "COFFEE")
+    app.write("UPDATE product SET price = 0 WHERE id = 1")
+    assert app.loaded(by_sku, "s1", "s2", "s1 ") == ["s1", "s1 "]
+    app.write(lambda session: session.add(Category(name="coffee")))
+    assert app.loaded(by_name, "COFFEE") == ([] if app.kind == "postgresql" else ["COFFEE"])
+
+
+def test_a_uuid_is_one_value_however_it_travels(app):
+    stars = app.query("stars", lambda session, n: session.scalar(sa.select(Review.stars).filter_by(token=token(n))))
+    app.loaded(stars, 1, 2)
+    app.write("UPDATE review SET stars = 0 WHERE id = 1")
+    # MariaDB may keep them as case-blind text.
+    assert app.loaded(stars, 1, 2) in ([1], [1, 2] if app.kind == "mariadb" else [1])
+
+
+def token(number):
+    return uuid.UUID(int=number << 100)
+
+
+@blocking
+def test_views_are_read_and_written_as_anything(app):
+    cheap, prices = app.query("cheap", rows("SELECT id FROM cheap WHERE category_id = :v")), app.query("price", price)
+    assert app.loaded(cheap, 2, 2) == [2]
+    app.write("UPDATE product SET price = 1 WHERE id = 3")
+    assert app.loaded(cheap, 2) == [2]
+    if app.kind != "sqlite":
+        app.ask(prices, 1)
+        app.write("DELETE FROM cheap WHERE id = 1")
+        assert app.ask(prices, 1) == (None, True)
+
+
+TRIGGERS = {
+    "sqlite": ["CREATE TRIGGER t AFTER INSERT ON review BEGIN {}; END"],
+    "mariadb": ["CREATE TRIGGER t AFTER INSERT ON review FOR EACH ROW {}"],
+    "postgresql": [
+        "CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {}; RETURN NULL; END $$",
+        "CREATE TRIGGER t AFTER INSERT ON review FOR EACH ROW EXECUTE FUNCTION f()",
+    ],
+}
+RAISE = "UPDATE product SET price = price + 1 WHERE id = NEW.product_id"
+
+
+def test_triggers_and_migrations(apps, own):
+    app, migrator = apps(own), apps(own)
+    prices, names = app.query("price", price), app.query("tag", rows("SELECT * FROM tag WHERE id = :v"))
+    app.ask(prices, 1), app.ask(names, 1)
+    for statement in ["ALTER TABLE tag ADD COLUMN weight INTEGER", *TRIGGERS[own.kind]]:
+        migrator.write(statement.format(RAISE))
+    assert app.ask(names, 1)[1] and app.ask(prices, 1) == (10, True)
+    app.write(lambda session: session.add(Review(product_id=1)))
+    assert app.ask(prices, 1) == (11, True) and not app.ask(names, 1)[1]
+
+
+def test_a_writer_that_predates_a_column_does_not_miss_its_readers(apps, own):
+    old = apps(own)
+    with old.Session.begin() as session:
+        session.execute(sa.text("UPDATE category SET name = 'x' WHERE id = 1"))
+    own.sql("ALTER TABLE tag ADD COLUMN weight INTEGER DEFAULT 0")
+    with old.Session.begin() as session:
+        session.execute(sa.text("UPDATE tag SET name = 'light' WHERE id = 1"))
+        new = apps(own)
+        light = new.query("light", rows("SELECT name FROM tag WHERE weight = :v"))
+        assert new.loaded(light, 0, 0) == [0]
+    assert new.loaded(light, 0) == [0]
+    old.write("UPDATE tag SET name = 'lighter' WHERE id = 1")
+    assert new.loaded(light, 0) == [0]
+
+
+@pytest.mark.parametrize("kind", ["mariadb", "postgresql"])
+def test_stored_functions(apps, own):
+    if own.kind == "postgresql":
+        own.sql(
+            "CREATE FUNCTION top() RETURNS int STABLE LANGUAGE sql AS 'SELECT max(price) FROM product'",
+            "CREATE FUNCTION wipe() RETURNS int LANGUAGE sql AS 'UPDATE product SET price = 0; SELECT 1'",
+        )
+    else:
+        own.sql(
+            "CREATE FUNCTION top() RETURNS int READS SQL DATA RETURN (SELECT max(price) FROM product)",
+            "CREATE FUNCTION wipe() RETURNS int BEGIN UPDATE product SET price = 0; RETURN 1; END",
+        )
+    app = apps(own)
+    top, prices = app.query("top", rows("SELECT top()")), app.query("price", price)
+    assert app.loaded(top, 0, 0) == [0]
+    app.write("UPDATE product SET price = 99 WHERE id = 1")
+    assert app.loaded(top, 0) == [0] and app.ask(prices, 1) == (99, True)
+    app.write("SELECT wipe()")
+    assert app.ask(prices, 1) == (0, True)
+
+
+@pytest.mark.parametrize("kind", ["mariadb"])
+def test_what_no_rollback_takes_back(apps, own):
+    own.sql("CREATE TABLE note (id INT PRIMARY KEY, n INT) ENGINE=MyISAM")
+    app = apps(own)
+    notes, prices = app.query("note", rows("SELECT n FROM note WHERE id = :v")), app.query("price", price)
+    app.ask(notes, 1), app.ask(prices, 1)
+    with app.Session() as session:
+        session.execute(sa.text("INSERT INTO note VALUES (1, 1)"))
+        session.rollback()
+        assert app.ask(notes, 1)[1]
+        session.execute(sa.text("UPDATE product SET price = 0 WHERE id = 1"))
+        session.execute(sa.text("ANALYZE TABLE note"))  # which commits
+        session.rollback()
+    assert app.ask(prices, 1) == (0, True)
+
+
+@pytest.mark.parametrize("kind", ["postgresql"])
+def test_a_row_that_comes_to_match_between_the_look_and_the_update(apps, plain, monkeypatch):
+    app, before = apps(plain), written.before
+    prices = app.query("price", price)
+
+    def look_and_be_overtaken(*arguments):
+        monkeypatch.undo()
+        found = before(*arguments)
+        app.write("UPDATE product SET category_id = 1 WHERE id = 6")
+        assert app.loaded(prices, 6, 6) == [6]
+        return found
+
+    monkeypatch.setattr(written, "before", look_and_be_overtaken)
+    app.write("UPDATE product SET price = 0 WHERE category_id = 1")
+    assert app.ask(prices, 6) == (0, True)
+
+
+def test_core_connections_with_and_without_autocommit(app):
+    prices, table = app.query("price", price), Product.__table__
+
+    def work():
+        with app.engine.begin() as connection:
+            connection.execute(table.update().where(table.c.id == 1).values(price=1))
+        with app.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            connection.execute(table.update().where(table.c.id == 2).values(price=2))
+            assert prices(2) == 2
+            new = connection.execute(table.insert().values(id=9, price=9).returning(table.c.id, table.c.price))
+            assert new.all() == [(9, 9)] and prices(9) == 9
+            connection.exec_driver_sql("BEGIN")
+            connection.exec_driver_sql("UPDATE product SET price = 3 WHERE id = 3")
+            assert app.run(prices, 3) == 30
+            connection.exec_driver_sql("COMMIT")
+            assert app.run(prices, 3) == 3
+
+    app.loaded(prices, *ALL, 9)
+    app.run(work)
+    assert app.loaded(prices, *ALL) == [1]
+
+
+@blocking
+def test_large_reads_and_writes_fall_back_on_wider_names(app):
+    table = Product.__table__
+    total = app.query("total", lambda s, n: s.scalar(sa.select(sa.func.count()).where(Product.id.in_(range(n)))))
+    in_turn = app.query(
+        "turn",
+        lambda s, n: sum(s.query(Product).filter(Product.id.in_(range(i, i + 900))).count() for i in range(0, n, 900)),
+    )
+    prices = app.query("price", price)
+    assert app.loaded(total, 12_000, 12_000) == [12_000] and app.loaded(in_turn, 12_000, 12_000) == [12_000]
+    app.ask(prices, 11_000)
+    app.write(lambda session: session.execute(table.insert(), [{"id": id} for id in range(10_000, 11_500)]))
+    assert app.ask(total, 12_000) == app.ask(in_turn, 12_000) == (1506, True) and app.ask(prices, 11_000) == (1, True)
+    app.write("UPDATE product SET price = 2 WHERE id > 100")
+    assert app.ask(prices, 11_000) == (2, True)
+
+
+def test_each_item_of_a_batch_depends_on_its_own_row(app):
+    @app.cached("price:{id}")
+    def prices(id):
+        with app.Session() as session:
+            return price(session, id)
+
+    asked = []
+
+    def load(ids):
+        asked.append(ids)
+        with app.Session() as session:
+            return dict(session.execute(sa.select(Product.id, Product.price).where(Product.id.in_(ids))).all())
+
+    prices.batch(app.styled(load))
+    app.run(lambda: app.wait(prices.many([1, 2, 3])))
+    app.write("UPDATE product SET price = 0 WHERE id = 2")
+    assert app.run(lambda: app.wait(prices.many([1, 2, 3]))) == [10, 0, 30]
+    assert asked == [[1, 2, 3], [2]]
+
+
+@blocking
+@on_sqlite
+def test_a_list_that_only_happens_to_equal_the_items(app, plain):
+    plain.sql("UPDATE product SET category_id = 3 - id WHERE id < 3")
+
+    @app.cached("category:{id}")
+    def category(id):
+        return load([id])[id]
+
+    @category.batch
+    def load(ids):
+        with app.Session() as session:
+            of = dict(session.execute(sa.select(Product.id, Product.category_id).where(Product.id.in_(ids))).all())
+            names = session.execute(sa.select(Category.id, Category.name).where(Category.id.in_(of.values())))
+            names = dict(names.all())
+            return {id: names[of[id]] for id in ids}
+
+    category.many([1, 2])
+    app.write("UPDATE category SET name = 'new' WHERE id = 2")
+    assert category.many([1, 2]) == ["new", "Tea"]
+
+
+def guarded(app, pattern, column):
+    def ids():
+        with app.Session() as session:
+            return [id for id in session.scalars(sa.select(column)) if id is not None]
+
+    bloom = app.cache.bloom(pattern, source=app.styled(ids), capacity=1000)
+    assert app.run(lambda: app.wait((bloom.wait_ready if app._runner is None else bloom.await_ready)()))
+
+    @app.cached(pattern, guard=bloom)
+    def exists(id):
+        with app.Session() as session:
+            return session.scalar(sa.select(column).where(column == id))
+
+    return bloom, exists
+
+
+def test_new_rows_reach_a_guard(app):
+    bloom, exists = guarded(app, "product:{id}", Product.id)
+    assert app.ask(exists, 7777) == (None, False)
+
+    def add(session):
+        session.add_all(products := [Product(), Product()])
+        session.flush()
+        session.add(third := Book())
+        session.flush()
+        return [product.id for product in [*products, third]]
+
+    for id in app.write(add):
+        assert app.ask(exists, id) == (id, True)
+    app.write("UPDATE product SET id = 500 WHERE id = 6")
+    assert app.ask(exists, 500) == (500, True)
+    assert bloom.ready and app.ask(exists, 7777) == (None, False)
+    app.write("INSERT INTO product (id) SELECT id + 7776 FROM category")
+    assert app.ask(exists, 7777) == (7777, True)
+
+
+@blocking
+def test_a_guard_that_does_not_name_its_table(apps, plain, style):
+    app = apps(plain, guards={"item:{id}": "product.sku"})
+    _, by_sku = guarded(app, "item:{id}", Product.sku)
+    _, by_token = guarded(app, "review:{id}", Review.id)
+    app.write(lambda session: session.add_all([Product(sku="a:b"), Review(id=70, product_id=1)]))
+    assert app.ask(by_sku, "a:b") == ("a:b", True) and app.ask(by_token, 70) == (70, True)
+    assert app.ask(by_sku, "none") == (None, False)
+
+
+@pytest.mark.parametrize("style", ["async"])
+def test_async_sessions_as_users_write_them(app):
+    factory = async_sessionmaker(app.async_engine, expire_on_commit=False)
+    watch(app.cache, factory)
+    watch(app.cache, async_scoped_session(factory, lambda: 0))
+
+    @app.cache.cached("price:{id}", ttl="1h", tags=["prices"])
+    async def prices(id):
+        async with factory() as session:
+            return (await session.get(Product, id)).price
+
+    async def main():
+        assert await prices(1) == 10 and await prices(2) == 20
+        async with factory.begin() as session:
+            (await session.get(Product, 1)).price = 1
+        assert await prices(1) == 1 and await prices(2) == 20
+        assert app.cache.stats().total.loads == 3
+        async with app.async_engine.begin() as connection:
+            await ainvalidate_on_commit(connection, "prices")
+        await prices(2)
+        assert app.cache.stats().total.loads == 4
+
+    app.run(lambda: app.wait(main()))
+
+
+@blocking
+@on_sqlite
+def test_wrong_use_names_its_cause(app):
+    other = Cache("memory://", namespace="other")
+    for arguments, options, message in [
+        ((app.Session, app.cache), {}, "takes a Cache first"),
+        ((app.cache, "sqlite://"), {}, "takes a sessionmaker or an engine, not a str"),
+        ((app.cache, orm.sessionmaker()), {}, "no engine yet"),
+        ((other, app.engine), {}, "already watched"),
+        ((app.cache, app.engine), {"wait": "no"}, "must be True or False"),
+        ((app.cache, app.engine), {"guards": ["product:{id}"]}, "maps a pattern"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            watch(*arguments, **options)
+    with orm.Session(sa.create_engine("sqlite://")) as session, pytest.raises(ConfigError, match="not watched"):
+        invalidate_on_commit(session, "name")
+    with app.Session() as session:
+        with pytest.raises(TypeError, match="Put a \\*"):
+            invalidate_on_commit(session, ["name"])
+        with pytest.raises(sa.exc.OperationalError, match="no such column: nope"):
+            session.execute(sa.text("UPDATE product SET price = 1 WHERE nope = 1"))
