@@ -16,7 +16,7 @@ from seawall.tiers.snapshots import RedisSnapshots
 from seawall.wiring import Holder, Wiring
 
 MAX_CAPACITY = 100_000_000
-_LEAST_ERROR_RATE = 1e-6  # with the greatest capacity, the snapshot still fits in one Redis string
+_LEAST_ERROR_RATE = 1e-6
 
 
 class Bloom:

@@ -155,8 +155,8 @@ def test_a_new_worker_does_not_trust_a_snapshot_that_may_lack_a_row(single, conn
     first.cache.close()
     redis = single.at(key)
     if harm == "bits zeroed":
-        bits = redis.hget(key, "bits")
-        redis.hset(key, "bits", bits[:8] + bytes(len(bits) - 8))
+        bits = redis.hget(key, "0")
+        redis.hset(key, "0", bits[:8] + bytes(len(bits) - 8))
     elif harm == "head garbled":
         redis.hset(key, "head", b"\xc1")
     elif harm == "log trimmed":
@@ -216,6 +216,18 @@ def test_each_process_builds_its_own_while_redis_is_full(own_rig, connect, table
     own_rig.at("any").config_set("maxmemory", 1)
     worker = Worker(cache, table)
     assert worker.denies(7) and worker.insert(7) and worker.product(7) == "row 7"
+
+
+def test_a_large_snapshot_travels_in_pieces_and_one_that_does_not_fit_is_taken_back(own_rig, connect, table):
+    first = Worker(connect(own_rig), table, capacity=200_000)
+    redis = own_rig.at(key := first.until_shared(own_rig))
+    assert redis.hlen(key) > 10
+    assert Worker(connect(own_rig), table, capacity=200_000).filter.bits == first.filter.bits
+    assert len(table.scans.reads) == 1
+    redis.config_set("maxmemory", redis.info("memory")["used_memory"] + 1_000_000)
+    large = Worker(first.cache, table, key="large:{id}", capacity=2_000_000)
+    eventually(lambda: "errorstat_OOM" in redis.info("errorstats") and not redis.exists(large.snapshot_key))
+    assert large.denies(7)
 
 
 @pytest.mark.parametrize("how", ["invalidate_all", "clear"])

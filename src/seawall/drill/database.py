@@ -8,6 +8,7 @@ import time
 
 PRODUCTS = 10_000
 CONNECTIONS = 8
+POOL_TIMEOUT = 1.0
 
 
 def name_of(id: int) -> str | None:
@@ -33,7 +34,8 @@ class Database:
 
     async def product(self, id: int) -> str | None:
         self.asked.append(time.monotonic())
-        async with self._pool or asyncio.Semaphore():
+        async with asyncio.timeout(POOL_TIMEOUT) as waiting, self._pool or asyncio.Semaphore():
+            waiting.reschedule(None)
             row = self._sqlite.execute("SELECT name FROM products WHERE id = ?", (id,)).fetchone()
             await asyncio.sleep(self._query_time)
         return None if row is None else str(row[0])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from seawall.drill.storms import Storm
 
-PATIENCE = 1.0  # after this long a request gives up, and counts as failed
+PATIENCE = 1.0  # a request that takes longer counts as failed
 COLUMNS = ("Queries", "Peak/s", "Median", "p99", "Failed")
 _POINTS = 40
 

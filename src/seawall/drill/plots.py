@@ -22,7 +22,7 @@ def load_plot(outcomes: Sequence[Outcome]) -> str:
     y = _height(capacity / top)
     limit = (
         f'<path class="limit" d="M{_LEFT} {y:.1f}H{_RIGHT}"/>'
-        f'<text class="note" x="{_RIGHT - 2}" y="{y - 6:.1f}" text-anchor="end">capacity: {capacity:,.0f}/s</text>'
+        f'<text class="note" x="{_LEFT + 3}" y="{y - 6:.1f}">capacity: {capacity:,.0f}/s</text>'
     )
     return _plot("Queries asked of the database, a second", outcomes, series, ticks, lambda value: value / top, limit)
 

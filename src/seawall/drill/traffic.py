@@ -46,13 +46,14 @@ async def _run(outcome: Outcome, server: RedisServer, database: Database, progre
 
 
 async def _request(outcome: Outcome, read: Read, id: int, start: float, due: float) -> None:
+    # A slow request is not cancelled: its user has left, but a server would still finish it and fill the cache.
     try:
-        async with asyncio.timeout_at(start + due + PATIENCE):
-            answer = await read(id)
-        outcome.failed += answer != name_of(id)
+        is_right = await read(id) == name_of(id)
     except TimeoutError:
-        outcome.failed += 1
-    outcome.requests.append((due, min(time.monotonic() - start - due, PATIENCE)))
+        is_right = False
+    took = time.monotonic() - start - due
+    outcome.failed += not is_right or took > PATIENCE
+    outcome.requests.append((due, min(took, PATIENCE)))
 
 
 async def _outage(server: RedisServer, begins: float, ends: float) -> None:

@@ -66,23 +66,30 @@ class Filter:
 
     def add_rows(self, rows: list[Any], pattern: Template) -> None:
         """Add what the source gave: an id each or, for a pattern of several fields, a row of them."""
-        if len(pattern.fields) == 1 and SIMPLE.issuperset(kinds := set(map(type, rows))):
-            ids: list[tuple[Any, ...]] = list(zip(rows))
-            shapes: set[tuple[type, ...]] = set(zip(kinds))
+        kinds = set(map(type, rows))
+        shapes: set[tuple[type, ...]] = {(int,)}
+        if kinds == {int} and (form := _int_format(pattern)) and min(rows) > -_BIG and max(rows) < _BIG:
+            self.bits.update(map(form.__mod__, rows))
         else:
             ids = [_ids(row, pattern) for row in rows]
             shapes = {tuple(map(type, values)) for values in ids}
-        quick = pattern.quick
-        self.bits.update([(quick(values) or pattern.render(values)[1]).encode() for values in ids])
-        self.facts.count += len(ids)
+            self.bits.update([(pattern.quick(values) or pattern.render(values)[1]).encode() for values in ids])
+        self.facts.count += len(rows)
         self.facts.types.update(tuple(cls.__name__ for cls in shape) for shape in shapes)
 
     def is_overfull(self) -> bool:
         return self.facts.count > self.facts.capacity * _OVERFULL
 
 
+def _int_format(pattern: Template) -> bytes:
+    """One int is the usual id. This makes its name in one step, and is empty if the pattern does not allow that."""
+    if len(pattern.fields) != 1 or pattern.quick((-_BIG,)) is None:
+        return b""
+    return "%d".join(literal.replace("%", "%%") for literal in pattern.literals).encode()
+
+
 def _ids(row: Any, pattern: Template) -> tuple[Any, ...]:
-    is_row = hasattr(row, "__getitem__") and not isinstance(row, str | bytes | Mapping)
+    is_row = type(row) is tuple or (hasattr(row, "__getitem__") and not isinstance(row, (str, bytes, Mapping)))
     values = tuple(row) if is_row else (row,)
     if len(values) != len(pattern.fields):
         raise ValueError(f"the source gave {row!r}, but {pattern.text!r} has {len(pattern.fields)} field(s)")
@@ -156,9 +163,8 @@ class BloomGuard:
         self.touch = touch
         self._judged: Facts | None = None  # not the filter, which must be freed once it is replaced
         self._comparable: dict[tuple[type, ...], bool] = {}
-        # One int is the usual id, and `rejects` has a short way for it. It is right for the filter with these facts.
-        self._format = "%d".join(literal.replace("%", "%%") for literal in pattern.literals).encode(errors="replace")
-        self._takes_ints: Facts | None = None
+        self._format = _int_format(pattern)
+        self._takes_ints: Facts | None = None  # of the filter that may be asked with that format
 
     def rejects(self, arguments: tuple[Any, ...]) -> bool:
         replica = self._replica
@@ -207,7 +213,7 @@ class BloomGuard:
         if types not in self._comparable:
             given, known = tuple(cls.__name__ for cls in types), current.facts.types
             self._comparable[types] = SIMPLE.issuperset(types) and (given in known or not known)
-            if self._comparable[types] and types == (int,) and self._pattern.quick((-_BIG,)) is not None:
+            if self._comparable[types] and types == (int,) and self._format:
                 self._takes_ints = current.facts
             elif not self._comparable[types]:
                 self._replica.engine.warn_once(

@@ -21,6 +21,7 @@ from seawall.guards.bloom import Facts, Filter, Replica
 
 _CHUNK = 500  # rows; between chunks, other threads and tasks get their turn
 _GROWTH = 1.3
+_ALONE = 30.0  # how long a process looks after itself once Redis has refused it
 _ROUND = 1.0  # how often a process looks for a newer snapshot
 
 
@@ -63,6 +64,7 @@ class Upkeep:
         self._closing = closing
         self._unusable: Head | None = None
         self._locked = False
+        self._alone_until = float("-inf")
         self.loop: asyncio.AbstractEventLoop | None = None  # where an async source has its connections
 
     def run(self) -> Steps[None]:
@@ -93,11 +95,11 @@ class Upkeep:
 
     def step(self) -> Steps[None]:
         yield from self._engine.reader.catch_up()
-        if self._snapshots is not None:
-            # If Redis is full, or has something else under our keys, each process looks after itself.
-            with contextlib.suppress(Refused):
-                yield from self._share(self._snapshots)
-                return
+        if self._snapshots is not None and self._engine.now() >= self._alone_until:
+            try:
+                return (yield from self._share(self._snapshots))
+            except Refused:  # Redis is full, or has something else under our keys
+                self._alone_until = self._engine.now() + _ALONE
         if self._needs_build():
             yield from self._build()
 

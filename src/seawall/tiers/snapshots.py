@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import io
+from itertools import count
 from zlib import crc32
 
 import msgspec
 
+from seawall.core.errors import Refused
 from seawall.core.names import digest
 from seawall.core.ports import FILL_LEASE
 from seawall.core.steps import Steps
@@ -19,6 +22,7 @@ from seawall.tiers.redis import LOG_LENGTH, RedisTier, events
 
 _HOLD = script("hold")
 _FORMAT = 1
+_PIECE = 64 * 1024  # in one piece, a large filter would hold Redis up and outlast the timeout
 _decode = msgspec.msgpack.Decoder(Head).decode
 
 
@@ -37,16 +41,29 @@ class RedisSnapshots:
         return _head((yield from self._call(self._key, pack(("HGET", self._key, "head")))))
 
     def fetch(self) -> Steps[tuple[Head, bytes] | None]:
-        data, bits, checksum = yield from self._call(self._key, pack(("HMGET", self._key, "head", "bits", "sum")))
-        head = _head(data)
-        # A damaged filter would deny rows that exist.
-        return (head, bits) if head is not None and bits and checksum == _checksum(data, bits) else None
+        key, whole = self._key, io.BytesIO()
+        data, checksum = yield from self._call(key, pack(("HMGET", key, "head", "sum")))
+        if (head := _head(data)) is None:
+            return None
+        for number in count():
+            if not (piece := (yield from self._call(key, pack(("HGET", key, number))))):
+                break
+            whole.write(piece)
+        bits = whole.getvalue()
+        # A filter that is damaged, or was replaced while we read it, would deny rows that exist.
+        return (head, bits) if checksum == _checksum(data, bits) else None
 
     def publish(self, head: Head, bits: bytes) -> Steps[None]:
         key, data = self._key, msgspec.msgpack.encode(head)
-        fields = ("head", data, "bits", bits, "sum", _checksum(data, bits))
-        commands = [pack(("HSET", key, *fields)), pack(("PEXPIRE", key, self._life))]
-        checked((yield from self._redis.router.send([key, key], commands)))
+        remove = pack(("UNLINK", key))
+        yield from self._call(key, remove)
+        try:
+            for number, start in enumerate(range(0, len(bits), _PIECE)):
+                yield from self._set(number, bits[start : start + _PIECE])
+            yield from self._set("head", data, "sum", _checksum(data, bits))
+        except Refused:
+            yield from self._call(key, remove)  # or half a snapshot would keep Redis full
+            raise
 
     def events(self, after: int) -> Steps[list[tuple[int, list[str]]]]:
         log = self._redis.keys.log
@@ -57,6 +74,11 @@ class RedisSnapshots:
 
     def unlock(self) -> Steps[None]:
         yield from self._hold(0)
+
+    def _set(self, *fields: bytes | str | int) -> Steps[None]:
+        key = self._key
+        commands = [pack(("HSET", key, *fields)), pack(("PEXPIRE", key, self._life))]
+        checked((yield from self._redis.router.send([key, key], commands)))
 
     def _hold(self, life: int) -> Steps[bool]:
         key = self._key + b":lock"
