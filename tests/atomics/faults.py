@@ -1,6 +1,8 @@
 """Fault runs with real processes. The tests run them briefly, and `bench/atomics_faults.py` at length."""
 
 import asyncio
+import contextlib
+import logging
 import multiprocessing
 import os
 import random
@@ -11,9 +13,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import redis
 
-from seawall import Cache, Unreachable
-from seawall.atomics.errors import LockLost, OutOfBounds
+from seawall import Cache, LockLost, OutOfBounds, Unreachable
 from tests.support.proxy import Proxy
+from tests.support.rigs import eventually
 
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload([__name__])
@@ -35,6 +37,7 @@ def share_a_limit(server, kind, limit, *, loss=0.1, processes=8):
 
 def _take_all(url, namespace, kind, limit, number, start):
     """Half of the processes block and half run four tasks; of each, half send request ids."""
+    logging.disable(logging.WARNING)
     cache, grants = Cache(f"{url}?timeout=20", namespace=namespace), []
     quota, counter = cache.quota("shared", limit=limit, per="1h"), cache.counter("shared", maximum=limit)
     blocking, awaited = (quota.take, quota.atake) if kind == "quota" else (counter.add, counter.aadd)
@@ -111,10 +114,7 @@ def fight_for_a_lock(server, faults, *, processes=4):
                 store.rpush(f"{namespace}:stall", 1)
                 pid = _stalled(store, namespace)
                 victim = next(worker for worker in workers if worker.pid == pid)
-            before, deadline = writes(), time.monotonic() + 60
-            while writes() < before + 2:  # the others get on without it
-                assert time.monotonic() < deadline, "nobody took the lock over"
-                time.sleep(0.005)
+            eventually(lambda before=writes(): writes() >= before + 2, 60)  # noqa: B008  # the others get on without it
             if fault % 3 == 2:
                 victim.kill()
                 workers[workers.index(victim)] = start()
@@ -123,12 +123,19 @@ def fight_for_a_lock(server, faults, *, processes=4):
             counts["kills" if fault % 3 == 2 else "pauses"] += 1
         store.set(f"{namespace}:over", 1)
         for worker in workers:
-            worker.join(60)
+            eventually(lambda worker=worker: _has_ended(worker), 60)
             assert worker.exitcode == 0
     finally:
         for worker in workers:
             worker.kill()
     return counts | {name.decode(): int(value) for name, value in store.hgetall(namespace).items()}
+
+
+def _has_ended(worker):
+    with contextlib.suppress(ProcessLookupError):
+        if worker.is_alive():
+            os.kill(worker.pid, signal.SIGCONT)  # on a busy machine, the first may have come before it stopped
+    return not worker.is_alive()
 
 
 def _stalled(store, namespace):
@@ -139,6 +146,7 @@ def _stalled(store, namespace):
 
 
 def _hold_and_write(port, namespace):
+    logging.disable(logging.WARNING)
     store = redis.Redis(port=port, host="127.0.0.1", socket_timeout=None)
     lock = Cache(f"redis://127.0.0.1:{port}?timeout=20", namespace=namespace).lock("l", ttl=_LEASE, timeout="2m")
     while not store.exists(f"{namespace}:over"):

@@ -44,6 +44,7 @@ def test_the_client_reaches_the_caches_redis(rig, on, run, namespace):
     cache.clear(wait=False)
     assert (run(cache, "get", cache.key("a")), run(cache, "get", cache.key("a"), decode_responses=True)) == (b"1", "1")
     assert cache.client() is cache.client()
+    assert (cache.client().retry if "cluster" in rig.url else cache.client().get_retry()).get_retries() == 0
 
 
 def test_it_never_repeats_a_command(single, on, run):

@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seawall import Cache, ConfigError
-from seawall.atomics.errors import OutOfBounds, RequestMismatch
+from seawall import Cache, ConfigError, OutOfBounds, RequestMismatch
 
 LEAST, MOST = -(2**63), 2**63 - 1
 EDGES = [edge + step for edge in (0, 2**32, -(2**32), 2**53, 2**62, LEAST + 1, MOST - 1) for step in (-1, 0, 1)]

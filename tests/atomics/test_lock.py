@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from seawall import ConfigError, Unreachable
-from seawall.atomics.errors import LockLost, LockTimeout
+from seawall import ConfigError, LockLost, LockTimeout, Unreachable
 from tests.support.proxy import Proxy
 from tests.support.rigs import eventually
 
@@ -131,11 +130,20 @@ def test_a_loss_that_only_the_release_finds_is_raised(single, on, holding):
 
 def test_a_holder_that_is_cut_off_is_told_when_its_lease_ends(own_rig, on):
     told = threading.Event()
-    held = on(own_rig).lock("l", ttl="300ms", on_lost=told.set).acquire()
+    held = on(own_rig).lock("l", ttl="500ms", on_lost=told.set).acquire()
     own_rig.server.kill()
     assert told.wait(30)
     with pytest.raises(LockLost):
         held.release()
+
+
+def test_a_lease_that_ran_out_on_its_way_is_not_handed_over(single, on, styled):
+    with Proxy(single.server.port) as proxy:
+        lock = styled(on(proxy).lock("l", ttl="20ms", timeout=0))
+        lock.locked()
+        proxy.delay = 0.02
+        with pytest.raises(LockTimeout, match="longer to answer"):
+            lock.acquire()
 
 
 def test_a_release_that_failed_is_made_later(boxed, sandbox, styled):

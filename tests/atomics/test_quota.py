@@ -5,9 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seawall import Cache, ConfigError, Unreachable
-from seawall.atomics.errors import RequestMismatch
-from seawall.testing import Sandbox
+from seawall import ConfigError, RequestMismatch, Unreachable
 from tests.support.rigs import eventually
 
 both_modes = pytest.mark.parametrize("smooth", [False, True], ids=["fixed", "smooth"])
@@ -97,17 +95,21 @@ def test_a_smooth_quota_refills_evenly_up_to_its_burst(boxed, sandbox, styled):
     assert quota.peek().remaining == 3
 
 
-@given(st.lists(st.tuples(st.integers(0, 50), st.integers(0, 12)), max_size=25))
-def test_a_smooth_quota_decides_as_textbook_gcra_does(requests):
-    hour, now, arrival = 3600, 0, 0  # ten units, and one more each ten hours
-    with Sandbox() as sandbox:
-        quota = Cache("memory://", namespace="test").quota("api", limit=10, per=100 * hour, smooth=True)
-        for wait, cost in requests:
-            sandbox.advance(wait * hour)
-            now += wait
+def test_a_smooth_quota_decides_as_textbook_gcra_does(boxed, sandbox):
+    quota = boxed.quota("api", limit=10, per="100h", smooth=True)  # one more unit each ten hours
+
+    @given(st.lists(st.tuples(st.integers(0, 50), st.integers(0, 12)), max_size=12))
+    def check(requests):
+        quota.reset()
+        now = arrival = 0
+        for hours, cost in requests:
+            sandbox.advance(hours * 3600)
+            now += hours
             wanted = max(arrival, now) + 10 * cost
             assert bool(quota.take(cost=cost)) == (wanted - now <= 100)
             arrival = wanted if wanted - now <= 100 else arrival
+
+    check()
 
 
 def test_a_huge_limit_counts_single_units(anywhere):

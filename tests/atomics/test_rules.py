@@ -2,12 +2,12 @@
 
 import struct
 import time
+from operator import attrgetter
 
 import pytest
 
-from seawall import Cache, RedisError, Unreachable
-from seawall.atomics import store
-from seawall.atomics.errors import Conflict, TooManyRequestIds
+from seawall import Cache, Conflict, RedisError, TooManyRequestIds, Unreachable
+from seawall.atomics import memory, store
 from seawall.runtime.router import slot_of
 from seawall.testing import Sandbox
 from tests.support.proxy import Proxy
@@ -100,7 +100,7 @@ def test_lost_replies_change_nothing_twice(proxy, on, styled, times):
     quota.peek(), counter.get(), value.get(), lock.locked()  # so that no lost reply is a NOSCRIPT
     for call, expected, marker in [
         (lambda: quota.take().remaining, 1, b"{}:x"),
-        (lambda: quota.take(request_id="a").remaining, 0, b"{}:x"),
+        (lambda: attrgetter("remaining", "replayed")(quota.take(request_id="a")), (0, False), b"{}:x"),
         (counter.add, 1, b"{}:x"),
         (lambda: value.update(lambda n: n + 1, default=0), 1, b"\r\nu\r\n"),
         (value.delete, True, b"{}:x"),
@@ -176,21 +176,19 @@ def test_request_ids_are_bounded_and_dead_records_are_swept(single, on):
     counter, redis = on(single).counter("x", maximum=5), single.at("")
     fill = "for i = 1, ARGV[2] do redis.call('HSET', KEYS[1], '#:r' .. i, ARGV[1]) end"
     counter.add(1, "first")
-    redis.eval(fill, 1, counter._key, struct.pack(">dq", 2.0**62, 1), 99_999)
+    redis.eval(fill, 1, counter._key, struct.pack(">dqq", 2.0**62, 1, 1), 99_999)
     with pytest.raises(TooManyRequestIds, match="replay_ttl"):
         counter.add(1, "new")
     with pytest.raises(OverflowError):
         counter.add(9, "refused")
     assert (counter.add(1, "first"), redis.hlen(counter._key)) == (1, 100_001)
-    redis.eval(fill, 1, counter._key, struct.pack(">dq", 0, 1), 99_999)
+    redis.eval(fill, 1, counter._key, struct.pack(">dqq", 0, 1, 1), 99_999)
     assert counter.add(1, "new") == 2
     assert redis.hlen(counter._key) < 100_000
     redis.unlink(counter._key)
 
 
 def test_records_do_not_pile_up_on_a_key_that_never_expires(boxed, sandbox):
-    from seawall.atomics import memory
-
     counter = boxed.counter("x", replay_ttl="10s")
     for number in range(600):
         counter.add(1, number)

@@ -5,8 +5,7 @@ from fractions import Fraction
 
 import pytest
 
-from seawall import UnsupportedValue
-from seawall.atomics.errors import Conflict, Contended
+from seawall import Conflict, Contended, UnsupportedValue
 
 
 class Opaque:

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from seawall.core.errors import ConfigError
+from seawall.runtime.forks import ALIVE
 from seawall.runtime.url import Login
 from seawall.wiring import Wiring
 
@@ -122,6 +123,9 @@ class _FollowsFailovers:
     master_address: Any
 
     def is_outdated(self) -> bool:
+        while not self.wiring.gate[ALIVE]:  # the client was kept across a fork or a close
+            self.wiring = self.wiring.successor()
+            self.wiring.start()
         node = None if self.wiring.redis is None else self.wiring.redis.router.only
         return node is not None and node.ready and self.master_address not in (None, node.address)
 

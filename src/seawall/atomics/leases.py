@@ -80,11 +80,15 @@ class Held:
     def _send(self, store: Store, action: bytes) -> Steps[bytes]:
         return store.write(LOCK, self._lock._key, action, pack_number(self._lease * MICROSECONDS), self._owner)
 
-    def _begin(self, token: int, sent: float) -> None:
+    def _begin(self, token: int, sent: float) -> bool:
+        """False if the lease ran out while the reply was on its way."""
         self.token = token
         self._renewed(sent)
+        if self._now() >= self._until:
+            return False
         if self._lock.renew or self._lock.on_lost is not None:
             self._renewer().watch(self)
+        return True
 
     def _renewed(self, sent: float) -> None:
         self._until = max(self._until, sent + self._lease * _TRUSTED)

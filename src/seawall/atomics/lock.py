@@ -91,12 +91,15 @@ class Lock(Stored):
                 if not isinstance(error, Exception) or (isinstance(error, Unreachable) and error.outcome_unknown):
                     held._abandon()  # we may own it, and others should not have to wait for its lease
                 raise
-            if verdict == YES:
-                held._begin(int(number), sent)
+            if verdict == YES and held._begin(int(number), sent):
                 break
             if now() >= deadline:
-                raise LockTimeout(f"The lock {self.name!r} was still held after {self.timeout:g} s.")
-            yield Wait([], min(now() + min(backoff(attempt, 0.001, 0.1), number / MICROSECONDS), deadline))
+                cause = (
+                    f"Redis took longer to answer than its ttl of {self.ttl:g} s" if verdict == YES else "it is held"
+                )
+                raise LockTimeout(f"The lock {self.name!r} was not acquired within {self.timeout:g} s: {cause}.")
+            if verdict != YES:
+                yield Wait([], min(now() + min(backoff(attempt, 0.001, 0.1), number / MICROSECONDS), deadline))
         return held
 
     def _locked(self, store: Store) -> Steps[bool]:

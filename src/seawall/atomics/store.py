@@ -28,8 +28,8 @@ Arguments: TypeAlias = tuple[bytes | int, ...]
 YES = ord("y")
 MICROSECONDS = 1e6
 pack_number = struct.Struct(">d").pack
-_pack_ticket = struct.Struct(">qd").pack
-_NO_TICKET = _pack_ticket(0, 0)
+_pack_ticket = struct.Struct(">qQd").pack
+_NO_TICKET = _pack_ticket(0, 0, 0)
 _LONGEST_TEXT = 200
 _HEAD = struct.Struct(">2xd24x")  # of field `s`: when the state ends
 _TIME = pack(("TIME",))
@@ -123,8 +123,7 @@ class Store:
         replies, clean = yield from self._once((key,), (script((key,), lane, ticket, *arguments),))
         if clean:  # otherwise a copy may still be under way, and its record has to stay
             self._lanes.append(lane)
-        reply = replies[0]
-        return reply if type(reply) is bytes else reply[0]
+        return replies[0]  # type: ignore[no-any-return]
 
     def write_many(self, script: Script, calls: dict[bytes, Arguments]) -> Steps[list[bytes]]:
         """Like `write` for each key, in one round trip. After an error, some of them may have been made."""
@@ -133,7 +132,7 @@ class Store:
         replies, clean = yield from self._once(list(calls), commands)
         if clean:
             self._lanes.append(lane)
-        return [reply if type(reply) is bytes else reply[0] for reply in replies]
+        return replies
 
     def write_as(
         self, request_id: Text, amount: int, life: float, script: Script, key: bytes, *arguments: bytes
@@ -142,7 +141,8 @@ class Store:
         if request_id == "":
             raise ValueError("request_id is empty, so it would make all such requests one. Pass None for no id.")
         field = b"#" + spelt(request_id, "request_id")
-        ticket = _pack_ticket(amount, max(life, self._life) * MICROSECONDS if self.router else life * MICROSECONDS)
+        life = life if self.router is None else max(life, self._life)
+        ticket = _pack_ticket(amount, int.from_bytes(os.urandom(8)), life * MICROSECONDS)
         (reply,), _ = yield from self._once((key,), (script((key,), field, ticket, *arguments),))
         return (reply, False) if type(reply) is bytes else (reply[0], True)
 
@@ -151,7 +151,7 @@ class Store:
             lane = self._lanes.pop()
         except IndexError:
             lane = b"@" + os.urandom(12)
-        return lane, _pack_ticket(next(self._marks), self._life * MICROSECONDS)
+        return lane, _pack_ticket(0, next(self._marks), self._life * MICROSECONDS)
 
     def _once(self, keys: Sequence[bytes], commands: Sequence[bytes]) -> Steps[tuple[list[Any], bool]]:
         """The replies, and whether the commands left only once."""
@@ -175,7 +175,8 @@ class Store:
                     break
             else:
                 return replies, not unsure
-            unsure = unsure or _may_have_run([replies])
+            in_part = isinstance(failure, Unreachable) and any(type(reply) is bytes for reply in replies)
+            unsure = unsure or in_part or _may_have_run([replies])
             if not unsure:
                 raise _explained(failure, key)
             # Asking again is free of risk, and is the only way to learn what happened.

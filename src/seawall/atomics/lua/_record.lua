@@ -4,8 +4,9 @@
 -- that changes the state leaves a record with its reply, in the same write: `#` and a request id, or `@` and a
 -- lane, which one process uses for one call after another.
 --
--- KEYS: the key. ARGV: the record's field or '', the call's mark and how long to keep its record, the action, ...
--- A reply starts with a letter that says how it went. A replayed one comes inside an array.
+-- KEYS: the key. ARGV: the record's field or '', the ticket, the action, and what that needs.
+-- The ticket is the amount that goes with a request id, a mark that no other call has, and the record's life.
+-- A reply starts with a letter that says how it went. One that an earlier call earned comes inside an array.
 local key, field, action = KEYS[1], ARGV[1], ARGV[3]
 local NEVER = 2 ^ 62
 local time = redis.call('TIME')
@@ -21,9 +22,10 @@ elseif redis.call('EXISTS', key) == 1 then
   return redis.error_reply('WRONGTYPE another hash')
 end
 
-local mark, named = string.sub(ARGV[2], 1, 8), string.byte(field) == 35
+local mark, named = string.sub(ARGV[2], 1, 16), string.byte(field) == 35
 if found[2] and struct.unpack('>d', found[2]) > now then
-  if string.sub(found[2], 9, 16) == mark then return {string.sub(found[2], 17)} end
+  if string.sub(found[2], 9, 24) == mark then return string.sub(found[2], 25) end
+  if named and string.sub(found[2], 9, 16) == string.sub(mark, 1, 8) then return {string.sub(found[2], 25)} end
   if named then return redis.error_reply('MISMATCH another amount') end
 end
 
@@ -52,7 +54,7 @@ end
 local function save(reply, new_state, new_ends, ...)
   if named and not has_room(100000) then return redis.error_reply('TOOMANY request ids') end
   if now >= sweep_at then sweep() end
-  local kept = now + struct.unpack('>d', ARGV[2], 9)
+  local kept = now + struct.unpack('>d', ARGV[2], 17)
   if kept > recorded then recorded = kept end
   -- A second of slack spares most calls a command. The state itself ends on time.
   local needed = new_ends > recorded and new_ends or recorded
