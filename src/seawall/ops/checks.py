@@ -7,6 +7,7 @@ has passed and the log still shows no invalidation of anything that the value de
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from seawall.core.calls import Call, Function
@@ -98,22 +99,24 @@ class Checks:
         engine = self._engine
         grace = self._watcher.switchboard.switches.grace + engine.settings.replica_lag
         latest = engine.now() - grace
-        if ripe := {key: suspect for key, suspect in self._suspects.copy().items() if suspect.found <= latest}:
+        with engine.lock:  # they stand in the order in which they were found
+            keys = list(takewhile(lambda key: self._suspects[key].found <= latest, self._suspects))
+            ripe = [self._suspects.pop(key) for key in keys]
+        if ripe:
             try:
                 yield from engine.reader.catch_up()
-                for suspect in ripe.values():
+                for suspect in ripe:
                     if not engine.ledger.changed(suspect.names, suspect.born):
                         self._convict(suspect)
             finally:  # without Redis there is no telling, now or later: invalidations may be queued elsewhere
-                with engine.lock:
-                    for key, suspect in ripe.items():
-                        del self._suspects[key], engine.ledger.pins[suspect]
+                for suspect in ripe:
+                    del engine.ledger.pins[suspect]
         if self._doubted:
             from seawall.ops.canaries import judge
 
             for canary in list(self._doubted.values()):
                 yield from judge(self._watcher, canary)
-                del self._doubted[canary.id]
+                self._doubted.pop(canary.id, None)
 
     def _convict(self, suspect: _Suspect) -> None:
         route, function = suspect.route, suspect.function.name[1:]

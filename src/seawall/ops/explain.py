@@ -58,6 +58,9 @@ class Explanation:
         return [tier for tier in ("local", "host", "redis") if tier in held]
 
     def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+    def lines(self) -> list[str]:
         lines = [self.name, f"  function:     {self.function or 'unknown'} (mode {self.mode})"]
         for number, copy in enumerate(self.copies[:12]):
             lines.append(f"  {'' if number else 'held in:':14}{self._describe(copy)}")
@@ -70,7 +73,7 @@ class Explanation:
             lines.append(f"  invalidated:  {span(last.ago)} ago, through {last.name}, by {last.process}")
         else:
             lines.append("  invalidated:  not as far back as the log goes")
-        return "\n".join([*lines, *(f"  note:         {note}" for note in self.notes)])
+        return [*lines, *(f"  note:         {note}" for note in self.notes)]
 
     def _describe(self, copy: Copy) -> str:
         left = copy.expires - self.time

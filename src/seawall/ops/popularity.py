@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from seawall.core.calls import Call
-from seawall.core.errors import UnsupportedValue
+from seawall.core.errors import Refused, UnsupportedValue
 from seawall.core.names import digest
 from seawall.core.steps import Steps
 from seawall.core.values import TooBig, Unreadable
@@ -56,7 +57,8 @@ class Popularity:
 
     def predict(self) -> Steps[list[tuple[Any, ...]]]:
         """The arguments of the likeliest calls, likeliest first."""
-        yield from self.send()
+        with contextlib.suppress(Refused):  # Redis is full
+            yield from self.send()
         scores: Counter[bytes] = Counter()
         for ago, weight in WEIGHTS.items():
             (hour,) = yield from self._watcher.board.ranked([self._ranking(ago)], self._most)

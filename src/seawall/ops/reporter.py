@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import socket
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from seawall.core.calls import Function
 from seawall.core.counts import Counts
+from seawall.core.errors import Refused
 from seawall.core.steps import Signal, Steps, Wait
 from seawall.ops.board import Report
 from seawall.ops.reports import Event, Process, counter
@@ -129,7 +131,8 @@ class Reporter:
             if not report.growth:
                 self.hot.clear()  # the rest are from calls that have stopped
             bucket = f"hot:{int(watcher.time() // HOT_BUCKET)}"
-            yield from watcher.board.rank(bucket, hot, HOT_KEPT, HOT_WINDOW + 2 * HOT_BUCKET)
+            with contextlib.suppress(Refused):  # a full Redis has no room for hot keys
+                yield from watcher.board.rank(bucket, hot, HOT_KEPT, HOT_WINDOW + 2 * HOT_BUCKET)
 
     def _count_called(self) -> None:
         names = self.called.copy()

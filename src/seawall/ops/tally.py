@@ -31,9 +31,9 @@ class Tally(Generic[K]):
         """Do this off the callers' path, and `add` will rarely have to."""
         if len(self._counts) > self._most:
             counts = self._counts.copy()
-            # Newest first, so that among equal counts a key that is on its way up is not the one to go.
-            kept = sorted(reversed(counts), key=counts.__getitem__, reverse=True)[: self._most * 3 // 4]
-            self._counts = {key: counts[key] for key in reversed(kept)}
+            # The sort is stable, so among equal counts the newest stay: they may be on their way up.
+            kept = sorted(counts, key=counts.__getitem__)[-(self._most * 3 // 4 + 1) :]
+            self._counts = {key: counts[key] for key in kept}
 
     def take(self, most: int) -> dict[K, int]:
         """Remove the largest counts. The rest go on growing until it is their turn, so little is lost for good."""

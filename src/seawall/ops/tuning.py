@@ -46,20 +46,22 @@ class Tuning:
             raise ConfigError("keep_warm needs keys=, predict=, or both.")
         watcher_of(self._holder).tune(("warming", plan.cached.name), lambda watcher: Warming(watcher, plan))
 
-    def warm_up(self, progress: Callable[[Progress], object] | None = None) -> list[Progress]:
+    def warm_up(self, progress: Callable[[Progress], object] | None = None, *, function: Any = None) -> list[Progress]:
         """Load what `keep_warm` was told and no tier has, one function after another. Failed loads are counted.
 
-        `progress` is called as it goes.
+        `progress` is called as it goes. With a `function`, the others are left out.
         """
-        warmings = self._warmings()
+        warmings = self._warmings(function)
         if awaited := [warming for warming in warmings if not warming.plan.cached.recipe.blocking]:
             raise ConfigError(f"{awaited[0].plan.cached.name[1:]!r} is async. Write `await cache.awarm_up()`.")
         return [self._holder.live().blocking.run(warming.run(progress)) for warming in warmings]
 
-    async def awarm_up(self, progress: Callable[[Progress], object] | None = None) -> list[Progress]:
+    async def awarm_up(
+        self, progress: Callable[[Progress], object] | None = None, *, function: Any = None
+    ) -> list[Progress]:
         """Like `warm_up`. Functions that are not async run on a thread."""
         wiring, results = self._holder.live(), []
-        for warming in self._warmings():
+        for warming in self._warmings(function):
             if warming.plan.cached.recipe.blocking:
                 results.append(await asyncio.to_thread(wiring.blocking.run, warming.run(progress)))
             else:
@@ -99,10 +101,11 @@ class Tuning:
             raise ConfigError(f"{function!r} is not one of this cache's cached functions.")
         return cached
 
-    def _warmings(self) -> list[Warming]:
+    def _warmings(self, function: object) -> list[Warming]:
         from seawall.ops.warming import Warming
 
-        return [tuner for tuner in watcher_of(self._holder).tuners.values() if isinstance(tuner, Warming)]
+        warmings = [tuner for tuner in watcher_of(self._holder).tuners.values() if isinstance(tuner, Warming)]
+        return [warming for warming in warmings if function is None or warming.plan.cached is self._own(function)]
 
 
 def _ordered(lower: N, upper: N) -> tuple[N, N]:

@@ -1,0 +1,42 @@
+"""`seawall canary`: try a ttl or a mode on a share of the keys."""
+
+from __future__ import annotations
+
+import argparse
+
+from seawall import ConfigError
+from seawall.cli.options import Commands, connect
+from seawall.ops import terminal, views
+from seawall.ops.switches import MODES
+
+_TRIED = ("mode", "ttl", "share", "check", "tolerate")
+
+
+def register(commands: Commands) -> None:
+    parser = terminal.command(commands, "canary", "try a ttl or a mode on a share of the keys, and compare", run)
+    parser.add_argument("action", nargs="?", default="compare", choices=("compare", "start", "promote", "roll-back"))
+    terminal.add_function(parser)
+    parser.add_argument("--ttl", type=terminal.duration, help="the ttl to try")
+    parser.add_argument("--mode", choices=MODES, help="the mode to try")
+    parser.add_argument("--share", type=terminal.share, help="the share of keys to try it on (default: 10%%)")
+    parser.add_argument("--check", type=terminal.share, help="the share of hits to check (default: 1%%)")
+    parser.add_argument("--tolerate", type=terminal.share, help="the share of checks that may fail (default: 0)")
+
+
+def run(options: argparse.Namespace) -> int:
+    tried = {name: value for name in _TRIED if (value := getattr(options, name)) is not None}
+    if tried and options.action != "start":
+        raise ConfigError(f"--{next(iter(tried))} goes with `seawall canary start`.")
+    receipt = None
+    with connect(options) as cache:
+        if options.action != "compare":
+            act = {"start": cache.canary, "promote": cache.promote, "roll-back": cache.roll_back}[options.action]
+            receipt = act(terminal.function(cache, options), **tried)
+        fleet = cache.fleet()
+    data = views.switches(fleet)
+    last = [f"The last change: {event.text}" for event in fleet.events if event.kind == "switch"][:1]
+    lines = terminal.canary_lines(data["canaries"]) or ["No canary is running.", *last]
+    if receipt is not None:
+        return terminal.show_receipt(options, receipt, data, lines)
+    terminal.show(options, data, lines)
+    return 0

@@ -1,0 +1,32 @@
+"""`seawall console`: a web page to watch and switch a namespace from."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from seawall.cli.options import Commands, add_connection, connect
+
+
+def register(commands: Commands) -> None:
+    summary = "serve a web page with live plots, hot keys, explain and the switches"
+    parser = commands.add_parser("console", help=summary, description=f"{summary.capitalize()}.")
+    add_connection(parser)
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    parser.add_argument("--port", type=int, default=8642, help="0 picks a free one (default: 8642)")
+    parser.epilog = "The token is random, unless $SEAWALL_CONSOLE_TOKEN gives one."
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    from seawall.ops.console.server import Console
+
+    token = os.environ.get("SEAWALL_CONSOLE_TOKEN") or None
+    with connect(options) as cache, Console(cache, options.host, options.port, token) as console:
+        # A token that was given may be meant to last, so it is kept out of logs.
+        print(f"The console of {cache.namespace!r} is at {console.address if token else console.url}", flush=True)
+        if not console.is_private:
+            print("Other machines can reach it, and it does not encrypt. Put TLS in front of it.", file=sys.stderr)
+        console.wait()
+    return 0

@@ -1,0 +1,74 @@
+"""`seawall warm`: load values ahead of callers, with the service's own code."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import json
+import os
+import pkgutil
+import sys
+import time
+from typing import Any
+
+import msgspec
+
+from seawall import Cache, ConfigError
+from seawall.cli.options import Commands
+from seawall.ops import terminal
+from seawall.ops.reports import Progress
+
+
+def register(commands: Commands) -> None:
+    parser = terminal.command(commands, "warm", "load values into Redis ahead of callers", run, connects=False)
+    parser.add_argument(
+        "target", metavar="MODULE:NAME", help="a cache, for all that keep_warm was told; or one cached function"
+    )
+    parser.add_argument(
+        "keys", nargs="*", help='for a function: its arguments as JSON, such as 42 or [3, "new"], or text'
+    )
+    parser.add_argument(
+        "--rate", type=float, default=500, help="for those keys: the most loads a second (default: 500)"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    sys.path.insert(0, os.getcwd())
+    try:
+        target = pkgutil.resolve_name(options.target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"{options.target!r} cannot be imported: {error}. Write it like shop.cache:cache.") from None
+    site = getattr(target, "_seawall", None)
+    cache = site.cache if site is not None else target
+    if not isinstance(cache, Cache) or (site is None and options.keys):
+        raise ConfigError(f"{options.target!r} must be a cached function, or a Cache with no keys after it.")
+    if options.keys:
+        cache.keep_warm(target, keys=[_key(text) for text in options.keys], rate=options.rate)
+    shown = 0.0
+
+    def tell(progress: Progress) -> None:
+        nonlocal shown
+        if not progress.finished and time.monotonic() > shown + 1:
+            shown = time.monotonic()
+            print(terminal.printable(f"{progress.function}: {progress.done:,} of {progress.total:,}"), file=sys.stderr)
+
+    async def warm() -> list[Progress]:
+        async with cache:
+            await cache.afleet()  # without Redis, whatever it loads ends with this process
+            return await cache.awarm_up(tell, function=None if site is None else target)
+
+    if not (results := asyncio.run(warm())):
+        raise ConfigError("There is nothing to warm. Give a function and its keys, or call keep_warm in the code.")
+    rows = [[p.function, f"{p.total:,}", f"{p.loaded:,}", f"{p.failed:,}"] for p in results]
+    errors = [f"{p.function}: {p.error}" for p in results if p.failed]
+    lines = [*terminal.table(["function", "keys", "loaded", "failed"], rows), *errors]
+    terminal.show(options, msgspec.to_builtins(results), lines)
+    return 1 if errors else 0
+
+
+def _key(text: str) -> Any:
+    try:
+        key = json.loads(text)
+    except ValueError:
+        return text
+    return tuple(key) if isinstance(key, list) else key

@@ -1,0 +1,75 @@
+"""What the console shows. It samples the fleet once a second, however many pages are open."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import asdict
+from typing import Any
+
+from seawall import Cache, Counts, SeawallError
+from seawall.ops import fleet, views
+from seawall.ops.alerts import Alert, alerts
+from seawall.ops.attach import watcher_of
+from seawall.ops.board import RedisBoard
+
+_PLOTTED = 300
+_RECENT = 30  # the samples that rates and alerts are judged over
+_SMOOTHED = 3  # processes report at their own times, so a single second's growth is ragged
+
+
+class State:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._recent: deque[fleet.Fleet] = deque(maxlen=_RECENT + 1)
+        self._points: deque[dict[str, float | None]] = deque(maxlen=_PLOTTED)
+        self.view: dict[str, Any] = {"namespace": cache.namespace, "alerts": []}
+
+    def sample(self) -> None:
+        try:
+            now = self._cache.fleet()
+            hot, log = self._cache.top(12), self._log(now)
+        except SeawallError as error:
+            self.view = {**self.view, "alerts": [asdict(Alert("Outage", f"{error}. What is shown is out of date."))]}
+            return
+        self._recent.append(now)
+        if len(self._recent) > 1:
+            self._points.append(_point(now, self._recent[max(len(self._recent) - 1 - _SMOOTHED, 0)]))
+        earlier, view = self._recent[0], views.overview(now)
+        for name, counts in now.functions.items():
+            view["functions"][name]["recent"] = views.counts(counts.since(earlier.functions.get(name, Counts())))
+        self.view = {
+            **view,
+            "namespace": self._cache.namespace,
+            "recent": views.counts(now.total.since(earlier.total)),
+            "recent_seconds": now.time - earlier.time,
+            "recent_confirmations": views.times(now.confirmations.since(earlier.confirmations)),
+            "points": list(self._points),
+            "hot": list(map(asdict, hot)),
+            "log": log,
+            "alerts": list(map(asdict, alerts(now, earlier))),
+        }
+
+    def _log(self, now: fleet.Fleet) -> list[dict[str, Any]]:
+        if not isinstance(board := watcher_of(self._cache._holder).board, RedisBoard):
+            return []
+        labels = {process.id: process.label for process in now.processes}
+        return [
+            {
+                "names": list(map(fleet.spelt, e.names[:3])),
+                "count": len(e.names),
+                "time": e.time,
+                "by": labels.get(e.writer),
+            }
+            for e in self._cache._operate(fleet.invalidations(board, 24))[0][:12]
+        ]
+
+
+def _point(now: fleet.Fleet, earlier: fleet.Fleet) -> dict[str, float | None]:
+    counts, seconds = now.total.since(earlier.total), max(now.time - earlier.time, 0.5)
+    rates = ("local_hits", "host_hits", "redis_hits", "loads")
+    return {
+        "time": now.time,
+        **{field: getattr(counts, field) / seconds for field in rates},
+        "invalidations": max(now.invalidations - earlier.invalidations, 0) / seconds,
+        "hit_rate": counts.hit_rate,
+    }

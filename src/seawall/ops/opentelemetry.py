@@ -1,0 +1,112 @@
+"""Traces and metrics through OpenTelemetry. Each process exports its own, for the backend to add up."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from seawall.core.calls import Call
+from seawall.core.counts import Counts
+from seawall.ops.attach import watcher_of
+from seawall.ops.metrics import COUNTERS, needing
+from seawall.ops.plans import Plans
+from seawall.ops.reports import BOUNDS, Process
+
+with needing("opentelemetry"):
+    from opentelemetry import metrics, trace
+    from opentelemetry.metrics import CallbackOptions, Observation
+
+if TYPE_CHECKING:
+    from seawall import Cache
+
+_GAUGES: dict[str, tuple[str, str, Callable[[Process], int]]] = {
+    "local.entries": ("{entry}", "The entries of the local tier.", lambda process: process.local_entries),
+    "local.capacity": ("By", "What the local tier may hold.", lambda process: process.local_capacity),
+    "invalidations.queued": ("{name}", "Invalidations that have not reached Redis.", lambda p: p.queued_invalidations),
+}
+
+
+def instrument(
+    *caches: Cache,
+    tracer_provider: trace.TracerProvider | None = None,
+    meter_provider: metrics.MeterProvider | None = None,
+) -> None:
+    """Give each load and each confirmed invalidation a span, and export the counts. Name all caches in one call."""
+    tracer = trace.get_tracer("seawall", tracer_provider=tracer_provider)
+    meter = metrics.get_meter("seawall", meter_provider=meter_provider)
+    for name, (about, label, series) in COUNTERS.items():
+        observe = functools.partial(_counts, caches, label, series)
+        meter.create_observable_counter(f"seawall.{name}", [observe], "{call}", about)
+    for name, (unit, about, read) in _GAUGES.items():
+        meter.create_observable_up_down_counter(
+            f"seawall.{name}", [functools.partial(_gauge, caches, read)], unit, about
+        )
+    memory = functools.partial(_memory, caches)
+    meter.create_observable_up_down_counter("seawall.local.usage", [memory], "By", "The memory of the local tier.")
+    for cache in caches:
+        plans = Plans.of(cache._holder.settings)
+        others = [observer for observer in plans.observers if not isinstance(observer, _Observer)]
+        plans.observers = [*others, _Observer(cache.namespace, tracer, meter)]
+
+
+class _Observer:
+    def __init__(self, namespace: str, tracer: trace.Tracer, meter: metrics.Meter) -> None:
+        self._labels = {"seawall.cache": namespace}
+        self._tracer = tracer
+        histogram = functools.partial(meter.create_histogram, unit="s", explicit_bucket_boundaries_advisory=BOUNDS)
+        self._loads = histogram("seawall.load.duration", description="How long loaders take.")
+        self._confirmations = histogram("seawall.confirmation.duration", description="How long confirmations take.")
+        self._invalidations = meter.create_counter("seawall.invalidations", "{name}", "Names that were invalidated.")
+
+    @contextmanager
+    def loading(self, call: Call) -> Iterator[None]:
+        function = call.function.name[1:]
+        labels, started = {**self._labels, "seawall.function": function}, time.perf_counter()
+        # An exception's message often holds the key, so only its type is recorded.
+        with self._tracer.start_as_current_span(
+            f"load {function}", attributes=labels, record_exception=False, set_status_on_exception=False
+        ) as span:
+            try:
+                yield
+            except Exception as error:
+                span.set_status(trace.StatusCode.ERROR)
+                span.set_attribute("error.type", type(error).__qualname__)
+                raise
+            finally:
+                self._loads.record(time.perf_counter() - started, labels)
+
+    def invalidated(self, names: int, seconds: float | None) -> None:
+        self._invalidations.add(names, self._labels)
+        if seconds is not None:
+            self._confirmations.record(seconds, self._labels)
+            labels, started = {**self._labels, "seawall.names": names}, time.time_ns() - int(seconds * 1e9)
+            self._tracer.start_span("invalidate", attributes=labels, start_time=started).end()  # type: ignore[arg-type]
+
+
+def _counts(caches: Sequence[Cache], label: str, series: dict[str, str], _: CallbackOptions) -> Iterator[Observation]:
+    for cache in caches:
+        watcher = watcher_of(cache._holder)
+        if "local" in series:
+            watcher.count_hits()
+        functions: dict[str, list[Counts]] = {}
+        for function in list(watcher.wiring.functions):
+            functions.setdefault(function.name[1:], []).append(function.counts)
+        for name, counts in functions.items():
+            for value, field in series.items():
+                labels = {"seawall.cache": cache.namespace, "seawall.function": name}
+                labels |= {f"seawall.{label}": value} if label else {}
+                yield Observation(sum(getattr(own, field) for own in counts), labels)
+
+
+def _gauge(caches: Sequence[Cache], read: Callable[[Process], int], _: CallbackOptions) -> Iterator[Observation]:
+    for cache in caches:
+        yield Observation(read(watcher_of(cache._holder).reporter.describe()), {"seawall.cache": cache.namespace})
+
+
+def _memory(caches: Sequence[Cache], _: CallbackOptions) -> Iterator[Observation]:
+    for cache in caches:
+        for function, size in watcher_of(cache._holder).reporter.describe().function_bytes.items():
+            yield Observation(size, {"seawall.cache": cache.namespace, "seawall.function": function})

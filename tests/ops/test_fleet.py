@@ -1,0 +1,172 @@
+"""Counts, hot keys and slow confirmations, across processes."""
+
+import os
+import random
+import signal
+import threading
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from seawall import ConfigError, Unreachable
+from seawall.ops.alerts import alerts
+from seawall.ops.board import Report
+from seawall.ops.hitlist import HitList
+from seawall.ops.tally import Tally
+from seawall.testing import Sandbox
+from tests.ops.support import PRODUCT, Worker, product_in, report, run, watcher
+from tests.support.rigs import RIGS, eventually
+
+
+def test_counts_add_up_across_workers_and_outlive_them(rig, cache, namespace):
+    with Worker(rig.url, namespace) as first, Worker(rig.url, namespace) as second:
+        first("len([product(id) for id in range(10) for _ in range(100)])")
+        second("len([product(id) for id in range(10) for _ in range(50)])")
+        second("bool(product.invalidate(0))")
+        second.end()
+        fleet = eventually(lambda: (fleet := cache.fleet()).total.calls == 1500 and fleet)
+        counts = fleet.functions[PRODUCT]
+        assert (counts.local_hits, counts.redis_hits, counts.misses, counts.loads) == (1480, 10, 10, 10)
+        assert fleet.load_times[PRODUCT].count == 10
+        assert fleet.invalidations == fleet.confirmations.count == 1
+        (process,) = fleet.processes
+        assert f" {first.process.pid} on " in process.label
+        assert fleet.local_bytes(PRODUCT) == process.local_bytes > 0
+
+
+def test_a_forked_child_reports_only_its_own_calls(rig, cache, namespace):
+    with Worker(rig.url, namespace) as worker:
+        worker("len([product(1) for _ in range(100)])")
+        worker("os.waitpid(pid, 0)[1] if (pid := os.fork()) else (product(1), cache.close(), os._exit(0))")
+        worker.end()
+    assert cache.fleet().total.calls == 101
+
+
+def test_a_report_that_arrives_twice_counts_once(cache, source):
+    product_in(cache, source)(1)
+    report(cache)
+    own = watcher(cache)
+    for _ in range(2):
+        run(cache, own.board.post(Report(10**6, {"loads f": 5}, []), None, own.time()))
+    assert cache.fleet().functions["f"].loads == 5
+
+
+def test_no_count_is_lost_in_an_outage(own_rig, connect, source):
+    cache = connect(own_rig)
+    product = product_in(cache, source, outage_ttl=0)
+    product(1)
+    report(cache)
+    own_rig.at("").save()
+    own_rig.server.kill()
+    for id in range(100, 120):
+        product(id)
+    with pytest.raises(Unreachable):
+        cache.fleet()
+    own_rig.server.start()
+    eventually(lambda: cache._holder.live().redis.router.review())
+    assert cache.fleet().total.loads == 21
+
+
+def test_the_fleet_can_be_seen_and_switched_when_redis_is_full(own_rig, connect, source):
+    cache = connect(own_rig)
+    earlier = cache.fleet()
+    own_rig.at("").config_set("maxmemory", 1)
+    product_in(cache, source)(1)
+    assert cache.set_mode("off")
+    fleet = cache.fleet()
+    assert fleet.total.loads == 1
+    assert "RedisMemory" in [alert.name for alert in alerts(fleet, earlier)]
+
+
+def test_hot_keys_are_found_across_tiers_and_processes(process, source):
+    local, remote = product_in(process(), source), product_in(process(local_memory=0), source)
+    for id, times in {1: 300, 2: 200, 3: 5}.items():
+        for _ in range(times):
+            local(id)
+    for _ in range(150):
+        remote(2)
+    operator, expected = process(), [("product:2", 350), ("product:1", 300)]
+    eventually(lambda: [(key.name, key.calls) for key in operator.top(2, window="2m")] == expected)
+
+
+def test_hot_keys_leave_the_window(memory, source):
+    product = product_in(memory, source, ttl="1h")
+    with Sandbox() as sandbox:
+        for id in (1, 1, 1, 2):
+            product(id)
+        assert [(key.name, key.calls) for key in memory.top()] == [("product:1", 3), ("product:2", 1)]
+        sandbox.advance(30)
+        product(2)
+        assert [key.name for key in memory.top()] == ["product:2"]
+        assert len(memory.top(window="1m")) == 2
+    for options in ({"window": "1h"}, {"count": 0}):
+        with pytest.raises(ConfigError, match=next(iter(options))):
+            memory.top(**options)
+
+
+def test_a_tally_keeps_the_heavy_keys_in_bounded_memory():
+    chance, tally, exact = random.Random(1), Tally(200), Counter()
+    for junk in range(50_000):
+        key = str(int(chance.paretovariate(0.7))) if junk % 2 else f"junk{junk}"
+        exact[key] += 1
+        tally.add(key, 1)
+        assert len(tally) <= 400
+    assert tally.take(10) == pytest.approx(dict(exact.most_common(10)), abs=3)
+
+
+def test_a_long_hit_list_is_read_in_slices_and_favoured_entries_first():
+    function, told = SimpleNamespace(counts=SimpleNamespace(local_hits=0)), []
+    entries = [SimpleNamespace(hits=0, place=-1, function=function) for _ in range(5000)]
+    hits = HitList(threading.Lock(), lambda entry, new, note: told.append((note, new)))
+    for number, entry in enumerate(entries):
+        hits.add(entry, number)
+    entries[7].hits, entries[4000].hits, entries[4999].hits = 1, 100, 2
+    hits.favour(entries[4000])
+    assert not hits.read_some(-1) and told == [(4000, 100)]
+    hits.remove(entries[7])
+    assert hits.read_some(60) and told[1:] == [(7, 1), (4999, 2)]
+    assert function.counts.local_hits == 103
+
+
+def test_the_process_that_slows_a_confirmation_is_named(rig, cache, namespace):
+    with Worker(rig.url, namespace) as prompt, Worker(rig.url, namespace) as paused:
+        for worker in (prompt, paused):
+            worker("product(1), cache.fleet().time")
+        paused("product(1)")
+        earlier = cache.fleet()
+        os.kill(paused.process.pid, signal.SIGSTOP)
+        assert cache.invalidate("product:1")
+        fleet = eventually(lambda: (fleet := cache.fleet()).events and fleet)
+        (event,) = fleet.events
+        assert event.kind == "straggler" and f" {paused.process.pid} on " in event.process
+        assert any(event.process in alert.text for alert in alerts(fleet, earlier))
+
+
+def test_a_slow_load_is_logged_but_not_each_time(memory, caplog):
+    with Sandbox() as sandbox:
+        slow = memory.cached("slow:{id}", ttl=60)(lambda id: sandbox.advance(id))
+        memory.log_slow_loads("2s")
+        earlier = memory.fleet()
+        for id in (1, 3, 4, 7):
+            slow(id)
+        assert [alert.name for alert in alerts(memory.fleet(), earlier)] == ["SlowLoads"]
+    first, second = caplog.messages
+    assert first.startswith("The load of 'slow:3' was slow: 3.")
+    assert "'slow:7'" in second and "1 more" in second
+
+
+@pytest.mark.parametrize("kind", [kind for kind in RIGS if kind != "single"])
+def test_topologies(shared_rig, connect, source, kind):
+    rig = shared_rig(kind)
+    cache, operator = connect(rig), connect(rig, local_memory=0)
+    product = product_in(cache, source, tags=["a", "b", "c"])
+    assert [product(1) for _ in range(5)] == ["v1"] * 5
+    report(cache)
+    assert operator.fleet().total.calls == 5 and operator.top()[0].name == "product:1"
+    used = sum(rig.client(server).info("memory")["used_memory"] for server in rig.primaries())
+    assert operator.fleet().redis_bytes == pytest.approx(used, rel=0.2)
+    assert operator.explain("product:1").tiers == ["local", "redis"]
+    assert operator.set_mode("off")
+    source.rows[1] = "v2"
+    assert product(1) == "v2"
