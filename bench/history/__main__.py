@@ -4,7 +4,7 @@ import argparse
 import concurrent.futures
 import multiprocessing
 
-from bench.history.judge import Verdict
+from bench.history.judge import SLOW, Verdict
 from bench.history.nemesis import FAULTS
 from bench.history.peers import PEERS
 from bench.history.run import run
@@ -47,12 +47,13 @@ def report(verdicts):
         ["", "judged loads", "needless loads", "errors", "longest wait", "most loads at a time without Redis"],
         rows(
             *map(count, ("judged loads", "needless loads", "errors")),
-            lambda verdict: duration(verdict.peaks["slow calls"]) if verdict.peaks["slow calls"] else "under 0.9 s",
+            lambda verdict: duration(wait) if (wait := verdict.peaks["slow calls"]) > SLOW else f"under {SLOW} s",
             lambda verdict: verdict.peaks["floods"] or "not tried",
         ),
     )
     tiers = ("local_hits", "host_hits", "redis_hits", "rejections", "stale_serves", "loads")
-    table(["", *tiers], rows(*map(count, tiers)))
+    if "all" in verdicts:
+        table(["", *tiers], rows(*map(count, tiers)))
 
 
 def main():

@@ -13,7 +13,7 @@ from tests.proof.service import READS, row_of
 
 LONGEST_WAIT = 6.0  # a dead loader's fill lease, and two timeouts, with room to spare
 LOADS_WITHOUT_REDIS = 16
-_SLOW = 0.9  # a call that took this long may have met a timeout, which no log line reports
+SLOW = 0.9  # a call that took this long may have met a timeout, which no log line reports
 _IN_FLIGHT = 0.3  # for how long a load that an invalidation has voided may still get in another's way
 # Each load of these reads a row of its own kind, is always stored, and does not expire.
 _LOADED_ONCE = ("item", "tagged", "late", "named", "stock", "page")
@@ -105,7 +105,7 @@ def _judge_reads(verdict, processes, writes, faults):
                 voided = voided_at[seen] = confirmations.voided(seen)
             if began <= voided:
                 continue
-            is_cut_off = outages.within(began, ended) or ended - began > _SLOW
+            is_cut_off = outages.within(began, ended) or ended - began > SLOW
             if is_cut_off and is_within_outage_ttl(began, voided, seen, process.hello.outage_ttl):
                 verdict.note("within outage_ttl", began - voided)
             elif deposed.within(began, began) and deposed.within(voided, voided):
@@ -120,7 +120,7 @@ def _judge_waits(verdict, processes, stalls):
     slow = []
     for process in processes:
         for began, ended, name, id, _ in process.calls():
-            if ended - began > _SLOW:
+            if ended - began > SLOW:
                 slow.append((began, ended))
                 wait = ended - began - sum(end - start for start, end in stalls.within(began, ended))
                 verdict.note("slow calls", wait)
@@ -155,7 +155,7 @@ def _judge_loads(verdict, processes, writes, disturbed):
         invalidated = Spans(span for row in (None, *(row_of(k, id) for k in READS[kind])) for span in touched[row])
         same.sort(key=lambda load: load.began)
         for earlier, load in zip([same[0], *same], same, strict=False):
-            since = min(earlier.asked, load.asked) if earlier.asked else earlier.began - _SLOW
+            since = min(earlier.asked, load.asked) if earlier.asked else earlier.began - SLOW
             if load.began > last or disturbed.within(since, load.began):
                 continue
             verdict.counts["judged loads"] += 1

@@ -63,8 +63,9 @@ class Explorer(logging.Handler):
         self._server = enter(contextlib.closing(Server(enter(RedisServer()).port)))
         clock = SimpleNamespace(**vars(time))
         clock.monotonic, clock.time, clock.sleep = self._now, lambda: self._now() + REDIS_CLOCK, lambda _: None
+        clock.perf_counter = clock.thread_time = self._now
         threads = SimpleNamespace(**vars(threading))
-        threads.Lock = threads.RLock = lambda: Lock(lambda: self._schedule.scheduler)
+        threads.Lock = threads.RLock = lambda: Lock(lambda: self._schedule)
         threads.get_ident = lambda: id(self._schedule.scheduler.task)
         for name, module in list(sys.modules.items()):
             for real, stand_in in (time, clock), (threading, threads):

@@ -35,4 +35,4 @@ def is_within_outage_ttl(began, voided, seen, outage_ttl):
 
 def describe(call, seen, lateness):
     rows = ", ".join(f"{row} v{version}" for row, version, _ in seen)
-    return f"{call} gave {rows}, voided {lateness * 1000:,.1f} ms before the call"
+    return f"{call} gave {rows}, voided {lateness * 1000:,.3f} ms before the call"

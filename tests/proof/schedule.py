@@ -21,6 +21,7 @@ EVENTS = ("evict", "flush", "restart", "fill up", "cut", "pause", "kill", "cance
 FAULTS = (*EVENTS, "stall", "lose replies", "lose replies", "preempt", "preempt")
 IDS = (0, 1)
 _PATIENCE = 100.0  # less than a call's `timeout`, so that a wait which only that would end counts as stuck
+_MOST_STEPS = 50_000
 
 
 class Violation(Exception):
@@ -116,7 +117,8 @@ class Schedule:
 
     def may_preempt(self, where):
         """Each seed favours a few of the places at which a thread can lose its turn."""
-        if "preempt" in self.plan.faults and self.scheduler.task is not None and not self.scheduler.is_stopped:
+        task = self.scheduler.task
+        if "preempt" in self.plan.faults and task is not None and task.owner and not self.scheduler.is_stopped:
             if where not in self._preemptions:
                 self._preemptions[where] = 0.02 if where == "the clock" else self._chance.choice([0, 0, 0, 0, 0.3])
             if self._chance.random() < self._preemptions[where]:
@@ -169,10 +171,10 @@ class Schedule:
         def is_over():
             while awaited and (awaited[-1].dead or (awaited[-1].owner and awaited[-1].owner.paused_until == math.inf)):
                 awaited.pop()
-            return not awaited
+            return not awaited or self.scheduler.steps > _MOST_STEPS
 
         awaited = self._awaited
-        if not self.scheduler.run(is_over, self.scheduler.now + _PATIENCE):
+        if not self.scheduler.run(is_over, self.scheduler.now + _PATIENCE) or awaited:
             raise Violation(f"{awaited[-1].name} is stuck")
 
     def _idle(self, longest):

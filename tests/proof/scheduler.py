@@ -6,6 +6,7 @@ does all its work between two steps of another, which is where races hide.
 
 import heapq
 import itertools
+import sys
 
 import greenlet
 
@@ -129,20 +130,21 @@ class Scheduler:
 
 
 class Lock:
-    """A reentrant lock for tasks. `scheduler()` gives the one that is running."""
+    """A reentrant lock for tasks. `schedule()` gives the one that is being played."""
 
-    def __init__(self, scheduler):
-        self._scheduler = scheduler
+    def __init__(self, schedule):
+        self._schedule = schedule
         self._holder, self._depth, self._freed = None, 0, Signal()
 
     def __enter__(self):
-        scheduler = self._scheduler()
+        scheduler = self._schedule().scheduler
         while self._depth and self._holder is not scheduler.task and not scheduler.is_stopped:
             scheduler.park([self._freed], float("inf"))
         self._holder, self._depth = scheduler.task, self._depth + 1
 
     def __exit__(self, *_):
         self._depth -= 1
-        if not self._depth and self._freed.wakers:
+        if not self._depth:
             freed, self._freed = self._freed, Signal()
             freed.fire()
+            self._schedule().may_preempt(f"the unlocking in {sys._getframe(1).f_code.co_qualname}")

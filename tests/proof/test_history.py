@@ -1,0 +1,28 @@
+"""Short runs of the history checker on real processes."""
+
+import pytest
+
+from bench.history.run import run
+
+pytestmark = pytest.mark.timeout(300)
+
+
+@pytest.mark.parametrize(
+    ("topology", "faults"),
+    [
+        ("single", ["fork_worker", "restart_from_snapshot", "partition"]),
+        ("sentinel", ["pause_worker", "kill_and_promote"]),
+        ("cluster", ["kill_worker", "kill_and_promote", "lose_replies"]),
+    ],
+)
+def test_the_promises_hold_under_faults(topology, faults):
+    verdict = run(topology, faults)
+    assert not verdict.violations, "\n".join(verdict.violations)
+    assert verdict.counts["faults"] == len(faults)
+    assert verdict.counts["reads"] > 1000
+    assert verdict.counts["confirmed"] > 5
+
+
+def test_a_writer_that_does_not_wait_is_caught():
+    verdicts = (run("single", ["delay", "delay"], seed=seed, without="wait for acks") for seed in range(10))
+    assert any(verdict.counts["stale"] for verdict in verdicts)
