@@ -38,13 +38,14 @@ class Site:
         self.name = function_name(name)
         self.globals = hit_globals()
         self._most_loads = most_loads
+        self._token = object()  # the threads reach it, and must not keep the cache from being collected
         self._bound: tuple[Wiring, Function] | None = None
 
     def bind(self) -> tuple[Wiring, Function]:
         bound = self._bound
         if bound is None or not bound[0].gate[ALIVE]:
             wiring = self.cache._holder.live()
-            function = wiring.part(self, self._build)
+            function = wiring.part(self._token, self._build)
             self.globals.update(_sw_index=function.index, _sw_now=wiring.engine.now)
             bound = self._bound = wiring, function
         return bound

@@ -43,7 +43,11 @@ def secured(request, certificates, pytestconfig):
         rig = Sentinel(*tls, user, sentinels=1, sentinel_config=[*tls, watcher], **client)
         options += "&sentinel_username=watcher&sentinel_password=seeing"
     else:
-        rig = Single(*tls, user, **client) if request.param == "single" else Cluster(*tls, "tls-cluster yes", user, **client)
+        rig = (
+            Single(*tls, user, **client)
+            if request.param == "single"
+            else Cluster(*tls, "tls-cluster yes", user, **client)
+        )
     with rig:
         login = f"seawall:{quote(PASSWORD, safe='')}@"
         rig.url = f"{rig.url.replace('redis', 'rediss', 1).replace('://', '://' + login)}?{options}"
@@ -76,7 +80,9 @@ def test_the_documented_acl_is_enough_over_tls(secured, connect, source, caplog)
     ("old", "new", "cause"),
     [("hunter2", "hunter3", "user name or password is wrong"), ("ca.pem", "other.pem", "certificate verify failed")],
 )
-def test_a_wrong_password_or_certificate_is_logged_once_and_never_shown(secured, styled, source, caplog, old, new, cause):
+def test_a_wrong_password_or_certificate_is_logged_once_and_never_shown(
+    secured, styled, source, caplog, old, new, cause
+):
     with Cache(secured.url.replace(old, new), namespace="n") as plain:
         product = product_in(styled(plain), source)
         assert product.many([1, 2]) == ["v1", "two"] and product(3) == "three"

@@ -90,7 +90,11 @@ def test_the_log_stays_bounded(own_rig, connect, monkeypatch):
 
 @pytest.mark.parametrize(
     "policy",
-    ["noeviction", "volatile-ttl", *map("-".join, itertools.product(["allkeys", "volatile"], ["lru", "lfu", "random"]))],
+    [
+        "noeviction",
+        "volatile-ttl",
+        *map("-".join, itertools.product(["allkeys", "volatile"], ["lru", "lfu", "random"])),
+    ],
 )
 def test_no_eviction_policy_gives_a_stale_value(own_rig, connect, source, policy):
     reader, writer = connect(own_rig, local_memory=0), connect(own_rig)
@@ -99,7 +103,7 @@ def test_no_eviction_policy_gives_a_stale_value(own_rig, connect, source, policy
     client.config_set("maxmemory-policy", policy)
     client.config_set("maxmemory", client.info("memory")["used_memory"] + 150_000)
     for version in range(3):
-        source.rows = {id: (version, "x" * 4000) for id in range(80)}
+        source.rows = dict.fromkeys(range(80), (version, "x" * 4000))
         assert writer.invalidate(*(f"group:{id}" for id in source.rows), wait=False).sent
         for _ in range(2):
             assert product.many(source.rows) == list(source.rows.values())
@@ -114,7 +118,9 @@ def test_sentinel_failover_loses_no_invalidation(connect, source):
         old, new = rig.servers
         rig.client(old).wait(1, 5000)
         # The replica misses the delete, and is then promoted with the old value in it.
-        rig.client(old).acl_setuser("default", enabled=True, nopass=True, keys=["*"], commands=["+@all", "-psync", "-sync"])
+        rig.client(old).acl_setuser(
+            "default", enabled=True, nopass=True, keys=["*"], commands=["+@all", "-psync", "-sync"]
+        )
         rig.client(old).client_kill_filter(_type="replica")
         source.rows[1] = "v2"
         assert writer.invalidate("product:1")

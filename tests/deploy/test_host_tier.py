@@ -21,7 +21,9 @@ def test_workers_share_values_and_invalidations(worker, process, source, local_m
     second = worker(local_memory=local_memory)
     one, two = (product_in(cache, source, tags=["all"]) for cache in (worker(), second))
     writer = process()
-    for version, invalidate in enumerate([lambda: writer.invalidate("product:1"), lambda: writer.invalidate("all"), one.invalidate_all, writer.clear]):
+    for version, invalidate in enumerate(
+        [lambda: writer.invalidate("product:1"), lambda: writer.invalidate("all"), one.invalidate_all, writer.clear]
+    ):
         source.rows[1] = version
         assert invalidate()
         assert one(1) == two(1) == version

@@ -65,8 +65,14 @@ def find(calls: Sequence[Call]) -> Steps[None]:
         flight = engine.flights.flying.get(call.key)
         if not call.answered and call.held is None and (flight is None or flight.call.held is not None):
             remote.append(call)
-    if remote and not (function.missed and len(calls) == 1 and remote[0].key not in engine.flights.flying):
+    if remote and not (function.missed and _claims_at_once(calls)):
         yield from stored.from_redis(remote)
+
+
+def _claims_at_once(calls: Sequence[Call]) -> bool:
+    """After a miss the next call will likely miss too, and a claim returns the entry if it does not."""
+    call = calls[0]
+    return len(calls) == 1 and call.key not in call.engine.flights.flying and not call.recipe.policy.background
 
 
 def miss(call: Call) -> Steps[None]:

@@ -106,20 +106,20 @@ class Reader:
         if position > self.position:
             if position - len(names) != self.position:
                 return False
-            self.void(names)
             if self._engine.host is not None:
                 self._engine.host.record(position, names)
             self.position = position
+            self.void(names)
         return True
 
     def restart(self, epoch: bytes = b"", position: int = 0) -> None:
         """Give up all that we hold, since we cannot tell what was invalidated."""
         with self._engine.lock:
             self.surrender()
-            self.void([EVERYTHING])
             if self._engine.host is not None:
                 self._engine.host.restart(position)
             self.epoch, self.position = epoch, position
+            self.void([EVERYTHING])
 
     def surrender(self) -> None:
         with self._engine.lock:
@@ -129,18 +129,23 @@ class Reader:
         """Make this process forget what depends on the names."""
         engine = self._engine
         with engine.lock:
-            if EVERYTHING in names:
-                engine.ledger.record_everything()
+            everything = EVERYTHING in names
+            if everything:
                 self.stamps.clear()
-            else:
-                engine.ledger.record(names)
-                for name in names:
-                    self.stamps.pop(name, None)
+            for name in names:
+                self.stamps.pop(name, None)
             engine.local.invalidate(names)
             if not engine.local.sweep():
                 self.gate[0] = 0.0  # the functions' indexes still hold some of them
-            for listener in self.listeners:
-                listener(names)
+            try:
+                for listener in self.listeners:
+                    listener(names)
+            finally:
+                # Last, as a tick is read without the lock: whoever sees the new one must find nothing that it voided.
+                if everything:
+                    engine.ledger.record_everything()
+                else:
+                    engine.ledger.record(names)
 
     def remember(self, stamps: dict[str, bytes], born: int) -> None:
         """Cache stamps that were read after the tick `born`."""

@@ -9,11 +9,10 @@ import inspect
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, TypeVar
 
-from seawall.core.errors import Unreachable
 from seawall.core.scope import current, leave
 from seawall.core.steps import Run, Send, Spawn, Steps, Wait
 from seawall.runtime.forks import ALIVE
-from seawall.runtime.nodes import Node
+from seawall.runtime.nodes import Closed, Node
 from seawall.runtime.streams import Reply, Stream
 
 T = TypeVar("T")
@@ -125,9 +124,7 @@ class AsyncDriver:
     def _request(self, node: Node, commands: bytes, count: int, shareable: bool) -> Reply:
         if not self._gate[ALIVE]:
             reply: Reply = asyncio.get_running_loop().create_future()
-            reply.set_result(
-                [Unreachable("the cache is closed, or its connections belong to the parent process")] * count
-            )
+            reply.set_result([Closed("the cache is closed")] * count)
             return reply
         state = self.state()
         stream = state.streams.get(node)

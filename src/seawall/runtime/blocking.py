@@ -12,7 +12,7 @@ from seawall.core.errors import Unreachable
 from seawall.core.scope import current, leave
 from seawall.core.steps import Run, Send, Spawn, Steps, Wait
 from seawall.runtime.forks import ALIVE
-from seawall.runtime.nodes import Node
+from seawall.runtime.nodes import Closed, Node
 from seawall.runtime.sockets import Connection, Pool
 
 T = TypeVar("T")
@@ -99,7 +99,7 @@ class BlockingDriver:
 
     def _begin(self, node: Node, commands: bytes, blocks: float) -> Connection | Unreachable:
         if not self._gate[ALIVE]:
-            return Unreachable("the cache is closed, or its connections belong to the parent process")
+            return Closed("the cache is closed")
         if node.pool is None:
             node.pool = self._pools.setdefault(node, Pool(node))
         try:

@@ -20,6 +20,10 @@ class Broken(Unreachable):
     """The connection ended. It may only have been idle for too long, so a new one is worth a try."""
 
 
+class Closed(Unreachable):
+    """The cache is closed, or its connections belong to the parent process. That says nothing about Redis."""
+
+
 class Replaced(Unreachable):
     """A new connection found another server, or a restarted one, at the node's address."""
 

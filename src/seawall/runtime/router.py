@@ -16,7 +16,7 @@ from seawall.core.engine import log
 from seawall.core.errors import RedisError, Refused, TimedOut, Unreachable
 from seawall.core.policy import backoff
 from seawall.core.steps import Send, Signal, Steps, Wait
-from seawall.runtime.nodes import Broken, Node, Replaced, pack
+from seawall.runtime.nodes import Broken, Closed, Node, Replaced, pack
 from seawall.runtime.scripts import loader_for
 from seawall.runtime.url import Address, Endpoint
 
@@ -78,7 +78,7 @@ class Router:
         return done
 
     def take_out(self, node: Node, failure: Unreachable) -> None:
-        if self.closing:
+        if self.closing or isinstance(failure, Closed):
             return
         was_out = node.failure is not None
         node.failure, node.ready = Unreachable(str(failure)), False  # later commands are not even sent
@@ -169,6 +169,8 @@ class Router:
         return again
 
     def _survives(self, errand: _Errand, node: Node, failure: Unreachable) -> bool:
+        if isinstance(failure, Closed):
+            return False
         if isinstance(failure, Replaced):
             node.ready = False
             return True

@@ -83,8 +83,8 @@ class Scout:
         if home is None or home in failures:
             raise failures[home] if home else Unreachable("no primary of the Cluster serves the log's slot")
         epoch = yield from self._epochs.vouch(self._finder, home.address, found, layout.replicas)
-        before = {primary.address for primary in self._layout.primaries} if self._layout else set()
-        self._report(epoch, not before <= {primary.address for primary in primaries})
+        before = {primary.address for primary in self._layout.primaries if primary.slots} if self._layout else set()
+        self._report(epoch, not before <= {primary.address for primary in primaries if primary.slots})
         self._publish(found, failures)
         self._layout = layout
 

@@ -33,7 +33,7 @@ class Epochs:
         self, finder: Finder, home: Address, found: dict[Primary, dict[str, str] | None], replicas: frozenset[Address]
     ) -> Steps[bytes]:
         present = {f"{primary.name}={identity(info)}": info for primary, info in found.items() if info}
-        silent = tuple(f"{primary.name}=" for primary, info in found.items() if not info)
+        silent = tuple(f"{primary.name}=" for primary, info in found.items() if not info and primary.slots)
         while True:
             ((stored,),) = yield from finder.ask([home], [pack(("HGET", self.key, "roster"))])
             if isinstance(stored, Unreachable):
