@@ -235,6 +235,25 @@ def test_a_bypass_reaches_pages(site):
     assert site.bodies({}) == [1]
 
 
+def test_a_no_cache_page_never_stands_in_for_an_error(alone, backend):
+    site, backend.view = alone(), validating("no-cache")
+    site.get("/a")
+    for entry in engine_of(site.cache).local._entries.values():
+        entry.until = 0  # due for an early refresh
+    backend.says({}, 500)
+    assert site.get("/a").status == 500
+
+
+@pytest.mark.parametrize("mode", ["off", "shadow"])
+def test_a_mode_reaches_pages(alone, mode):
+    site = alone({"/*": Route(60, stale_while_revalidate=60)})
+    assert site.bodies({}, {}, {}) == [1, 1, 1]
+    site.cache.set_mode(mode, function="pages")
+    assert site.bodies({}, {}) == [2, 3]
+    site.age(61)
+    assert site.bodies({}, {}) == [4, 5]
+
+
 def test_two_page_caches_on_one_cache_both_hear_a_purge(memory, backend):
     sites = [Site(memory, backend, {"/*": "5m"}, {}) for _ in range(2)]
     assert [site.bodies("/a", "/a", "/a") for site in sites] == [[1] * 3] * 2

@@ -141,7 +141,9 @@ class ASGIRender(Render):
             _detached.add(self._task)
             self._task.add_done_callback(_detached.discard)
             self._released.set()
-        return self.finish(whole=self._whole and not self._has_body, raised=self._error is not None)
+        # Starlette's session middleware may stand outside of us, and add its Set-Cookie where we cannot see it.
+        is_personal = self._has_body or (scope.get("session") and not self.request.signed)
+        return self.finish(whole=self._whole and not is_personal, raised=self._error is not None)
 
     async def resume(self) -> None:
         """Give the client what the application has sent so far, and from now on all that it sends."""
@@ -189,11 +191,10 @@ class ASGIRender(Render):
     async def _receive(self) -> Message:
         if not self._has_asked:
             message = {} if self.detached else await self.receive()
-            self._has_asked = True
-            if message.get("body") or message.get("more_body"):  # HTTP/2 need not announce a body
-                self._has_body = True
-                return message
-            return {"type": "http.request", "body": b"", "more_body": False}
+            while message.get("more_body") and not message.get("body"):
+                message = await self.receive()
+            self._has_asked, self._has_body = True, bool(message.get("body"))  # HTTP/2 need not announce a body
+            return message if self._has_body else {"type": "http.request", "body": b"", "more_body": False}
         if not self._has_body:
             # Others may be waiting for this render, so it does not hear that its own client has left.
             await self._released.wait()

@@ -35,7 +35,7 @@ def site_of(cache: Cache) -> Named:
 
 class _PagePolicy(Policy):
     def life(self, value: Any) -> float:
-        return float(value.terms.life * (1 - _JITTER * chance.random() * value.terms.by_rule))
+        return 0.0 if value is None else value.terms.life * (1 - _JITTER * chance.random() * value.terms.by_rule)
 
     def grace(self, value: Any) -> float:
         return float(value.terms.grace)
@@ -69,9 +69,16 @@ class PageCall(Call):
         self.held = self.old = None
         if page.suits(self._request, self._headers):
             self.old, self.held_since = (page, entry), since
-            self.recipe = _recipe(self._expected_life, page.terms.while_revalidating > 0)
+            # A request has one render, and a mode or a check may need it after the cache has answered.
+            in_background = page.terms.while_revalidating > 0 and not self.function.is_steered
+            self.recipe = _recipe(self._expected_life, in_background)
             if self.engine.now() < entry.expires + page.terms.while_revalidating:
                 super().hold(entry, since)
+
+    def answer(self, value: Any, entry: Entry) -> None:
+        super().answer(value, entry)
+        if not value.suits(self._request, self._headers):
+            self.entry = None  # it is only the index to another variant, and no check should compare it
 
     def is_stale(self) -> bool:
         return self.held is not None and self.engine.now() >= self.held.expires
@@ -84,7 +91,7 @@ class PageCall(Call):
 
     def spare(self, *, unreachable: bool) -> Entry | None:
         """The old entry, if it may take the place of an error."""
-        if (old := self.standing()) is None:
+        if (old := self.standing()) is None or old[0].terms.always_validate:
             return None
         terms, entry = old[0].terms, old[1]
         allowed = max(terms.while_revalidating, terms.if_unreachable if unreachable else terms.if_error)

@@ -99,7 +99,7 @@ class Pages:
             page = yield Run(render.load, (), current.get())
         if page is not None:
             return page.reply(request, _describe(render, page, arrival))
-        if (alone := render.confirmed_alone()) is not None:
+        if (alone := render.confirmed()) is not None:
             return alone[0], [*alone[1], outcome(b"fwd=stale; fwd-status=304")], alone[2]
         return None
 

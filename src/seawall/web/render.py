@@ -9,7 +9,7 @@ from typing import Any
 from seawall.core.scope import current
 from seawall.web.calls import PageCall
 from seawall.web.fields import Changes, Header, by_name, number
-from seawall.web.page import Page, make_page
+from seawall.web.page import Page, Reply, make_page
 from seawall.web.requests import CONDITIONS, Request, surrogate_keys
 from seawall.web.rules import Rules
 from seawall.web.terms import MISSING, Terms, judge
@@ -53,11 +53,11 @@ class Render:
 
     def start(self) -> Changes:
         """The changes to the request's headers that make its response fit for other clients too."""
-        self.started = True
         if self.old is None:
             self.detached = self.call.answered
             if (old := self.call.standing()) is not None:
                 self.old = old[0]
+        self.started = True  # after `detached`, as the request's own thread may be reading both
         if self.old is not None:
             self.reason = b"stale"
         changes = {**self.request.changes, **dict.fromkeys(CONDITIONS), **(self.old.validators() if self.old else {})}
@@ -69,7 +69,9 @@ class Render:
     def begin(self, status: int, headers: list[Header]) -> bool:
         """Take the start of the response. True if its body is wanted."""
         self.status, self._headers = status, headers
-        if self.is_confirmation():
+        if self.old is not None and self.is_confirmation():
+            self._headers = self.old.confirmed_by(headers)
+            self.terms = self.judge(self.old.status, self._headers)
             return True
         self.terms = self.judge(status, headers)
         self.length = 0 if status == 204 else number(by_name(headers).get(b"content-length"))
@@ -88,23 +90,14 @@ class Render:
         """The page, or None if the response is for its own request alone. Raises `Failed` if an old page will do."""
         if (raised or self.status in _ERRORS) and self.call.spare(unreachable=self.unreachable) is not None:
             raise Failed(0 if raised else self.status, self.unreachable)
-        if not whole or raised:
+        if not whole or raised or self.terms is None or self.length not in (None, self.size):
             return None
-        if self.old is not None and self.is_confirmation():
-            status, headers, body = self.old.status, self.old.confirmed_by(self._headers), self.old.body
-            self.terms = self.judge(status, headers)
-        elif self.length in (None, self.size):
-            status, headers, body = self.status, self._headers, b"".join(self.chunks)
-        else:
-            return None  # cut short
-        self._headers = headers
-        if self.terms is None:
-            return None
-        self._depend(status)
-        return make_page(self.rules, self.request, self.asked, (status, headers, body), self.terms, time.time())
+        response = self.confirmed() or (self.status, self._headers, b"".join(self.chunks))
+        self._depend(response[0])
+        return make_page(self.rules, self.request, self.asked, response, self.terms, time.time())
 
-    def confirmed_alone(self) -> tuple[int, list[Header], bytes] | None:
-        """The reply after a 304 that cannot be kept. The client did not ask for a 304, so it gets the old body."""
+    def confirmed(self) -> Reply | None:
+        """The old response, if the application answered 304. The client did not ask for that, and gets this."""
         if self.old is None or not self.is_confirmation():
             return None
         return self.old.status, self._headers, self.old.body

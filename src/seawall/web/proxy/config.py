@@ -34,8 +34,11 @@ _PROXY_KEYS = (
     "max_request_body",
     "stale_if_unreachable",
     "trust_forwarded",
+    "keep_host",
     "routes",
 )
+_TOP_KEYS = (*_PROXY_KEYS, *_CACHE_KEYS, *PageOptions.__annotations__)
+_MISPLACED = "Move it to the top of the file, above the first [table]."
 _ROUTE_KEYS = (*(each.name for each in fields(Route)), "guard")
 _GUARD_KEYS = ("name", "database", "query", "id", "capacity", "error_rate", "rebuild_every", "created_by")
 
@@ -63,6 +66,7 @@ class Config:
     max_request_body: int
     stale_if_unreachable: float
     trust_forwarded: bool
+    keep_host: bool
     routes: Routes
     guards: list[GuardConfig]
     page_options: PageOptions
@@ -87,8 +91,8 @@ class _Table:
             if key not in known:
                 close = get_close_matches(key, known, 1)
                 hint = f"Did you mean {close[0]}?" if close else f"The keys here are: {', '.join(known)}."
-                if prefix and key in (*_PROXY_KEYS, *_CACHE_KEYS, *PageOptions.__annotations__):
-                    hint = "Move it to the top of the file, above the first [table]."
+                if prefix and key in _TOP_KEYS:
+                    hint = _MISPLACED
                 raise ConfigError(f"{prefix}{key}: there is no such key. {hint}")
 
     def get(self, key: str, kind: type, example: str, default: Any = ...) -> Any:
@@ -132,7 +136,7 @@ def read_file(path: Path) -> dict[str, Any]:
 
 def parse(values: Mapping[str, Any]) -> Config:
     """The options of the cache, the pages and the routes are checked by what they are given to."""
-    top = _Table(values, "", (*_PROXY_KEYS, *_CACHE_KEYS, *PageOptions.__annotations__))
+    top = _Table(values, "", _TOP_KEYS)
     upstream = _upstream(top.secret("upstream", '"http://127.0.0.1:3000"'))
     host, port = _address(top.get("listen", str, '"127.0.0.1:8080"', "127.0.0.1:8080"))
     workers, token = top.get("workers", int, "2", 1), top.secret("token", '"${SEAWALL_TOKEN}"', "")
@@ -159,6 +163,7 @@ def parse(values: Mapping[str, Any]) -> Config:
         size(values.get("max_request_body", "100MB"), "max_request_body"),
         seconds(values.get("stale_if_unreachable", "1m"), "stale_if_unreachable", zero=True),
         top.get("trust_forwarded", bool, "true", False),
+        top.get("keep_host", bool, "false", True),
         routes,
         guards,
         cast(PageOptions, page_options),
@@ -187,6 +192,8 @@ def _address(text: str) -> tuple[str, int]:
 def _routes(given: Mapping[str, Any]) -> tuple[Routes, list[GuardConfig]]:
     routes, guards = dict(given), []
     for pattern, value in given.items():
+        if pattern in _TOP_KEYS:
+            raise ConfigError(f"routes.{pattern}: there is no such key. {_MISPLACED}")
         if not isinstance(value, dict):
             continue
         key = f'routes."{pattern}"'

@@ -91,6 +91,8 @@ class Upstream:
             b"x-forwarded-host": given.get(b"x-forwarded-host") or given.get(b"host"),
             b"x-forwarded-proto": given.get(b"x-forwarded-proto") or b"http",
         }
+        if not self._config.keep_host:
+            ours[b"host"] = None  # the client library then writes the upstream's
         try:
             return [(name.decode(), value.decode()) for name, value in changed(headers, ours)]
         except UnicodeDecodeError:
@@ -132,7 +134,8 @@ class _Upload:
 
     async def body(self, fields: dict[bytes, bytes]) -> bytes | AsyncIterator[bytes] | None:
         self._check(number(fields.get(b"content-length")) or 0)
-        first = await self._next()
+        while not (first := await self._next()) and not self._ended.is_set():
+            pass
         return (first or None) if self._ended.is_set() else self._stream(first)
 
     async def client_left(self) -> None:

@@ -1,0 +1,262 @@
+"""The middleware around real frameworks."""
+
+import asyncio
+import contextlib
+import secrets
+import subprocess
+import sys
+import threading
+
+import flask
+import httpx
+import pytest
+from fastapi import BackgroundTasks, Depends, FastAPI, Request, WebSocket
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.middleware.gzip import GZipMiddleware
+from fastapi.responses import HTMLResponse, StreamingResponse
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.sessions import SessionMiddleware
+from starlette.responses import FileResponse
+from starlette.routing import Route
+from starlette.testclient import TestClient
+
+from seawall import Cache
+from seawall.web import ASGIPageCache, WSGIPageCache
+from tests.support.rigs import settle
+from tests.support.staging import engine_of
+
+ROUTES = {"/products/*": "5m"}
+
+
+@pytest.fixture
+def cache(rig, namespace):
+    with Cache(f"{rig.url}?timeout=10", namespace=namespace) as cache:
+        settle(rig, cache)
+        yield cache
+
+
+@pytest.fixture
+def row(cache, source):
+    return cache.cached("row:{id}", ttl="5m")(lambda id: source.read(id))
+
+
+@pytest.fixture
+def app(cache):
+    """FastAPI, with the cache outside of the middleware that it is usually combined with."""
+    app = FastAPI()
+
+    @app.middleware("http")
+    async def passing_on(request, call_next):
+        return await call_next(request)
+
+    app.add_middleware(CORSMiddleware, allow_origins=["*"])
+    app.add_middleware(GZipMiddleware)
+    app.add_middleware(ASGIPageCache, cache=cache, routes=ROUTES)
+    return app
+
+
+def follows_its_row(get, row, source):
+    answers = [get() for _ in range(3)]
+    assert [(got.text, got.headers["cache-status"]) for got in answers[1:]] == [("v1", "seawall; hit")] * 2
+    source.rows[1] = "v2"
+    row.invalidate(1)
+    assert get().text == "v2"
+
+
+def asking(app):
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://shop.test")
+
+
+def test_fastapi_with_an_endpoint_in_a_worker_thread(app, row, source):
+    @app.get("/products/{id}")
+    def product(id: int):
+        assert threading.current_thread().name.startswith("AnyIO")
+        return HTMLResponse(row(id))
+
+    with TestClient(app) as client:
+        follows_its_row(lambda: client.get("/products/1"), row, source)
+        assert client.get("/products/x").status_code == 422
+        assert client.get("/products/1", headers={"Origin": "http://a.test"}).headers["access-control-allow-origin"]
+
+
+def test_fastapi_with_an_async_endpoint_and_a_dependency(app, cache, row, source):
+    @app.get("/products/{id}")
+    async def product(text=Depends(lambda: row(1))):  # noqa: B008
+        return HTMLResponse(text)
+
+    with TestClient(app) as client:
+        follows_its_row(lambda: client.get("/products/1"), row, source)
+
+
+def test_fastapi_s_websockets_streams_lifespan_and_errors_pass(cache):
+    events = []
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_):
+        events.append("started")
+        yield
+
+    app = FastAPI(lifespan=lifespan)
+
+    @app.websocket("/products/live")
+    async def live(socket: WebSocket):
+        await socket.accept()
+        await socket.send_text(await socket.receive_text())
+
+    @app.get("/products/export")
+    def export():
+        events.append("exported")
+        return StreamingResponse(iter(["a", "b"]))
+
+    @app.get("/products/broken")
+    def broken():
+        raise LookupError
+
+    with TestClient(ASGIPageCache(app, cache, ROUTES)) as client:
+        with client.websocket_connect("/products/live") as socket:
+            socket.send_text("hello")
+            assert socket.receive_text() == "hello"
+        assert [client.get("/products/export").text for _ in range(2)] == ["ab"] * 2
+        with pytest.raises(LookupError):
+            client.get("/products/broken")
+    assert events == ["started", "exported", "exported"]
+
+
+def test_a_background_task_holds_up_neither_the_page_nor_its_waiters(app):
+    async def scenario():
+        begun, released = asyncio.Event(), asyncio.Event()
+
+        async def job():
+            begun.set()
+            await released.wait()
+
+        @app.get("/products/1")
+        async def product(tasks: BackgroundTasks):
+            tasks.add_task(job)
+            return "page"
+
+        async with asking(app) as client:
+            first = asyncio.create_task(client.get("/products/1"))
+            await begun.wait()
+            assert (await client.get("/products/1")).json() == "page"
+            released.set()
+            assert (await first).headers["cache-status"] == "seawall; fwd=miss; stored"
+
+    asyncio.run(scenario())
+
+
+def test_a_waiter_takes_over_from_a_cancelled_request(app, cache):
+    renders = []
+
+    @app.get("/products/1")
+    async def product():
+        renders.append(asyncio.current_task())
+        if len(renders) == 1:
+            await asyncio.Event().wait()
+        return "page"
+
+    async def scenario():
+        async with asking(app) as client:
+            first, *others = [asyncio.create_task(client.get("/products/1")) for _ in range(4)]
+            flying = engine_of(cache).flights.flying
+            while not renders or sum(len(flight.landed.wakers) for flight in flying.values()) < 3:
+                await asyncio.sleep(0.001)
+            first.cancel()
+            assert [got.json() for got in await asyncio.gather(*others)] == ["page"] * 3
+            await asyncio.wait(renders)
+
+    asyncio.run(scenario())
+    assert len(renders) == 2
+
+
+def test_a_commit_after_the_response_is_not_hidden_by_a_read_before_it(cache):
+    app, price = FastAPI(), [1]
+
+    async def scenario():
+        async def transaction():
+            yield
+            assert (await client.get("/products/1")).json() == 1
+            price[0] = 2
+
+        app.get("/products/1")(lambda: price[0])
+        app.put("/products/1", dependencies=[Depends(transaction)])(lambda: None)
+        async with asking(ASGIPageCache(app, cache, ROUTES)) as client:
+            await client.put("/products/1")
+            assert (await client.get("/products/1")).json() == 2
+
+    asyncio.run(scenario())
+
+
+def test_a_body_that_was_not_announced_reaches_the_application_and_spoils_the_page(app):
+    @app.get("/products/search")
+    async def search(request: Request):
+        return (await request.body()).decode()
+
+    async def scenario():
+        async with asking(app) as client:
+            request = client.build_request("GET", "/products/search", content=b"fish")
+            del request.headers["content-length"]
+            assert (await client.send(request)).json() == "fish"
+            assert (await client.get("/products/search")).json() == ""
+
+    asyncio.run(scenario())
+
+
+def test_a_page_that_starts_a_session_is_not_kept_when_the_cookie_is_set_further_out(app):
+    @app.get("/products/form")
+    def form(request: Request):
+        return request.session.setdefault("token", secrets.token_hex())
+
+    app.add_middleware(SessionMiddleware, secret_key="for a test")
+    assert TestClient(app).get("/products/form").text != TestClient(app).get("/products/form").text
+
+
+def test_starlette_with_a_file_under_a_root_path(cache, tmp_path):
+    (file := tmp_path / "list.txt").write_text("fish\n" * 50_000)
+    app = Starlette(
+        routes=[Route("/products/list", lambda _: FileResponse(file))],
+        middleware=[Middleware(ASGIPageCache, cache=cache, routes=ROUTES)],
+    )
+    with TestClient(app, root_path="/shop") as client:
+        first = client.get("/shop/products/list")
+        file.unlink()
+        second = client.get("/shop/products/list")
+    assert first.text == second.text == "fish\n" * 50_000
+    assert (second.headers["content-encoding"], second.headers["etag"][:3]) == ("gzip", 'W/"')
+
+
+def test_flask(cache, row, source):
+    app = flask.Flask(__name__)
+    app.secret_key = "for a test"
+    app.wsgi_app = WSGIPageCache(app.wsgi_app, cache, ROUTES)
+    app.get("/products/<int:id>", endpoint="product")(lambda id: row(id))
+    app.get("/products/mine", endpoint="mine")(lambda: flask.session.get("user", "nobody"))
+    app.post("/login", endpoint="login")(lambda: flask.session.update(user="ann") or "")
+    app.get("/products/export", endpoint="export")(lambda: flask.stream_with_context(iter([source.read(2)])))
+    ann, anyone = app.test_client(), app.test_client()
+    follows_its_row(lambda: anyone.get("/products/1"), row, source)
+    ann.post("/login")
+    assert [client.get("/products/mine").text for client in (ann, anyone) * 2] == ["ann", "nobody"] * 2
+    assert [anyone.get("/products/export").text for _ in range(2)] == ["two"] * 2
+    assert source.reads.count(2) == 2
+    assert anyone.get("/products/1", environ_base={"REMOTE_USER": "bob"}).headers["cache-status"].endswith("bypass")
+
+
+@pytest.mark.parametrize("length", [[], [("Content-Length", "2")]])
+def test_the_write_callable_of_old_wsgi_applications(cache, length):
+    def old(environ, start_response):
+        start_response("200 OK", length)(b"a")
+        return [b"b"]
+
+    app = flask.Flask(__name__)
+    app.wsgi_app = WSGIPageCache(old, cache, ROUTES)
+    answers = [app.test_client().get("/products/1") for _ in range(2)]
+    assert [got.text for got in answers] == ["ab"] * 2
+    assert answers[1].headers["cache-status"].endswith("hit") == bool(length)
+
+
+def test_django(rig, namespace):
+    """In a process of its own, as Django's settings are global."""
+    done = subprocess.run([sys.executable, "-m", "tests.web.django_site", rig.url, namespace], capture_output=True)
+    assert (done.returncode, done.stdout) == (0, b"wsgi\nasgi\n"), done.stderr.decode()
