@@ -166,7 +166,7 @@ def hot():
     names += "aiocache, stampede", "aiocache"
     with RedisServer() as server:
         plan = Plan(server.url, ttl=2, keys=1, load_time=0.2, callers=4, pause=0.02, seconds=25)
-        records, _, _ = crowd([names] * 4, plan)
+        records, _, _ = crowd([names[:2], names[2:]] * 4, plan)  # apart, since a peer may spin while it waits
 
     def row(name):
         renewals = []  # loads that overlap are one renewal of the value

@@ -103,6 +103,15 @@ def test_a_failing_source_is_asked_less_and_less_until_the_stale_time_ends(clock
     assert product(1) == "v2"
 
 
+def test_a_source_that_fails_for_every_key_is_one_line_in_the_log(clock, alone, source, caplog):
+    product = product_in(alone, source, ttl=10, stale_ttl=1000)
+    product.warm([1, 2, 3])
+    source.error = OSError("down")
+    for passed, lines in (11, 1), (11, 1), (60, 2):
+        clock.advance(passed)
+        assert product.many([1, 2, 3]) == ["v1", "two", "three"] and len(caplog.records) == lines
+
+
 def test_a_new_process_serves_the_stale_value_while_the_source_fails(process, source):
     first = process()
     expiring(first, source)(1)

@@ -1,9 +1,12 @@
 """The Bloom guard: it denies what does not exist, and never a row whose insert was invalidated."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 import uuid
 from datetime import date
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -267,6 +270,18 @@ def test_a_value_built_on_a_rejection_is_voided_by_the_insert(cache, table):
     assert page(7) == "<p>row 7</p>"
 
 
+@pytest.mark.parametrize("field", ["id", "order.id"])
+def test_the_id_may_be_any_argument_or_an_attribute(plain, field):
+    bloom = plain.bloom(f"100%:{{{field}}}", source=lambda: [1], capacity=100)
+
+    @plain.cached("line:{page}:{id}:{order.id}", ttl="5m", guard=bloom)
+    def line(page, id, order):
+        return "found"
+
+    assert bloom.wait_ready(30)
+    assert [line(page, id, SimpleNamespace(id=id)) for page in (2, 1) for id in (2, 1)] == [None, "found"] * 2
+
+
 def test_a_bypass_skips_the_guard(memory, table):
     worker = Worker(memory, table)
     table.rows[7] = "uncommitted"
@@ -358,6 +373,71 @@ def test_an_async_source_works_without_a_loop(plain, table):
         return [1]
 
     assert Worker(plain, table, source=ids).denies(2)
+
+
+WORKER = """
+import os, sys, time
+from seawall import Cache
+
+cache = Cache(sys.argv[1], namespace=sys.argv[2])
+
+def ids():
+    print("scanning", flush=True)
+    time.sleep(float(sys.argv[3]))
+    return [1, 2, 3]
+
+bloom = cache.bloom("product:{id}", source=ids, capacity=1000, error_rate=1e-6)
+
+@cache.cached("product:{id}", ttl="5m", guard=bloom)
+def product(id):
+    return "from the source"
+
+assert bloom.wait_ready(60) and product(7) is None and product(7) is None
+print("denied", flush=True)
+input()
+if os.fork():
+    os.wait()
+else:
+    print(product(7), bloom.wait_ready(60), product(8), flush=True)
+"""
+
+
+def worker_process(rig, namespace, scan_seconds):
+    command = [sys.executable, "-c", WORKER, f"{rig.url}?timeout=10", namespace, str(scan_seconds)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def test_when_the_process_that_scans_is_killed_another_takes_over(single, namespace, table):
+    with worker_process(single, namespace, 600) as doomed, Cache(single.url, namespace=namespace) as cache:
+        try:
+            assert doomed.stdout.readline() == "scanning\n"
+            heir = Worker(cache, table, ready=False)
+            assert not heir.bloom.wait_ready("150ms") and not table.scans.reads
+        finally:
+            doomed.kill()
+        assert heir.bloom.wait_ready(30) and len(table.scans.reads) == 1
+
+
+def test_a_forked_child_gets_a_filter_of_its_own_with_the_latest_inserts(single, namespace):
+    with worker_process(single, namespace, 0) as parent, Cache(single.url, namespace=namespace) as cache:
+        assert parent.stdout.readline() == "scanning\n"
+        keys = f"*{namespace}*:bloom:*"
+        eventually(lambda: [key.endswith(b":lock") for key in single.at(keys).keys(keys)] == [False])
+        assert parent.stdout.readline() == "denied\n"
+        cache.invalidate("product:7")
+        assert parent.communicate("\n", 60)[0] == "from the source True None\n"
+
+
+def test_a_scan_that_outlasts_too_many_inserts_starts_again(plain, table, monkeypatch):
+    monkeypatch.setattr(replicas, "_MOST_HEARD", 2)
+    scan = table.scans.hold_next()
+    worker = Worker(plain, table, ready=False)
+    worker.product(1)
+    scan.reached()
+    for id in 7, 8, 9:
+        worker.insert(id)
+    scan.release()
+    assert worker.bloom.wait_ready(30) and all(worker.product.many([7, 8, 9])) and len(table.scans.reads) == 2
 
 
 def test_closing_ends_a_scan_and_the_source_can_clean_up(plain, table):

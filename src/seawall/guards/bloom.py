@@ -23,6 +23,7 @@ from seawall.core.steps import Signal, Steps
 
 _OVERFULL = 1.05  # of its capacity; the error rate has then risen by a third
 _BIG = 2**64
+_MOST_HEARD = 1_000_000  # names; a scan that outlasts them is void, so that a hung source cannot fill the memory
 SAMPLE_EVERY = 2000  # rejections, so sampling lets through half as many as a 0.1% error rate does
 
 
@@ -152,6 +153,8 @@ class Replica:
             self.filter.add_names(matching)
         if self._heard is not None:
             self._heard += matching
+            if len(self._heard) > _MOST_HEARD:
+                self._heard = None
 
 
 class BloomGuard:
@@ -164,6 +167,7 @@ class BloomGuard:
         self._judged: Facts | None = None  # not the filter, which must be freed once it is replaced
         self._comparable: dict[tuple[type, ...], bool] = {}
         self._format = _int_format(pattern)
+        self._position = 0  # of the id among the arguments
         self._takes_ints: Facts | None = None  # of the filter that may be asked with that format
 
     def rejects(self, arguments: tuple[Any, ...]) -> bool:
@@ -171,11 +175,7 @@ class BloomGuard:
         current = replica.filter
         if current is None or replica.rejections >= SAMPLE_EVERY:
             return False
-        if (
-            current.facts is self._takes_ints
-            and type(id := self._pattern.values(arguments)[0]) is int
-            and -_BIG < id < _BIG
-        ):
+        if current.facts is self._takes_ints and type(id := arguments[self._position]) is int and -_BIG < id < _BIG:
             denied = self._format % id not in current.bits
         else:
             denied = self.denies(arguments)
@@ -190,6 +190,9 @@ class BloomGuard:
         types = (type(values[0]),) if len(values) == 1 else tuple(map(type, values))
         if not (current.facts is self._judged and self._comparable.get(types)) and not self._compares(current, types):
             return False
+        if types == (int,) and self._format and pattern.fields[0] in pattern.parameters:
+            (self._position,) = pattern.values(tuple(range(len(arguments))))
+            self._takes_ints = current.facts
         if (name := pattern.quick(values)) is not None:
             return name.encode() not in current.bits
         return not any(name.encode() in current.bits for name in pattern.render(values)[:2])
@@ -213,9 +216,7 @@ class BloomGuard:
         if types not in self._comparable:
             given, known = tuple(cls.__name__ for cls in types), current.facts.types
             self._comparable[types] = SIMPLE.issuperset(types) and (given in known or not known)
-            if self._comparable[types] and types == (int,) and self._format:
-                self._takes_ints = current.facts
-            elif not self._comparable[types]:
+            if not self._comparable[types]:
                 self._replica.engine.warn_once(
                     f"guard {self._pattern.text}",
                     f"The guard {self._pattern.text!r} lets ids of type {', '.join(given)} through. It compares an "
