@@ -98,7 +98,7 @@ def after(
     elif old and write.assignments is None:
         changes.deleted(layout, write.table, old)
     elif old and write.assignments is not None:
-        assigned = [_assigned(layout, write.assignments, each) for each in sets]
+        assigned = [_assigned(write.assignments, each, layout.schema.exact) for each in sets]
         # Which set of parameters met which row does not matter, as long as every value appears.
         new: list[Row] = [{**row, **assigned[0]} for row in old] + [{**old[0], **each} for each in assigned[1:]]
         changes.updated(layout, write.table, old, new, write.assignments)
@@ -112,8 +112,7 @@ def _is_complete(link: Link, write: Change, sets: int, found: int, count: int) -
     return link.dialect == "sqlite" or count == found or (count < 0 and write.picks_one and found == sets)
 
 
-def _assigned(layout: Layout, assignments: Assignments, parameters: Any) -> dict[str, Any]:
-    exact = layout.schema.exact
+def _assigned(assignments: Assignments, parameters: Any, exact: bool) -> dict[str, Any]:
     return {name: value.given(parameters) if value and exact else UNKNOWN for name, value in assignments.items()}
 
 
@@ -121,8 +120,11 @@ def _inserted(link: Link, layout: Layout, insert: Insert, sets: Sequence[Any], o
     table, returned = insert.table, outcome.returned
     if insert.rows is None:
         return _reread(link, insert, returned) if len(sets) == 1 else [{}]
-    nulls = {name: None for name, column in table.columns.items() if not column.has_default}
-    rows = [{**nulls, **_assigned(layout, row, each)} for each in sets for row in insert.rows]
+    exact = layout.schema.exact
+    if insert.may_skip and link.dialect == "mysql":  # IGNORE makes a value fit, and warns
+        exact &= len(sets) == 1 and not link.query("SELECT @@warning_count")[0][0]
+    nulls = {name: None for name, column in table.columns.items() if exact and not column.has_default}
+    rows = [{**nulls, **_assigned(row, each, exact)} for each in sets for row in insert.rows]
     for column in table.columns.values():
         if column.counts_up:
             # Only for a single row is the cursor's word the same on every server and driver.

@@ -70,7 +70,7 @@ def _scanner(dialect: str, style: str) -> re.Pattern[str]:
         # MySQL runs what is in /*! */, and PostgreSQL nests comments.
         rf"\s*(?:(?P<comment>{comment}|/\*(?!M?!)(?:(?!/\*).)*?\*/)|(?P<placeholder>{_PLACEHOLDERS[style]})"
         rf"|(?P<whole>{whole})|(?P<word>[^\W\d][\w$]*)|(?P<quoted>{quoted})|(?P<text>{text})"
-        r"|(?P<number>[0-9]{1,19}(?![\w.]))|(?P<odd>\d[\w.]*)|(?P<refused>/\*|['\"`$])"
+        r"|(?P<number>[0-9]{1,19}(?![\w.]))|(?P<odd>\d[\w.]*)|(?P<refused>/\*|\?\d|['\"`$])"
         r"|(?P<mark>::|:=|\|\||%%|[<>!=]+|\S))",
         re.DOTALL,
     )

@@ -63,11 +63,11 @@ def plan(sql: str, tokens: Tokens, schema: Schema) -> Write:
     names, rest = path(tokens[start:])
     if (table := schema.find(names)) is None:
         return Sweep()
-    plain = all(token.word in ("into", "from") for token in tokens[1:start]) and table.transactional
+    modifiers = {token.word for token in tokens[1:start]} - {"into", "from"}
     try:
-        if verb == "insert" and plain:
-            return _insert(table, sql[tokens[start].start : tokens[-len(rest) - 1].end], rest)
-        if verb in ("update", "delete") and plain:
+        if verb == "insert" and modifiers <= {"or", "ignore"} and table.transactional:
+            return _insert(table, sql[tokens[start].start : tokens[-len(rest) - 1].end], rest, bool(modifiers))
+        if verb in ("update", "delete") and not modifiers and table.transactional:
             return _change(sql, table, tokens[start:], len(tokens) - start - len(rest), deletes=verb == "delete")
     except Unclear:
         pass
@@ -112,7 +112,7 @@ def _has(tokens: Tokens, *words: str) -> bool:
     return any(token.word in words for token in tokens)
 
 
-def _insert(table: Table, target: str, tokens: Tokens) -> Insert:
+def _insert(table: Table, target: str, tokens: Tokens, ignores: bool) -> Insert:
     tokens, *returning = split(tokens, ("returning",))
     # What is returned is taken for the new rows' values, so it has to be plain columns.
     for part in split(returning[0]) if returning else ():
@@ -123,7 +123,7 @@ def _insert(table: Table, target: str, tokens: Tokens) -> Insert:
                 raise Unclear
     if _has(tokens, "update", "set", "overriding"):  # an upsert changes rows that only the database can name
         raise Unclear
-    may_skip = _has(tokens, "conflict")
+    may_skip = ignores or _has(tokens, "conflict")
     if [token.word for token in tokens] == ["default", "values"]:
         return Insert(table, target, [{}], may_skip)
     if len(tokens) < 3 or tokens[0].word != "(" or tokens[1].word != "values":

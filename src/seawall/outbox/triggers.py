@@ -89,7 +89,7 @@ class Triggers:
         return f"CASE WHEN typeof({value}) IN ('blob', 'real') THEN 0.5 ELSE {value} END"
 
     def _clash(self, table: Table, event: str) -> str:
-        """Whether the new row takes another's key. REPLACE then deletes that one, and SQLite fires no trigger for it."""
+        """Whether the new row takes another's key. REPLACE then deletes that one, and fires no trigger for it."""
         mark = self._link.mark(1)
         keys = [[(column.written, "BINARY")] for column in table.primary if column.counts_up]
         for (index,) in self._link.query(f'SELECT name FROM pragma_index_list({mark}) WHERE "unique"', [table.written]):
@@ -118,7 +118,8 @@ class Triggers:
                 action = f"EXECUTE FUNCTION {schema}.{OUTBOX}_note({', '.join(arguments)})"
                 place = f"{self._name(qualifier)}.{self._name(written)}"
                 for events, each in ("INSERT OR UPDATE OR DELETE", "ROW"), ("TRUNCATE", "STATEMENT"):
-                    yield f"CREATE TRIGGER {self._title(table, each)} AFTER {events} ON {place} FOR EACH {each}\n{action}"
+                    title = self._title(table, each)
+                    yield f"CREATE TRIGGER {title} AFTER {events} ON {place} FOR EACH {each}\n{action}"
 
     def _title(self, table: Table, moment: str) -> str:
         readable = re.sub(r"[^a-z0-9]+", "_", f"{table.name[:20]} {moment.lower()}")

@@ -1,0 +1,185 @@
+"""A cached row beside django-cacheops, and what tracking adds to a query."""
+
+import argparse
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import partial
+
+import django
+import sqlalchemy as sa
+from sqlalchemy import orm
+
+from bench.support import duration, race, repeated, table, versus
+from seawall import Cache
+from seawall.core.scope import Frame, Scope, entered
+from seawall.sqlalchemy import watch
+from tests.orm import store
+from tests.support.databases import SERVERS
+from tests.support.rigs import Single
+
+MANY = 200
+
+
+@dataclass
+class Item:
+    id: int
+    category_id: int
+    sku: str
+    price: int
+    active: bool
+
+
+def start_django(database, url, apps=(), **more):
+    site = {"database": database, "seawall": {"URL": url, "NAMESPACE": "django"}}
+    os.environ.update(DJANGO_SETTINGS_MODULE="tests.orm.site.settings", SEAWALL_TEST_SITE=json.dumps(site))
+    from django.conf import settings
+
+    settings.INSTALLED_APPS += apps
+    for name, value in more.items():
+        setattr(settings, name, value)
+    django.setup()
+    from tests.orm.site import models
+
+    models.create_tables()
+    models.refill()
+    models.Product.objects.bulk_create(models.Product(id, 3, f"s{id}", id) for id in range(1000, 1000 + MANY))
+    return models.Product
+
+
+def hits(url, database):
+    ops = {"site.product": {"ops": (), "timeout": 3600}}
+    product = start_django(database["django"], url, ["cacheops"], CACHEOPS_REDIS=url, CACHEOPS=ops)
+    from cacheops import cached_as
+
+    from seawall.django import cache
+
+    remote = Cache(url, namespace="django", local_memory=0)
+    cases = {"one row": ({"pk": 1}, 1000), f"a listing of {MANY} rows": ({"category": 3}, 100)}
+    for label, (where, times) in cases.items():
+
+        def load(id, where=where):
+            return [Item(*row) for row in product.objects.filter(**where).values_list(*Item.__annotations__)]
+
+        peers = {
+            "cacheops, queryset": repeated(
+                "list(rows.filter(**where).cache())", times // 4, rows=product.objects, where=where
+            ),
+            "cacheops, `cached_as`": repeated(
+                "f(1)", times, f=cached_as(product.objects.filter(**where), extra=label)(load)
+            ),
+        }
+        for tier, each, factor in ("", cache, 10), (", with no local tier", remote, 1):
+            function = each.cached(f"{times}:{{id}}", ttl="1h")(load)
+            seconds = race({"Seawall": repeated("f(1)", times * factor, f=function), **peers}, rounds=5)
+            yield [*versus(label + tier, seconds), duration(seconds["cacheops, queryset"])]
+
+
+def overheads(cache, label, cases):
+    """`cases` has, for each query, how often to run it, and its watched and unwatched function."""
+    engine = cache._holder.live().engine
+
+    def in_loader(function):
+        with entered(Scope(Frame(engine, None, frozenset()))):
+            function()
+
+    def beside_loader(function):
+        with entered(Scope(Frame(engine, None, frozenset()), tracking=False)):
+            function()
+
+    for name, (times, watched, plain) in cases.items():
+        contenders = {"plain": repeated("f()", times, f=plain), "watched": repeated("f()", times, f=watched)}
+        if not name.startswith("update"):
+            # Both pay for the load's frame, so that the difference is the tracking.
+            contenders["framed"] = repeated("run(f)", times, f=plain, run=beside_loader)
+            contenders["tracked"] = repeated("run(f)", times, f=watched, run=in_loader)
+        best = race(contenders, rounds=40)
+        inside = f"{best['tracked'] / best['framed'] - 1:+.0%}" if "tracked" in best else ""
+        yield [label, name, duration(best["plain"]), f"{best['watched'] / best['plain'] - 1:+.0%}", inside]
+
+
+def django_overheads(url, database):
+    product = start_django(database["django"], url)
+    from django.db.models import F
+
+    from seawall.django import cache
+
+    def both(times, query):
+        return times, *(partial(query, product.objects.db_manager(alias)) for alias in ("default", "unwatched"))
+
+    cases = {
+        "one row": both(10, lambda rows: rows.get(pk=1)),
+        f"{MANY} rows": both(1, lambda rows: list(rows.filter(category=3))),
+        "update and commit": both(2, lambda rows: rows.filter(pk=1).update(price=F("price") + 1)),
+    }
+    return overheads(cache, f"Django, {database['kind']}", cases)
+
+
+def sqlalchemy_overheads(url, database):
+    plain, cache = store.Store(database), Cache(url, namespace="sqlalchemy")
+    plain.refill()
+    product = store.Product
+    with plain.engine.begin() as connection:
+        connection.execute(sa.insert(product), [{"id": id, "category_id": 3} for id in range(1000, 1000 + MANY)])
+    engines = store.prepared(sa.create_engine(database.url)), plain.engine
+    watch(cache, engines[0])
+
+    def both(times, query, opener=orm.Session):
+        def run(engine):
+            with opener(engine) as session:
+                query(session)
+
+        return times, *(partial(run, engine) for engine in engines)
+
+    def update(session):
+        session.execute(sa.update(product).filter_by(id=1).values(price=product.price + 1))
+        session.commit()
+
+    by_id = sa.select(product.__table__).filter_by(id=1)
+    cases = {
+        "one row": both(10, lambda session: session.get(product, 1)),
+        "one row, Core": both(20, lambda connection: connection.execute(by_id).one(), sa.Engine.connect),
+        f"{MANY} rows": both(1, lambda session: session.scalars(sa.select(product).filter_by(category_id=3)).all()),
+        "update and commit": both(2, update),
+    }
+    yield from overheads(cache, f"SQLAlchemy, {database.kind}", cases)
+    for each in (cache.close, *(engine.dispose for engine in engines)):
+        each()
+
+
+def elsewhere(job, url, database):
+    """The rows of a job that sets Django up, which a process can do only once."""
+    where = json.dumps({"django": database.django, "kind": database.kind})
+    done = subprocess.run(
+        [sys.executable, "-m", __spec__.name, "--job", job, url, where], check=True, stdout=subprocess.PIPE
+    )
+    return json.loads(done.stdout)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--database", nargs="+", choices=list(SERVERS), default=list(SERVERS))
+    parser.add_argument("--job", nargs=3, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.job:
+        job, url, where = options.job
+        print(json.dumps(list({"hits": hits, "overheads": django_overheads}[job](url, json.loads(where)))))
+        return
+    with Single() as rig, contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(SERVERS[kind]()) for kind in options.database]
+        header = ["cached read", "Seawall", "fastest of django-cacheops", "ratio", "its queryset cache"]
+        table(header, elsewhere("hits", rig.url, servers[0].create()))
+
+        def rows():
+            for server in servers:
+                yield from sqlalchemy_overheads(rig.url, server.create())
+                yield from elsewhere("overheads", rig.url, server.create())
+
+        table(["ORM and database", "query", "unwatched", "watched", "watched, in a loader"], rows())
+
+
+if __name__ == "__main__":
+    main()

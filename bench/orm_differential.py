@@ -1,0 +1,126 @@
+"""The differential test at length: every cached answer to a random query has to equal the uncached one."""
+
+import argparse
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import types
+from collections import Counter
+from pathlib import Path
+
+from bench.support import table
+from tests.orm.differential import play
+from tests.support.databases import SERVERS
+from tests.support.rigs import Single
+
+ROUND = 2500  # operations, after which the store gets its first rows back
+
+
+def rounds(options):
+    for number, start in enumerate(range(0, options.operations, ROUND)):
+        yield min(ROUND, options.operations - start), options.seed + number
+
+
+def with_sqlalchemy(options, database, rig, is_sample):
+    from sqlalchemy.ext.automap import automap_base
+
+    from tests.orm import store
+    from tests.orm.sqlalchemy_world import World
+
+    plain = None if is_sample else store.Store(database)
+    total = Counter()
+    for operations, seed in rounds(options):
+        app = store.App(database, rig, f"round{seed}", "async" if seed % 4 == 3 else "def")
+        if is_sample:
+            base = automap_base()
+            app.run(base.prepare, app.engine)
+            models, views = list(base.classes), []
+        else:
+            plain.refill()
+            models, views = [mapper.class_ for mapper in store.Base.registry.mappers], ["cheap"]
+        total += app.run(play, app.run(World, app, models, views), operations, seed)
+        app.close()
+    if plain is not None:
+        plain.close()
+    return total
+
+
+def with_django(options, database, rig, is_sample):
+    import django
+
+    site = {"database": database.django, "seawall": {"URL": f"{rig.url}?timeout=10", "NAMESPACE": "bench"}}
+    os.environ.update(DJANGO_SETTINGS_MODULE="tests.orm.site.settings", SEAWALL_TEST_SITE=json.dumps(site))
+    django.setup()
+    from seawall.django import cache
+    from tests.orm.django_world import World
+    from tests.orm.site import models
+
+    if not is_sample:
+        models.create_tables()
+        models.refill()
+    world, total = World(cache, inspected() if is_sample else models.MODELS), Counter()
+    for operations, seed in rounds(options):
+        if not is_sample:
+            models.refill()
+        total += play(world, operations, seed)
+    world.close()
+    return total
+
+
+def inspected():
+    """The models that `inspectdb` makes of the database. Those with a composite key are left out."""
+    from django.core.management import call_command
+    from django.db import connection
+    from django.db.models import Model
+
+    module = types.ModuleType("tests.orm.site.inspected")
+    look, cursor = connection.introspection, connection.cursor()
+    tables = [name for name in look.table_names() if len(look.get_primary_key_columns(cursor, name)) == 1]
+    call_command("inspectdb", *tables, stdout=(source := io.StringIO()))
+    exec(source.getvalue(), vars(module))
+    found = [value for value in vars(module).values() if isinstance(value, type) and issubclass(value, Model)]
+    return [model for model in found if any(field.is_relation for field in model._meta.get_fields())]
+
+
+def run_one(options, orm, kind):
+    is_sample = kind not in SERVERS
+    with SERVERS["sqlite" if is_sample else kind]() as server, Single() as rig:
+        database = server.create()
+        if is_sample:
+            shutil.copyfile(kind, database.django["NAME"])
+        print(
+            json.dumps({"sqlalchemy": with_sqlalchemy, "django": with_django}[orm](options, database, rig, is_sample))
+        )
+
+
+def row(options, orm, kind):
+    # A process for each, as Django takes its settings once. A wrong answer ends it with a traceback.
+    command = [sys.executable, "-m", __spec__.name, "--orm", orm, "--database", kind, "--here"]
+    command += ["--operations", str(options.operations), "--seed", str(options.seed)]
+    counts = Counter(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout))
+    figures = counts["reads"] + counts["writes"], counts["writes"], counts["hits"]
+    return [orm, Path(kind).stem, *(f"{figure:,}" for figure in figures), 0]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--orm", nargs="+", choices=["sqlalchemy", "django"], default=["sqlalchemy", "django"])
+    parser.add_argument(
+        "--database", nargs="+", default=list(SERVERS), help="a server's name, or a SQLite file to copy"
+    )
+    parser.add_argument("--operations", type=int, default=2500, help="for each ORM and database")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.here:
+        run_one(options, options.orm[0], options.database[0])
+    else:
+        rows = (row(options, orm, kind) for orm in options.orm for kind in options.database)
+        table(["ORM", "database", "operations", "writes", "answers from the cache", "wrong answers"], rows)
+
+
+if __name__ == "__main__":
+    main()

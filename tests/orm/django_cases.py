@@ -1,0 +1,271 @@
+"""Run by `test_django.py` in a process of its own for each database, as Django takes its settings once."""
+
+import asyncio
+import contextvars
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import django
+import pytest
+
+django.setup()
+
+from asgiref.sync import sync_to_async  # noqa: E402
+from django.db import IntegrityError, OperationalError, ProgrammingError, connection, connections, transaction  # noqa: E402
+from django.db.models import F  # noqa: E402
+from django.test.utils import CaptureQueriesContext  # noqa: E402
+
+from seawall.django import cache, invalidate_on_commit  # noqa: E402
+from tests.orm.differential import play  # noqa: E402
+from tests.orm.django_world import World  # noqa: E402
+from tests.orm.site import models  # noqa: E402
+from tests.orm.site.models import Book, Product, Review  # noqa: E402
+from tests.support.rigs import eventually  # noqa: E402
+
+ALL = list(range(1, 7))
+loads = []
+
+
+def counted(key, **options):
+    def decorate(plain):
+        def function(id):
+            loads.append(id)
+            return plain(id)
+
+        function.__qualname__ = plain.__qualname__
+        cached = cache.cached(key, ttl="1h", **options)(function)
+        cached.plain = plain
+        return cached
+
+    return decorate
+
+
+@counted("price:{id}")
+def price(id):
+    return Product.objects.filter(pk=id).values_list("price", flat=True).first()
+
+
+@counted("listing:{id}")
+def listing(id):
+    return list(Product.objects.filter(category=id).order_by("price", "pk").values_list("pk", "price"))
+
+
+@counted("page:{id}")
+def page(id):
+    product = Product.objects.select_related("category").prefetch_related("reviews").get(pk=id)
+    stars = sorted(review.stars for review in product.reviews.all())
+    return product.category.name, stars, sorted(tag.name for tag in product.tags.all())
+
+
+def loaded(function, ids):
+    """Those whose answers were not cached. Each has to be the true one."""
+    loads.clear()
+    for id in ids:
+        assert function(id) == function.plain(id)
+    return list(loads)
+
+
+def elsewhere(function, *args):
+    def work():
+        try:
+            return function(*args)
+        finally:
+            connections.close_all()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(contextvars.Context().run, work).result()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def tables():
+    models.create_tables()
+
+
+@pytest.fixture(autouse=True)
+def rows(tables):
+    with transaction.atomic():
+        models.refill()
+    loaded(price, ALL), loaded(listing, [1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("write", "prices", "listings"),
+    [
+        (lambda: Product(id=1, category_id=1, price=0).save(), [1], [1]),
+        (lambda: Product(id=1, category_id=3, price=0).save(), [1], [1, 3]),
+        (lambda: Product.objects.create(category_id=2), [], [2]),
+        (lambda: Product.objects.bulk_create([Product(category_id=3, price=n) for n in (1, 2)]), [], [3]),
+        (lambda: Product.objects.filter(price__gt=45).update(price=F("price") + 1), [5, 6], [3]),
+        (
+            lambda: Product.objects.bulk_update([Product(id=1, price=0), Product(id=3, price=0)], ["price"]),
+            [1, 3],
+            [1, 2],
+        ),
+        (lambda: Product.objects.filter(pk=2).delete(), [2], [1]),
+        (lambda: Book.objects.filter(pk=4).update(price=0), [4], [2]),
+        (lambda: Product.objects.update_or_create(sku="s5", defaults={"price": 0}), [5], [3]),
+        (lambda: Product.objects.get_or_create(sku="s5"), [], []),
+        (lambda: connection.cursor().execute("UPDATE site_product SET price = 0 WHERE sku LIKE 's6%'"), [6], [3]),
+        (lambda: Product.objects.update(price=0), ALL, [1, 2, 3]),
+    ],
+)
+@pytest.mark.parametrize("atomic", [False, True])
+def test_a_write_invalidates_what_it_touched_and_no_more(write, prices, listings, atomic):
+    transaction.atomic(write)() if atomic else write()
+    assert (loaded(price, ALL), loaded(listing, [1, 2, 3])) == (prices, listings)
+
+
+def test_relations():
+    loaded(page, [1, 2])
+    Review.objects.create(product_id=2, stars=1)
+    assert loaded(page, [1, 2]) == [2]
+    Product.objects.get(pk=1).tags.add(3)
+    assert loaded(page, [1, 2]) == [1]
+    models.Category.objects.filter(pk=1).update(name="renamed")
+    assert loaded(page, [1, 2]) == [1, 2]
+
+
+def test_you_read_your_own_writes_and_nobody_else_does():
+    with transaction.atomic():
+        Product.objects.filter(pk=1).update(price=0)
+        assert (price(1), elsewhere(price, 1)) == (0, 10)
+        transaction.set_rollback(True)
+    assert loaded(price, ALL) == []
+
+
+def test_names_go_out_after_the_outermost_commit_and_before_hooks():
+    seen = []
+    with transaction.atomic():
+        transaction.on_commit(lambda: seen.extend([price(1), elsewhere(price, 1)]))
+        with transaction.atomic():
+            Product.objects.filter(pk=1).update(price=0)
+        assert elsewhere(loaded, price, [1]) == []
+    assert seen == [0, 0]
+
+
+def test_an_old_snapshot_is_never_stored():
+    price.invalidate(1)
+    with transaction.atomic():
+        if connection.vendor != "sqlite":
+            connection.cursor().execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        Review.objects.count()
+        elsewhere(lambda: Product.objects.filter(pk=1).update(price=0))
+        assert price(1) == 10
+    assert price(1) == 0
+
+
+def test_nor_is_the_snapshot_of_an_open_iterator():
+    for _ in Product.objects.filter(pk__lt=4).iterator(chunk_size=1):
+        elsewhere(lambda: Product.objects.filter(pk=5).update(price=F("price") + 1))
+        price(5)
+    assert price(5) == 53 and loaded(price, [5]) == []
+
+
+def test_failures_are_djangos_and_leave_nothing_behind():
+    with pytest.raises(IntegrityError), transaction.atomic():
+        Product.objects.filter(pk=1).update(price=0)
+        Review.objects.create(product_id=999)  # refused by the commit, where constraints are deferred
+    with pytest.raises(IntegrityError):
+        Product.objects.filter(pk=1).update(sku="s2")
+    with pytest.raises((OperationalError, ProgrammingError), match="nope"):
+        connection.cursor().execute("UPDATE site_product SET price = 0 WHERE nope = 1")
+    assert loaded(price, ALL) == [] and not cache._holder.live().engine.ledger.pins
+
+
+def test_transactions_by_hand_and_a_connection_that_closes():
+    transaction.set_autocommit(False)
+    Product.objects.filter(pk=1).update(price=0)
+    assert elsewhere(price, 1) == 10
+    transaction.commit()
+    Product.objects.filter(pk=2).update(price=0)
+    connection.close()
+    assert loaded(price, ALL) == [1]
+    Product.objects.filter(pk=3).update(price=0)
+    assert loaded(price, ALL) == [3]
+
+
+def test_the_drivers_own_ways_to_write():
+    with connection.cursor() as cursor:
+        if connection.vendor == "sqlite":
+            cursor.executescript("INSERT INTO site_product (category_id, active) VALUES (1, 1)")
+        elif connection.vendor == "postgresql":
+            with cursor.copy("COPY site_product (category_id, active) FROM STDIN") as copy:
+                copy.write_row([1, True])
+        else:
+            cursor.execute("CREATE PROCEDURE one_more() INSERT INTO site_product (category_id, active) VALUES (1, 1)")
+            loaded(listing, [1])
+            cursor.callproc("one_more")
+    assert loaded(listing, [1]) == [1] and len(listing(1)) == 3
+
+
+def test_our_own_statements_are_not_counted_as_queries():
+    with CaptureQueriesContext(connection) as queries:
+        Product.objects.filter(pk=1).update(price=0)
+    assert len(queries) == 1
+
+
+def test_own_names():
+    tagged = counted("tagged:{id}", tags=["menu"])(lambda id: id)
+    loaded(tagged, [1])
+    with transaction.atomic():
+        invalidate_on_commit("menu")
+        transaction.set_rollback(True)
+    with transaction.atomic():
+        invalidate_on_commit("menu")
+        assert elsewhere(loaded, tagged, [1]) == []
+    assert loaded(tagged, [1]) == [1]
+    invalidate_on_commit("menu")
+    assert loaded(tagged, [1]) == [1]
+
+
+def test_new_rows_reach_their_guards():
+    for model, missing in (Product, 9999), (Review, uuid.uuid4()):
+        pattern = f"{model.__name__.lower()}:{{id}}"
+        bloom = cache.bloom(pattern, source=lambda m=model: list(m.objects.values_list("pk", flat=True)), capacity=100)
+        exists = counted(pattern, guard=bloom)(lambda id, m=model: m.objects.filter(pk=id).exists() or None)
+        assert bloom.wait_ready()
+        new = model.objects.create(**({"product_id": 1} if model is Review else {})).pk
+        assert loaded(exists, [new, missing]) == [new] and bloom.ready
+
+
+def test_async_code():
+    @cache.cached("async price:{id}", ttl="1h")
+    async def aprice(id):
+        loads.append(id)
+        return (await Product.objects.aget(pk=id)).price
+
+    async def main():
+        loads.clear()
+        assert [await aprice(id) for id in (1, 2, 1)] == [10, 20, 10]
+        await Product.objects.filter(pk=1).aupdate(price=0)
+        assert [await aprice(id) for id in (1, 2)] == [0, 20] and loads == [1, 2, 1]
+        block = transaction.atomic()
+        await sync_to_async(block.__enter__)()
+        await Product.objects.filter(pk=2).aupdate(price=0)
+        assert await aprice(2) == 0
+        await sync_to_async(block.__exit__)(ValueError, ValueError(), None)
+        assert await aprice(2) == 20
+        await sync_to_async(connections.close_all)()
+
+    asyncio.run(main())
+
+
+def test_every_cached_answer_is_the_true_one():
+    world = World(cache, models.MODELS)
+    counts = play(world, 700, seed=len(connection.vendor))
+    world.close()
+    assert counts["hits"] > 50 and counts["commits"] > 10
+
+
+def test_the_outbox_and_its_triggers(capsys, monkeypatch):
+    from seawall.cli import main
+    from seawall.django.databases import _watchers
+
+    assert main(["outbox", "--database", "django", "--install", "--triggers", "--namespace", cache.namespace]) == 0
+    watcher = _watchers["default"]
+    monkeypatch.setattr(watcher, "options", watcher.options.of(True, True, None, None))
+    Product.objects.filter(pk=1).update(price=0)
+    Product.objects.using("unwatched").filter(pk=2).update(price=0)
+    eventually(lambda: price(2) == 0)
+    cursor = connections["unwatched"].cursor()
+    eventually(lambda: (cursor.execute("SELECT 1 FROM seawall_outbox"), not cursor.fetchall())[1])

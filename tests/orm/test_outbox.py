@@ -1,0 +1,244 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import sqlalchemy as sa
+
+from seawall.cli import main
+from seawall.sqlalchemy import invalidate_on_commit
+from tests.orm.crasher import Crasher
+from tests.orm.store import Product, listing, price
+from tests.support.rigs import eventually
+
+ALL = list(range(1, 7))
+on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
+
+
+class Commands:
+    def __init__(self, store, rig, namespace):
+        self.store = store
+        self._where = ["--database", store.database.url, "--namespace", namespace]
+        self._relay = ["relay", *self._where, "--url", f"{rig.url}?timeout=10"]
+
+    def outbox(self, *arguments):
+        return main(["outbox", *self._where, *arguments])
+
+    def relay_once(self, *arguments):
+        return main([*self._relay, "--once", *arguments])
+
+    def start_relay(self):
+        relay = subprocess.Popen(
+            [sys.executable, "-m", "seawall", *self._relay], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        )
+        assert "Relaying" in relay.stderr.readline()
+        return relay
+
+    def pending(self):
+        return self.store.sql("SELECT count(*) FROM seawall_outbox")[0][0]
+
+
+@pytest.fixture
+def commands(own, rig, namespace):
+    made = Commands(own, rig, namespace)
+    assert made.outbox("--install") == 0
+    return made
+
+
+def settled(app):
+    """Once this process has applied what a relay, which waits for nobody, has sent."""
+    wiring = app.cache._holder.live()
+    wiring.blocking.run(wiring.engine.reader.catch_up())
+    return app
+
+
+def test_a_writer_that_is_killed_after_its_commit_loses_nothing(apps, own, commands, rig, namespace):
+    app = apps(own)
+    prices = app.query("price", price)
+    app.loaded(prices, *ALL)
+    with Crasher(own.database, rig.url, namespace, outbox=True) as crasher:
+        for id in (1, 2, 3):
+            crasher.set_price(id, 0)
+    assert app.run(prices, 1) == 10 and commands.pending() == 3
+    assert commands.relay_once() == 0
+    assert settled(app).loaded(prices, *ALL) == [1, 2, 3] and commands.pending() == 0
+
+
+def test_rows_share_the_fate_of_their_transaction(apps, own, commands, style):
+    app = apps(own, style, outbox=True, relay=False)
+
+    def work():
+        with app.Session() as session:
+            session.execute(sa.text("UPDATE product SET price = 0 WHERE id = 1"))
+            session.rollback()
+            assert commands.pending() == 0
+            session.add(product := Product())
+            invalidate_on_commit(session, 'it\'s "mine" 100% \\ é')
+            session.flush()
+            if own.kind != "postgresql":
+                last = "last_insert_rowid()" if own.kind == "sqlite" else "LAST_INSERT_ID()"
+                assert session.scalar(sa.text(f"SELECT {last}")) == product.id
+            session.commit()
+
+    app.run(work)
+    payloads = [json.loads(payload) for (payload,) in own.sql("SELECT payload FROM seawall_outbox")]
+    assert len(payloads) == 2 and {"names": ['it\'s "mine" 100% \\ é']} in payloads
+
+
+def test_the_relay_in_a_process_that_only_serves_hits(apps, own, commands, style):
+    filler = apps(own)
+    filler.ask(filler.query("price", price), 1)
+    assert commands.outbox("--install", "--triggers", "product") == 0
+    app = apps(own, style, relay=True)
+    prices = app.query("price", price)
+    assert app.run(prices, 1) == 10
+    own.database.run_in_console("UPDATE product SET price = 0 WHERE id = 1;")
+    eventually(lambda: app.run(prices, 1) == 0 and not commands.pending())
+
+
+@pytest.mark.parametrize("kind", ["mariadb", "postgresql"])
+def test_several_relays_and_commits_out_of_order(apps, own, commands):
+    commands.outbox("--install", "--triggers")
+    app = apps(own)
+    prices = app.query("price", price)
+    relays = [commands.start_relay() for _ in range(3)]
+    try:
+        relays[0].send_signal(signal.SIGSTOP)
+        app.loaded(prices, *ALL)
+        with own.engine.begin() as slow:
+            slow.exec_driver_sql("UPDATE product SET price = -1 WHERE id = 1")
+            for new in range(40):
+                own.sql(f"UPDATE product SET price = {new} WHERE id = 2")
+            eventually(lambda: not commands.pending())
+            assert settled(app).loaded(prices, *ALL) == [2]
+            relays[1].kill()
+        eventually(lambda: not commands.pending())
+        assert settled(app).loaded(prices, *ALL) == [1]
+        relays[2].terminate()
+        assert "Delivered" in relays[2].communicate()[0] and relays[2].returncode == 0
+    finally:
+        for relay in relays:
+            relay.kill()
+            relay.communicate()
+
+
+def test_sql_from_a_console(apps, own, commands, capsys):
+    capsys.readouterr()
+    assert commands.outbox("--triggers") == 0
+    own.database.run_in_console(capsys.readouterr().out)
+    app = apps(own)
+    prices, listings = app.query("price", price), app.query("listing", listing)
+    reviews = app.query("reviews", lambda session, id: (p := session.get(Product, id)) and len(p.reviews))
+
+    def after(sql):
+        app.loaded(prices, *ALL, 9), app.loaded(listings, 1, 2, 3), app.loaded(reviews, 1)
+        own.database.run_in_console(("PRAGMA foreign_keys = ON;" if own.kind == "sqlite" else "") + sql)
+        assert commands.relay_once() == 0
+        settled(app).loaded(reviews, 1)
+        return app.loaded(prices, *ALL, 9), app.loaded(listings, 1, 2, 3)
+
+    assert after("UPDATE product SET category_id = 3 WHERE id = 1;") == ([1], [1, 3])
+    assert after("INSERT INTO product (id, category_id) VALUES (9, 2);") == ([9], [2])
+    assert after("DELETE FROM review WHERE id = 1;") == ([], [])
+    assert 3 in after("DELETE FROM category WHERE id = 3;")[1]  # MariaDB fires no trigger for a cascade
+    if own.kind == "postgresql":
+        assert after("TRUNCATE product CASCADE;") == ([*ALL, 9], [1, 2, 3])
+    else:
+        assert 2 in after("REPLACE INTO product (id, sku) VALUES (9, 's2');")[0]
+    assert commands.outbox("--install", "--drop-triggers") == 0
+    own.sql("UPDATE category SET name = 'x'")
+    assert commands.pending() == 0
+
+
+def test_odd_identifiers(apps, own, commands):
+    odd = sa.Table(
+        "we\"ird `t` 'x\\ 5%s;",
+        sa.MetaData(),
+        sa.Column("select", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("Gr\"öße '`\\ %s", sa.Integer, key="size"),
+    )
+    odd.create(own.engine)
+    assert commands.outbox("--install", "--triggers", odd.name) == commands.outbox("--install", "--triggers") == 0
+    app = apps(own)
+    count = app.query("count", lambda s, n: s.scalar(sa.select(sa.func.count()).where(odd.c.size == n)))
+    app.loaded(count, 1, 2)
+    with own.engine.begin() as connection:
+        connection.execute(odd.insert().values(select=1, size=1))
+    assert commands.pending() == 1 and commands.relay_once() == 0
+    assert settled(app).loaded(count, 1, 2) == [1]
+    app.write(odd.update().where(odd.c["select"] == 1).values(size=3))
+    assert app.loaded(count, 1, 2) == [1]
+
+
+@on_sqlite
+def test_inserts_from_a_console_reach_a_guard(apps, own, commands):
+    commands.outbox("--install", "--triggers")
+    app = apps(own)
+    bloom = app.cache.bloom("item:{id}", source=lambda: ALL, capacity=100)
+    found = app.cached("item:{id}", guard=bloom)(lambda id: id)
+    assert bloom.wait_ready() and found(50) is None
+    own.sql("INSERT INTO product (id) VALUES (50)")
+    assert commands.relay_once("--guard", "item:{id}") == 2
+    assert commands.relay_once("--guard", "item:{id}=product") == 0
+    assert settled(app).run(found, 50) == 50 and bloom.ready
+
+
+@on_sqlite
+@pytest.mark.parametrize(("version", "payload"), [(2, "{}"), (1, "{"), (1, '{"names": "a"}'), (1, '{"table": 1}')])
+def test_a_row_that_cannot_be_read_clears_the_cache(apps, own, commands, namespace, version, payload):
+    app = apps(own)
+    constant = app.cached("constant:{id}")(lambda id: id)
+    app.ask(constant, 1)
+    own.sql(f"INSERT INTO seawall_outbox VALUES ('{namespace}', 'a', {version}, '{payload}'), ('other', 'b', 1, '')")
+    assert commands.relay_once() == 0
+    assert settled(app).loaded(constant, 1) == [1] and commands.pending() == 1
+
+
+@on_sqlite
+def test_rows_stay_while_redis_is_away(own, own_rig, namespace, capsys):
+    commands = Commands(own, own_rig, namespace)
+    commands.outbox("--install", "--triggers")
+    own.sql("UPDATE product SET price = 0 WHERE id = 1")
+    own_rig.server.kill()
+    assert commands.relay_once() == 1 and commands.pending() == 1
+    assert "Redis cannot be reached" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["postgresql"])
+def test_the_relay_outlives_its_connection(apps, own, commands):
+    commands.outbox("--install", "--triggers")
+    app = apps(own, relay=True)
+    prices = app.query("price", price)
+    app.ask(prices, 1)
+    end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database()"
+    eventually(lambda: own.sql(f"{end} AND query LIKE 'SELECT id, version%'"))
+    own.sql("UPDATE product SET price = 0 WHERE id = 1")
+    eventually(lambda: app.run(prices, 1) == 0)
+
+
+def test_a_missing_outbox_fails_the_write(apps, plain):
+    with pytest.raises(sa.exc.DBAPIError, match="seawall_outbox"):
+        apps(plain, outbox=True, relay=False).write("UPDATE product SET price = 0 WHERE id = 1")
+    assert plain.sql("SELECT price FROM product WHERE id = 1") == [(10,)]
+
+
+@on_sqlite
+def test_wrong_use_names_its_cause(own, rig, namespace, capsys, monkeypatch, tmp_path):
+    for name in ("SEAWALL_DATABASE", "SEAWALL_NAMESPACE"):
+        monkeypatch.delenv(name, raising=False)
+    commands = Commands(own, rig, namespace)
+    (tmp_path / "text").write_text("no database, " * 20)
+    for run, status, message in [
+        (lambda: main(["outbox"]), 2, "Give --database"),
+        (lambda: main(["outbox", "--database", "user:secret@host"]), 2, "must be a SQLAlchemy URL"),
+        (lambda: main(["outbox", "--database", f"sqlite:///{tmp_path}/typo"]), 2, "no SQLite database at"),
+        (lambda: main(["outbox", "--install", "--database", f"sqlite:///{tmp_path}/text"]), 1, "not a database"),
+        (lambda: main(["outbox", "--database", own.database.url, "--triggers"]), 2, "Give --namespace"),
+        (lambda: commands.outbox("--triggers", "--namespace", "a'b"), 2, "must be 1 to 64 letters"),
+        (lambda: commands.outbox("--triggers", "cheap"), 2, "'cheap' is not an ordinary table"),
+        (commands.relay_once, 2, "Run `seawall outbox --install` first"),
+    ]:
+        assert run() == status
+        error = capsys.readouterr().err
+        assert message in error and "secret" not in error
