@@ -13,7 +13,7 @@ from seawall.core.together import together
 from seawall.runtime.blocking import BlockingDriver
 from tests.core.test_invalidation import product_in
 from tests.support.rigs import eventually, settle
-from tests.support.staging import Source, results, start, until_waiting, until_waiting_elsewhere
+from tests.support.staging import Source, key_of, results, start, until_waiting, until_waiting_elsewhere
 
 
 class Table(Source):
@@ -157,6 +157,14 @@ def test_a_failed_query_reaches_every_waiter_and_is_not_stored_as_not_found(cach
     assert [call.exception() for call in calls] == [table.error] * 2
     table.error = None
     assert product.many([1, 2]) == rows(1, 2)
+
+
+def test_one_key_that_redis_refuses_does_not_keep_the_others_from_being_shared(rig, process, table):
+    cache = process()
+    rig.at(key := key_of(cache, "product:1")).set(key, "not ours")
+    for each in cache, process():
+        assert product_in(each, table).many([1, 2]) == rows(1, 2)
+    assert table.reads == [1, 2, 1]
 
 
 def test_expired_items_are_refreshed_in_one_query_or_served_stale(clock, alone, table):

@@ -21,10 +21,12 @@ def lookup_many(calls: Sequence[Call]) -> Steps[None]:
     missing = [call for call in calls if not call.answered]
     if first.recipe.batch is None:
         # In turn: the loads may share a session, and one may need another's key.
+        cut_off = False
         for call in missing:
-            call.offline |= first.offline
+            if cut_off:  # one timeout is enough for the whole list
+                call.offline = call.cut_off = True
             yield from (source.uncached(call) if bypassed else miss(call))
-            first.offline |= call.offline
+            cut_off = call.cut_off
     elif missing:
         batches: dict[Any, Any] = {}
         for call in missing:
