@@ -7,8 +7,10 @@ import argparse
 import asyncio
 import itertools
 import os
+import tempfile
 import time
-from pathlib import Path
+
+import psutil
 
 from bench.support import table
 from seawall import Cache, depends_on
@@ -17,10 +19,6 @@ from tests.support.rigs import Single
 ROUNDS_A_SECOND = 10
 SAMPLES = 10
 ALLOWED_GROWTH = 1.05
-
-
-def resident():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def service(cache, ttl):
@@ -60,12 +58,10 @@ def service(cache, ttl):
 
 async def soak(rig, options):
     """Yield the seconds passed, the ids used, and the bytes of the process and of Redis, with Redis's keys."""
-    client = rig.client(rig.server)
+    client, process = rig.client(rig.server), psutil.Process()
     ids = itertools.count()
-    with (
-        Cache(rig.url, namespace="soak", local_memory=options.local_memory) as one,
-        Cache(rig.url, namespace="soak", local_memory=options.local_memory) as other,
-    ):
+    settings = {"namespace": "soak", "local_memory": options.memory, "host_memory": options.memory}
+    with Cache(rig.url, **settings) as one, Cache(rig.url, **settings) as other:
         works = [service(cache, options.ttl) for cache in (one, other)]
         started = time.monotonic()
         for sample in range(1, SAMPLES + 1):
@@ -75,7 +71,13 @@ async def soak(rig, options):
                     await work(batch)
                 one.invalidate(f"group:{batch[0]}", *(f"{kind}:{id}" for id in batch for kind in range(10)))
                 await asyncio.sleep(now + 1 / ROUNDS_A_SECOND - time.monotonic())
-            yield now - started, batch[-1], resident(), client.info("memory")["used_memory"], client.dbsize()
+            yield (
+                now - started,
+                batch[-1],
+                process.memory_info().rss,
+                client.info("memory")["used_memory"],
+                client.dbsize(),
+            )
 
 
 async def main():
@@ -83,11 +85,11 @@ async def main():
     parser.add_argument("--minutes", type=float, default=1.25)
     parser.add_argument("--rate", type=int, default=400, help="new ids a second; each makes 7 names and voids 10")
     parser.add_argument("--ttl", default="5s")
-    parser.add_argument("--local-memory", default="4MB")
+    parser.add_argument("--memory", default="4MB", help="of each local tier, and of the host tier")
     options = parser.parse_args()
     samples = []
     table(["minute", "ids so far", "process, resident", "Redis, used", "keys in Redis"], [])
-    with Single() as rig:
+    with Single() as rig, tempfile.TemporaryDirectory() as os.environ["SEAWALL_HOST_DIR"]:
         async for seconds, ids, ours, theirs, keys in soak(rig, options):
             samples.append((ours, theirs))
             print(
@@ -96,6 +98,8 @@ async def main():
     # Peaks, since Redis frees expired keys in waves.
     growth = [max(column[-3:]) / max(column[:-3]) for column in zip(*samples, strict=True)]
     print(f"\nThe peak of the last three samples over the peak before: process {growth[0]:.3f}, Redis {growth[1]:.3f}.")
+    if ids < 0.8 * options.rate * seconds:
+        print("The machine did not keep up with the rate, so this run proves little.")
     return int(max(growth) > ALLOWED_GROWTH)
 
 

@@ -3,6 +3,7 @@
 import argparse
 import concurrent.futures
 import multiprocessing
+import sys
 
 from bench.history.judge import SLOW, Verdict
 from bench.history.nemesis import FAULTS
@@ -16,7 +17,7 @@ _FAULTS_A_RUN = 36  # then it is judged, which bounds the memory that judging ta
 
 def campaign(topology, options):
     verdict = Verdict()
-    for done in range(0, options.faults, _FAULTS_A_RUN):
+    while (done := verdict.counts["faults"]) < options.faults and not verdict.counts["errors"]:
         faults = min(_FAULTS_A_RUN, options.faults - done)
         faults = (options.only * faults)[:faults] if options.only else faults
         part = run(
@@ -25,6 +26,7 @@ def campaign(topology, options):
         for violation in part.violations:
             print(f"{topology}: {violation}", flush=True)
         verdict += part
+        print(f"{topology}: {verdict.counts['faults']} faults, {verdict.counts['reads']:,} reads", file=sys.stderr)
     return verdict
 
 

@@ -13,7 +13,6 @@ import msgspec
 from bench.history.records import Shared
 from bench.history.worker import BEAT, Role
 from tests.proof.service import READS
-from tests.support.rigs import eventually
 
 # Whether it blocks, whether it reaches Redis through the proxies, and its cache's options. The first three write.
 KINDS = [
@@ -25,6 +24,11 @@ KINDS = [
     (False, False, {"local_memory": 0, "host_memory": "4MB"}),
 ]
 FAR = [slot for slot, (_, far, _) in enumerate(KINDS) if far]
+_PATIENCE = 120
+
+
+class Unsettled(Exception):
+    """Redis is well again, and a worker still cannot use it."""
 
 
 class Crew:
@@ -57,8 +61,12 @@ class Crew:
 
     def settle(self, seconds):
         """Wait until each worker has run for this long with Redis in reach and nothing queued."""
-        goals = [beats + seconds / BEAT for beats in self.shared.healthy_beats[: len(self)]]
-        eventually(lambda: all(self.shared.healthy_beats[slot] >= goal for slot, goal in enumerate(goals)), 60)
+        beats, deadline = self.shared.healthy_beats, time.monotonic() + seconds + _PATIENCE
+        goals = [beats[slot] + seconds / BEAT for slot in range(len(self))]
+        while behind := [slot for slot, goal in enumerate(goals) if beats[slot] < goal]:
+            if time.monotonic() > deadline:
+                raise Unsettled(f"the workers {behind} did not recover")
+            time.sleep(BEAT)
 
     def close(self):
         for worker in self._workers:

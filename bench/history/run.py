@@ -4,13 +4,15 @@ import contextlib
 import gc
 import random
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import msgspec
+import redis
 
-from bench.history.crew import Crew
-from bench.history.judge import judge
+from bench.history.crew import Crew, Unsettled
+from bench.history.judge import Verdict, judge
 from bench.history.nemesis import Nemesis
 from bench.history.records import read_histories
 from tests.support.proxy import Proxy
@@ -35,15 +37,30 @@ def run(topology, faults, *, seed=0, calm=1.0, keep=None, **workload):
             proxies = {server.port: stack.enter_context(Proxy(server.port)) for server in rig.servers}
             crew = stack.enter_context(contextlib.closing(Crew(folder, rig.url, proxies, **workload)))
             nemesis = Nemesis(topology, rig, proxies, crew, random.Random(seed))
-            crew.settle(calm)
-            for kind in nemesis.deal(faults) if isinstance(faults, int) else faults:
-                nemesis.strike(kind)
+            ending = _strike(crew, nemesis, nemesis.deal(faults) if isinstance(faults, int) else faults, calm)
         gc.disable()  # it would search millions of tuples again and again
         try:
-            verdict = judge(read_histories(folder), nemesis.faults)
+            verdict = judge(read_histories(folder), nemesis.faults) + ending
         finally:
             gc.enable()
         if keep and verdict.violations:
             Path(folder, "faults.json").write_bytes(msgspec.json.encode(nemesis.faults))
             shutil.copytree(folder, Path(keep, Path(folder).name))
         return verdict
+
+
+def _strike(crew, nemesis, kinds, calm):
+    """A run that ends early is judged as far as it got."""
+    ending, kind = Verdict(), "the start"
+    try:
+        crew.settle(calm)
+        for kind in kinds:
+            nemesis.strike(kind)
+    except Unsettled as error:
+        ending.violate("errors", 0, f"{error} after {kind}")
+    except (redis.RedisError, AssertionError) as error:
+        if not nemesis.faults[1:]:
+            raise
+        ending.counts["runs cut short"] += 1
+        print(f"Redis did not do as the nemesis asked in {kind}: {error!r}", file=sys.stderr)
+    return ending

@@ -93,6 +93,7 @@ class Worker(logging.Handler):
         for job in jobs:
             threading.Thread(target=self._run, args=(job,), daemon=True).start()
         threading.Thread(target=self._beat, args=(self.shared.healthy_beats,), daemon=True).start()
+        threading.excepthook = lambda end: self.history.add(Failure("".join(traceback.format_exception(end.exc_value))))
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         while os.read(0, 1):
             if os.fork() == 0:
