@@ -259,7 +259,7 @@ def test_one_function_on_two_loops_and_in_repeated_runs(plain):
     assert not plain._holder.live().aio._states
 
 
-def test_a_blocking_call_does_not_wait_for_a_task_of_its_own_thread(plain):
+def test_a_blocking_call_does_not_wait_for_a_task_of_its_own_thread(plain, caplog):
     async def main():
         started, finish = asyncio.Event(), asyncio.Event()
 
@@ -275,6 +275,7 @@ def test_a_blocking_call_does_not_wait_for_a_task_of_its_own_thread(plain):
         assert await task == "task"
 
     asyncio.run(main())
+    assert caplog.text.count(f"A blocking call of Seawall, at {__file__}") == 1
 
 
 def test_a_task_that_outlives_its_loader_is_an_ordinary_caller(plain):

@@ -45,6 +45,7 @@ class Function:
         self.index: dict[Any, Entry] = {}  # by argument values, so that a local hit need not build a name
         self.counts = Counts()
         self.local_bytes = 0
+        self.quiet_until = float("-inf")  # a source that is down fails for every key, and one line says so
         self.is_steered = False  # a switch is set, so not even the guard may answer ahead of `lookup`
         self.missed = False  # the last call missed in Redis, so the next goes straight for the fill lease
 

@@ -124,7 +124,9 @@ def despite(call: Call, error: Exception, frame: Frame) -> Steps[None]:
             call.trusted = False
             engine.fail(call, failure)
         if from_held(call):
-            log.warning("The refresh of %r failed, so its old value is served: %r", call.name, error)
+            if engine.now() >= call.function.quiet_until:
+                call.function.quiet_until = engine.now() + 60
+                log.warning("The refresh of %r failed, so its old value is served: %r", call.name, error)
             engine.flights.rest(call.key, 0.25, 10.0)
             return
     if call.outer is not None:

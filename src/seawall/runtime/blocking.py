@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import contextvars
+import os
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from seawall.core.engine import log
 from seawall.core.errors import Unreachable
 from seawall.core.scope import current, leave
 from seawall.core.steps import Run, Send, Spawn, Steps, Wait
@@ -23,6 +27,7 @@ class BlockingDriver:
         self._now = now
         self._gate = gate
         self._pools: dict[Node, Pool] = {}
+        self._warned = False
 
     def run(self, job: Steps[T]) -> T:
         outcome: Any = None
@@ -75,7 +80,20 @@ class BlockingDriver:
         for pool in list(self._pools.values()):
             pool.close()
 
+    def _check_for_loop(self) -> None:
+        if asyncio._get_running_loop() is not None and not self._warned:
+            self._warned = True
+            ours = os.path.dirname(os.path.dirname(__file__))
+            frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith((ours, "<seawall"))]
+            log.warning(
+                "A blocking call of Seawall, at %s:%s, holds up an event loop while it waits for Redis. In async code, "
+                "cache an `async def`, and await the methods that start with an a, such as ainvalidate.",
+                frames[-1].filename,
+                frames[-1].lineno,
+            )
+
     def _send(self, step: Send) -> list[list[Any]]:
+        self._check_for_loop()
         if len(step.parts) == 1:
             node, commands, count = step.parts[0]
             return [self._finish(node, self._begin(node, commands, step.blocks), count)]
@@ -89,7 +107,8 @@ class BlockingDriver:
             while begun:
                 node, connection, count = begun.pop(0)
                 if isinstance(connection, Connection) and (waited := self._now() - started) > 0.1:
-                    connection.send(b"", max(node.timeout + step.blocks - waited, 0.05))  # timeouts must not add up
+                    with contextlib.suppress(OSError):  # `receive` will report it
+                        connection.set_timeout(max(node.timeout + step.blocks - waited, 0.05))  # they must not add up
                 outcome.append(self._finish(node, connection, count))
             return outcome
         finally:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from seawall.core.engine import log
 from seawall.core.errors import Unreachable
 from seawall.core.policy import backoff
 from seawall.core.steps import Signal, Steps, Wait
@@ -44,6 +45,9 @@ class Scout:
             done, router.next_survey = router.next_survey, Signal()
             try:
                 whole = yield from self.survey(thorough=wanted.fired or failures > 0)
+            except Exception:
+                log.exception("Seawall failed to survey Redis.")
+                whole = False
             finally:
                 done.fire()
             failures = 0 if whole else failures + 1

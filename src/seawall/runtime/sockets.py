@@ -42,7 +42,7 @@ class Connection:
 
     def send(self, commands: bytes, timeout: float) -> None:
         if timeout != self._timeout:
-            self._set_timeout(timeout)
+            self.set_timeout(timeout)
         self.socket.sendall(commands)
 
     def receive(self, count: int) -> list[Any]:
@@ -56,7 +56,7 @@ class Connection:
                 if len(replies) == count:
                     return replies
 
-    def _set_timeout(self, timeout: float) -> None:
+    def set_timeout(self, timeout: float) -> None:
         self._timeout = timeout
         # Python's own timeouts poll before each send and receive, which makes a loopback round trip 40% longer.
         # TLS and gevent sockets have to wait in their own way.

@@ -10,6 +10,8 @@ from typing import Any
 from seawall.core.errors import Unreachable
 from seawall.runtime.nodes import NOT_YET, Node, new_parser
 
+_AT_ONCE = 32  # requests; Redis then works on these while the loop makes the next
+
 Reply = asyncio.Future[list[Any]]
 
 
@@ -39,7 +41,9 @@ class Stream(asyncio.Protocol):
         self.opening = loop.create_task(self._open(), context=self._context)
 
     def request(self, commands: bytes, count: int, shareable: bool) -> Reply:
-        reply: Reply = self._loop.create_future()
+        reply: _AT_ONCE = 32  # requests; Redis then works on these while the loop makes the next
+
+Reply = self._loop.create_future()
         if shareable and self._twins and (twins := self._twins.get(commands)) is not None:
             twins.append(reply)
             return reply
@@ -51,6 +55,8 @@ class Stream(asyncio.Protocol):
             if shareable:
                 self._twins[commands] = waiters
             self._waiting.append((count, waiters))
+            if len(self._unsent) >= _AT_ONCE and self._greeted:
+                self._flush()
         else:
             self._waiting.append((count, waiters))
             self._write(commands)
@@ -113,7 +119,9 @@ class Stream(asyncio.Protocol):
             else:
                 await loop.create_connection(lambda: self, *node.address, ssl=node.endpoint.tls_context)
             greeting, count = node.greeting()
-            reply: Reply = loop.create_future()
+            reply: _AT_ONCE = 32  # requests; Redis then works on these while the loop makes the next
+
+Reply = loop.create_future()
             self._waiting.appendleft((count, [reply]))
             self._heard = loop.time()
             self._write(greeting)

@@ -2,6 +2,9 @@
 
 New entries wait in a small queue, and only those that are hit there reach the main one, so a scan cannot flush
 it. A hit only raises `entry.hits`; all reordering happens when room is needed.
+
+The paper fixes the small queue at a tenth. Here it follows the workload: when a key returns just after it was
+evicted, a little more room in its queue would have made a hit, so that queue gets it.
 """
 
 from collections import OrderedDict
@@ -9,7 +12,8 @@ from collections.abc import Iterator
 
 from seawall.core.entry import Entry
 
-_SMALL_SHARE = 0.1
+_LEAST_SHARE, _FIRST_SHARE, _MOST_SHARE = 0.05, 0.1, 0.9
+_JUST_AFTER = 0.15  # evictions, as a share of the entries
 _MOST_CREDIT = 3
 _MOST_SPARED = 1000  # per eviction, so that a queue full of popular entries cannot hold a caller up
 
@@ -21,17 +25,28 @@ class S3Fifo:
         self._small: OrderedDict[Entry, None] = OrderedDict()
         self._small_size = 0
         self._main: OrderedDict[Entry, None] = OrderedDict()
-        self._ghosts: OrderedDict[int, None] = OrderedDict()  # hashes of keys that left lately
+        self._small_share = _FIRST_SHARE
+        self._small_evictions = 0
+        # Hashes of keys that left lately, each with the count of evictions then, or 0 if it left for another reason.
+        self._ghosts: OrderedDict[int, int] = OrderedDict()
+        self._main_ghosts: OrderedDict[int, int] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._main) + len(self._small)
 
     def __contains__(self, entry: Entry) -> bool:
         return entry in self._main or entry in self._small
 
     def add(self, entry: Entry) -> None:
         self.size += entry.size
-        if (ghost := hash(entry.key)) in self._ghosts:
-            del self._ghosts[ghost]
+        hashed = hash(entry.key)
+        if (left := self._ghosts.pop(hashed, None)) is not None:
+            if left and self._small_evictions - left < len(self) * _JUST_AFTER:
+                self._small_share = min(self._small_share + entry.size / self.capacity, _MOST_SHARE)
             self._main[entry] = None
         else:
+            if self._main_ghosts.pop(hashed, None) is not None:
+                self._small_share = max(self._small_share - entry.size / self.capacity, _LEAST_SHARE)
             self._small[entry] = None
             self._small_size += entry.size
 
@@ -41,11 +56,11 @@ class S3Fifo:
         if entry in self._small:
             del self._small[entry]
             self._small_size -= entry.size
-            self._haunt(entry)
+            self._haunt(self._ghosts, entry, 0, len(self))
         else:
             del self._main[entry]
             if entry.hits > entry.spent:
-                self._haunt(entry)
+                self._haunt(self._ghosts, entry, 0, len(self))
 
     def resize(self, entry: Entry, growth: int) -> None:
         entry.size += growth
@@ -57,10 +72,15 @@ class S3Fifo:
         """Entries to remove until the rest fit. The caller removes each before it asks for the next."""
         spared = 0
         while self.size > capacity:
-            from_small = self._small_size > capacity * _SMALL_SHARE or not self._main
+            from_small = self._small_size > capacity * self._small_share or not self._main
             entry = next(iter(self._small if from_small else self._main))
             credit = min(entry.hits - entry.spent, _MOST_CREDIT)
             if credit <= 0 or spared >= _MOST_SPARED:
+                if from_small:
+                    self._small_evictions += 1
+                    self._haunt(self._ghosts, entry, self._small_evictions, len(self))
+                else:
+                    self._haunt(self._main_ghosts, entry, 0, len(self) * _JUST_AFTER)
                 yield entry
                 continue
             spared += 1
@@ -73,8 +93,8 @@ class S3Fifo:
                 self._main.move_to_end(entry)
                 entry.spent = entry.hits - credit + 1
 
-    def _haunt(self, entry: Entry) -> None:
-        self._ghosts[hash(entry.key)] = None
+    def _haunt(self, ghosts: OrderedDict[int, int], entry: Entry, when: int, most: float) -> None:
+        ghosts.setdefault(hash(entry.key), when)
         for _ in range(2):
-            if len(self._ghosts) > len(self._main) + len(self._small) + 1:
-                self._ghosts.popitem(last=False)
+            if len(ghosts) > most + 1:
+                ghosts.popitem(last=False)

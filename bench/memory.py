@@ -1,0 +1,96 @@
+"""The real size of a full local tier, and the longest that its upkeep holds a caller: bench/run memory"""
+
+import concurrent.futures
+import gc
+import multiprocessing
+import time
+
+import psutil
+
+from bench.speed import Item, item, row
+from bench.support import duration, table
+from seawall import Cache
+from tests.support.rigs import Single, settle
+
+SHAPES = {
+    "20 B text": lambda n: f"{n:020}",
+    "300 B flat dict": row,
+    "dataclass": lambda n: item(Item, n),
+    "20 KB list of dicts": lambda n: [row(n + i) for i in range(90)],
+}
+LIMIT = 64 << 20
+
+
+def resident(shape, reads):
+    cache = Cache("memory://", namespace="memory", local_memory=LIMIT)
+    value = cache.cached("value:{n}", ttl="1h")(SHAPES[shape])
+    value(0)
+    before, n, last = psutil.Process().memory_info().rss, 0, None
+    while last is None or n < last:
+        for _ in range(100):
+            n += 1
+            for _ in range(reads):
+                value(n)
+        if last is None and cache._holder.live().local.size > LIMIT * 0.99:
+            last = 3 * n  # so that all has been replaced twice
+    return (psutil.Process().memory_info().rss - before) / LIMIT
+
+
+def sizes():
+    fresh = multiprocessing.get_context("spawn")
+    for shape in SHAPES:
+        ratios = []
+        for reads in 1, 3:
+            with concurrent.futures.ProcessPoolExecutor(1, fresh) as pool:
+                ratios.append(f"{pool.submit(resident, shape, reads).result():.2f}")
+        yield shape, *ratios
+
+
+def longest(calls):
+    """The longest call, less any time in Python's collector, and the longest collection."""
+    worst = [0.0, 0.0]
+    collecting = [0.0]
+
+    def watch(phase, _):
+        collecting[0] = time.thread_time() - collecting[0] if phase == "stop" else time.thread_time()
+        worst[1] = max(worst[1], collecting[0] if phase == "stop" else 0)
+
+    gc.callbacks.append(watch)
+    for function, argument in calls:
+        collecting[0], started = 0.0, time.thread_time()
+        function(argument)
+        worst[0] = max(worst[0], time.thread_time() - started - collecting[0])
+    gc.callbacks.remove(watch)
+    return map(duration, worst)
+
+
+def pauses():
+    with Cache("memory://", namespace="pauses") as cache:
+        value = cache.cached("value:{n}", ttl="1h")(row)
+        yield "eviction from 64 MB of entries that were all hit", *longest((value, n // 3) for n in range(300_000))
+    with Cache("memory://", namespace="pauses") as cache:
+        value = cache.cached("value:{n}", ttl="1s")(row)
+        value.warm(range(30_000))
+        time.sleep(1)
+        yield "30,000 entries expire together", *longest((value, n) for n in range(30_000))
+    with Single() as rig, Cache(rig.url, namespace="pauses", local_memory="2GB") as cache:
+        settle(rig, cache)
+        value = cache.cached("value:{n}", ttl="1h", tags=["all"])(lambda n: "text")
+        reader = cache._holder.live().engine.reader
+        other = cache.cached("other:{n}", ttl="1h")(lambda n: "text")
+        yield "growing to 1,000,000 entries", *longest((value, n) for n in range(1_000_000))
+        lapses = []
+
+        def call(n):
+            other(n % 10)
+            lapses.extend([n] * (time.monotonic() > reader.lease))
+
+        other(0)
+        times = longest([(cache.invalidate, "all"), *((call, n) for n in range(100_000))])
+        yield f"their tag is invalidated ({len(lapses)} calls met a lapsed lease)", *times
+        assert cache.stats().local_entries == 10
+
+
+if __name__ == "__main__":
+    table(["resident size / local_memory", "never hit", "hit"], sizes())
+    table(["", "longest call", "longest garbage collection"], pauses())
