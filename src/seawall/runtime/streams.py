@@ -41,9 +41,7 @@ class Stream(asyncio.Protocol):
         self.opening = loop.create_task(self._open(), context=self._context)
 
     def request(self, commands: bytes, count: int, shareable: bool) -> Reply:
-        reply: _AT_ONCE = 32  # requests; Redis then works on these while the loop makes the next
-
-Reply = self._loop.create_future()
+        reply: Reply = self._loop.create_future()
         if shareable and self._twins and (twins := self._twins.get(commands)) is not None:
             twins.append(reply)
             return reply
@@ -119,9 +117,7 @@ Reply = self._loop.create_future()
             else:
                 await loop.create_connection(lambda: self, *node.address, ssl=node.endpoint.tls_context)
             greeting, count = node.greeting()
-            reply: _AT_ONCE = 32  # requests; Redis then works on these while the loop makes the next
-
-Reply = loop.create_future()
+            reply: Reply = loop.create_future()
             self._waiting.appendleft((count, [reply]))
             self._heard = loop.time()
             self._write(greeting)
