@@ -80,9 +80,16 @@ def rejections(url):
         async def awaited(id):
             return None
 
-        assert bloom.wait_ready()
+        texts = cache.bloom("user:{name}", source=lambda: map("name{}".format, range(100_000)), capacity=1_000_000)
+
+        @cache.cached("user:{name}", ttl="5m", guard=texts)
+        def user(name):
+            return None
+
+        assert bloom.wait_ready() and texts.wait_ready()
         collections.deque(map(product, tried := range(10**7, 10**7 + 50_000)), 0)
         denied = itertools.cycle(sorted(set(tried) - set(reached)))
+        strangers = itertools.cycle([f"other{n}" for n in range(50_000)])
         names = {"ids": iter(range(10**8, 10**9)), "product": product, "awaited": awaited, "theirs": theirs}
         times = race(
             {
@@ -90,6 +97,7 @@ def rejections(url):
                 "a rejection, `async def`": repeated(
                     "await awaited(next(denied))", 50_000, denied=denied, loop=loop, **names
                 ),
+                "a rejection, `str` id": repeated("user(next(texts))", 50_000, user=user, texts=strangers),
                 "new ids, with those let through": repeated("product(next(ids))", 50_000, **names),
                 "cashews": repeated("await theirs(next(ids))", 300, loop=loop, **names),
             }

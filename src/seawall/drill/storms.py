@@ -15,6 +15,7 @@ class Storm:
     story: str
     defence: str
     keys: int  # the products in demand, all cached at the start
+    scales: bool = False  # `keys` is for each second of the run, so that their reloads keep one rate
     query_time: float = 0.01
     ttl: float = 100.0
     window: tuple[float, float] | None = None  # when the junk comes, or Redis is dead
@@ -27,10 +28,13 @@ class Storm:
         """The queries that the database can answer in a second."""
         return CONNECTIONS / self.query_time
 
-    def pick(self, progress: float, chance: Random) -> int:
+    def demand(self, seconds: float) -> range:
+        return range(min(round(self.keys * seconds), PRODUCTS) if self.scales else self.keys)
+
+    def pick(self, demand: range, progress: float, chance: Random) -> int:
         if self.window and self.window[0] <= progress < self.window[1] and chance.random() < self.junk:
             return chance.randrange(PRODUCTS, 10**12)
-        return chance.randrange(self.keys)
+        return chance.choice(demand)
 
 
 STORMS = {
@@ -57,9 +61,10 @@ STORMS = {
         Storm(
             "avalanche",
             "Avalanche: many keys expire together",
-            "1,000 values were cached at the same moment, with the same time to live.",
+            "All the values in demand were cached at the same moment, with the same time to live.",
             "Jitter spreads them out: here jitter=0.7, since they live for seconds and not minutes.",
-            keys=1000,
+            keys=200,
+            scales=True,
             ttl=0.7,
             jitter=0.7,
         ),

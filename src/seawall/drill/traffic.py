@@ -30,7 +30,7 @@ def run(storm: Storm, contender: str, plan: Plan, progress: Callable[[float], No
 async def _run(outcome: Outcome, server: RedisServer, database: Database, progress: Callable[[float], None]) -> None:
     storm, plan, chance = outcome.storm, outcome.plan, Random(0)  # the same requests for each contender
     async with CONTENDERS[outcome.contender](database, server.url, storm, storm.ttl * plan.seconds) as read:
-        await asyncio.gather(*map(read, range(storm.keys)))
+        await asyncio.gather(*map(read, demand := storm.demand(plan.seconds)))
         database.open()
         start = time.monotonic()
         async with asyncio.TaskGroup() as tasks:
@@ -41,7 +41,7 @@ async def _run(outcome: Outcome, server: RedisServer, database: Database, progre
                 if (early := start + due - time.monotonic()) > 0 or not number % 100:
                     progress(due / plan.seconds)
                     await asyncio.sleep(early)
-                tasks.create_task(_request(outcome, read, storm.pick(due / plan.seconds, chance), start, due))
+                tasks.create_task(_request(outcome, read, storm.pick(demand, due / plan.seconds, chance), start, due))
         outcome.queries = [asked - start for asked in database.asked]
 
 

@@ -164,38 +164,34 @@ class BloomGuard:
         self._replica = replica
         self._pattern = pattern
         self.touch = touch
-        self._judged: Facts | None = None  # not the filter, which must be freed once it is replaced
-        self._comparable: dict[tuple[type, ...], bool] = {}
         self._format = _int_format(pattern)
-        self._position = 0  # of the id among the arguments
-        self._takes_ints: Facts | None = None  # of the filter that may be asked with that format
+        self._position = 0  # of the id among the arguments, if it is a whole one
+        # The type of id that may take the short way, and the facts of the filter for which that was found.
+        # Not the filter itself, which must be freed once it is replaced.
+        self._short: tuple[Facts | None, type | None] = None, None
 
     def rejects(self, arguments: tuple[Any, ...]) -> bool:
         replica = self._replica
-        current = replica.filter
+        current, (facts, kind) = replica.filter, self._short
         if current is None or replica.rejections >= SAMPLE_EVERY:
             return False
-        if current.facts is self._takes_ints and type(id := arguments[self._position]) is int and -_BIG < id < _BIG:
+        if current.facts is not facts or type(id := arguments[self._position]) is not kind:
+            denied = self.denies(arguments)
+        elif kind is int and -_BIG < id < _BIG:
             denied = self._format % id not in current.bits
         else:
-            denied = self.denies(arguments)
+            denied = self._lacks(current, (id,))
         replica.rejections += denied
         return denied
 
     def denies(self, arguments: tuple[Any, ...]) -> bool:
         current, pattern = self._replica.filter, self._pattern
-        if current is None:
+        if current is None or not self._compares(current.facts, values := pattern.values(arguments)):
             return False
-        values = pattern.values(arguments)
-        types = (type(values[0]),) if len(values) == 1 else tuple(map(type, values))
-        if not (current.facts is self._judged and self._comparable.get(types)) and not self._compares(current, types):
-            return False
-        if types == (int,) and self._format and pattern.fields[0] in pattern.parameters:
+        if self._format and pattern.fields[0] in pattern.parameters:
             (self._position,) = pattern.values(tuple(range(len(arguments))))
-            self._takes_ints = current.facts
-        if (name := pattern.quick(values)) is not None:
-            return name.encode() not in current.bits
-        return not any(name.encode() in current.bits for name in pattern.render(values)[:2])
+            self._short = current.facts, type(values[0])
+        return self._lacks(current, values)
 
     def wants_sample(self) -> bool:
         replica = self._replica
@@ -209,17 +205,19 @@ class BloomGuard:
         log.warning("%r exists, but its Bloom filter lacked it, and is rebuilt. Invalidate each name you insert.", name)
         yield from invalidate(self._replica.engine, [self._replica.design.name], wait=False)
 
-    def _compares(self, current: Filter, types: tuple[type, ...]) -> bool:
+    def _lacks(self, current: Filter, values: tuple[Any, ...]) -> bool:
+        if (name := self._pattern.quick(values)) is not None:
+            return name.encode() not in current.bits
+        return not any(name.encode() in current.bits for name in self._pattern.render(values)[:2])
+
+    def _compares(self, facts: Facts, values: tuple[Any, ...]) -> bool:
         """A database finds the row 7 by 7.0 and by "07" too, so only ids of the source's own type can be denied."""
-        if current.facts is not self._judged:
-            self._judged, self._comparable = current.facts, {}
-        if types not in self._comparable:
-            given, known = tuple(cls.__name__ for cls in types), current.facts.types
-            self._comparable[types] = SIMPLE.issuperset(types) and (given in known or not known)
-            if not self._comparable[types]:
-                self._replica.engine.warn_once(
-                    f"guard {self._pattern.text}",
-                    f"The guard {self._pattern.text!r} lets ids of type {', '.join(given)} through. It compares an "
-                    f"int, str, UUID or date, and only with the type that its source gave: {sorted(known)}.",
-                )
-        return self._comparable[types]
+        given = tuple([type(value).__name__ for value in values])
+        if SIMPLE.issuperset(map(type, values)) and (given in facts.types or not facts.types):
+            return True
+        self._replica.engine.warn_once(
+            f"guard {self._pattern.text}",
+            f"The guard {self._pattern.text!r} lets ids of type {', '.join(given)} through. It compares an "
+            f"int, str, UUID or date, and only with the type that its source gave: {sorted(facts.types)}.",
+        )
+        return False
