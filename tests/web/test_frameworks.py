@@ -10,6 +10,7 @@ import threading
 import flask
 import httpx
 import pytest
+import sqlalchemy as sa
 from fastapi import BackgroundTasks, Depends, FastAPI, Request, WebSocket
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.middleware.gzip import GZipMiddleware
@@ -22,6 +23,7 @@ from starlette.routing import Route
 from starlette.testclient import TestClient
 
 from seawall import Cache
+from seawall.sqlalchemy import watch
 from seawall.web import ASGIPageCache, WSGIPageCache
 from tests.support.rigs import settle
 from tests.support.staging import engine_of
@@ -87,6 +89,32 @@ def test_fastapi_with_an_async_endpoint_and_a_dependency(app, cache, row, source
 
     with TestClient(app) as client:
         follows_its_row(lambda: client.get("/products/1"), row, source)
+
+
+def test_a_page_follows_the_watched_queries_of_a_worker_thread(app, cache, tmp_path):
+    products = sa.Table(
+        "products", sa.MetaData(), sa.Column("id", sa.Integer, primary_key=True), sa.Column("price", sa.Integer)
+    )
+    engine = sa.create_engine(f"sqlite:///{tmp_path}/shop.db")
+    products.create(engine)
+    watch(cache, engine)
+
+    def write(statement):
+        with engine.begin() as connection:
+            connection.execute(statement)
+
+    @app.get("/products/{id}")
+    def product(id: int):
+        with engine.connect() as connection:
+            return connection.scalar(sa.select(products.c.price).where(products.c.id == id))
+
+    write(products.insert().values(id=1, price=10))
+    with TestClient(app) as client:
+        assert client.get("/products/1").json() == 10
+        assert client.get("/products/1").headers["cache-status"] == "seawall; hit"
+        write(products.update().where(products.c.id == 1).values(price=12))
+        assert client.get("/products/1").json() == 12
+    engine.dispose()
 
 
 def test_fastapi_s_websockets_streams_lifespan_and_errors_pass(cache):

@@ -220,6 +220,14 @@ def test_a_no_cache_page_is_confirmed_each_time(site, backend):
     assert site.get("/p/1").status == 403
 
 
+@pytest.mark.parametrize(("kind", "options"), [("cluster", {}), ("sentinel", {}), ("single", {"local_memory": 0})])
+def test_other_deployments(shared_rig, connect, backend, kind, options):
+    one, other = (Site(connect(shared_rig(kind), **options), backend, {"/*": "5m"}, {}) for _ in range(2))
+    assert one.bodies("/{a}?b") + other.bodies("/{a}?b") == [1, 1]
+    assert one.purge("/{a}")
+    assert other.bodies("/{a}?b") + one.bodies("/{a}?b") == [2, 2]
+
+
 def test_pages_are_served_without_redis(own_rig, connect, backend):
     site = Site(connect(own_rig, outage_ttl="1h"), backend, {"/*": "5m"}, {})
     own_rig.server.kill()

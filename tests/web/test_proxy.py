@@ -112,6 +112,15 @@ def test_requests_are_forwarded_as_they_came(proxy, origin):
         assert "Cookie" not in asked.headers
 
 
+def test_head_and_conditional_requests(proxy, origin):
+    origin.says("/pages/head", text="page")
+    cold, page, warm = proxy.client.head("/pages/head"), proxy.get("/pages/head"), proxy.client.head("/pages/head")
+    assert [got.headers["content-length"] for got in (cold, page, warm)] == ["4"] * 3
+    assert [len(warm.headers.get_list(name)) for name in ("date", "server")] == [1, 1]
+    assert proxy.get("/pages/head", headers={"If-None-Match": page.headers["etag"]}).status_code == 304
+    assert origin.count("/pages/head") == 2
+
+
 def test_it_talks_to_its_upstream_alone(proxy, origin):
     with contextlib.closing(Origin()) as other:
         where = other.url.removeprefix("http://")

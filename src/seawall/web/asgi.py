@@ -100,7 +100,8 @@ class ASGIPageCache(Pages):
                 message = {**message, "headers": [*headers, self._passing(render, message["status"], headers)]}
             await render.send(message)
 
-        await self.app(_with(render.scope, request.changes) if request.changes else render.scope, render.receive, send)
+        hidden = self._rules.hidden(render.asked)
+        await self.app(_with(render.scope, hidden) if hidden else render.scope, render.receive, send)
         if names and self._commits_late:
             await self._wiring().aio.run(self._void(names, wait=False))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import calendar
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 Header: TypeAlias = tuple[bytes, bytes]
@@ -37,11 +37,13 @@ _DATES = [
 ]
 
 
-def by_name(headers: Iterable[Header]) -> dict[bytes, bytes]:
+def by_name(headers: Sequence[Header]) -> dict[bytes, bytes]:
     """Each field's value, with repeated lines joined."""
+    if len(fields := dict(headers)) == len(headers):
+        return fields
     lines: dict[bytes, list[bytes]] = {}
     for name, value in headers:
-        lines.setdefault(name, []).append(value.strip())
+        lines.setdefault(name, []).append(value)
     return {name: b", ".join(values) for name, values in lines.items()}
 
 
@@ -73,7 +75,7 @@ def directives(value: bytes) -> dict[bytes, bytes]:
 
 def number(value: bytes | None) -> int | None:
     """A run of digits. One too long to mean anything reads as very large."""
-    if value is None or not value.isdigit():
+    if value is None or not (value := value.strip()).isdigit():
         return None
     return int(value.lstrip(b"0")[:19] or b"0")
 

@@ -19,6 +19,7 @@ from seawall.web.terms import Terms, varies_by
 Reply: TypeAlias = tuple[int, list[Header], bytes]
 
 _TEXT = re.compile(rb"text/.*|.*[/+](json|xml|javascript|x-ndjson|yaml|wasm)")
+_AGES = [(b"age", b"%d" % seconds) for seconds in range(600)]
 _SHORTEST_COMPRESSED = 500
 _DIGESTS = (b"content-md5", b"content-digest", b"repr-digest", b"digest", b"signature")
 _RANGE = re.compile(rb"bytes=(\d*)-(\d*)", re.IGNORECASE)
@@ -57,7 +58,8 @@ class Page:
         return changed(self.given, dict.fromkeys([b"date", *(name for name, _ in newer)])) + newer
 
     def reply(self, request: Request, how: Header) -> Reply:
-        age = (b"age", b"%d" % (elapsed if (elapsed := time() - self.born) > 0 else 0))
+        elapsed = int(time() - self.born)
+        age = _AGES[elapsed] if 0 <= elapsed < 600 else (b"age", b"%d" % max(elapsed, 0))
         if request.gzip and self.gzip_body and b"range" not in request.conditions:
             whole = self.status, [*self.gzip_headers, age, how], self.gzip_body
         else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from seawall.core.scope import current
@@ -60,10 +60,14 @@ class Render:
         self.started = True  # after `detached`, as the request's own thread may be reading both
         if self.old is not None:
             self.reason = b"stale"
-        changes = {**self.request.changes, **dict.fromkeys(CONDITIONS), **(self.old.validators() if self.old else {})}
+        changes = {
+            **self.rules.hidden(self.asked),
+            **dict.fromkeys(CONDITIONS),
+            **(self.old.validators() if self.old else {}),
+        }
         return {**changes, b"accept-encoding": b"identity"} if self.rules.compress else changes
 
-    def judge(self, status: int, headers: Iterable[Header]) -> Terms | None:
+    def judge(self, status: int, headers: Sequence[Header]) -> Terms | None:
         return judge(self.rules, self.request, status, by_name(headers), time.time())
 
     def begin(self, status: int, headers: list[Header]) -> bool:

@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 from seawall.core.errors import ConfigError
 from seawall.core.names import bounded, digest
-from seawall.web.fields import Changes, Header, accepts_gzip, by_name, members
+from seawall.web.fields import Header, accepts_gzip, by_name, members
 from seawall.web.rules import Rules
 
 CONDITIONS = (b"if-none-match", b"if-modified-since", b"range", b"if-range")
@@ -21,6 +21,7 @@ LONGEST_TARGET = 8192
 _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY", "PROPFIND", "REPORT", "SEARCH"})
 _REMEMBERED = 4096
 _LONGEST_REMEMBERED = 1024
+_LONGEST_NAME = 256  # of a header; a longer one is taken for a credential
 
 # Applications build links and redirects from these, and often answer by Origin without a Vary that says so.
 _KEYED = re.compile(
@@ -69,20 +70,13 @@ class Target:
 class Request:
     """It holds nothing but what the cache looks at, and so stands for all requests that are alike in that."""
 
-    __slots__ = ("bypass", "changes", "conditions", "cookie", "gzip", "is_plain", "method", "name", "signed", "target")
+    __slots__ = ("_rules", "bypass", "conditions", "gzip", "is_plain", "method", "name", "signed", "target")
 
-    def __init__(
-        self, rules: Rules, method: str, target: Target, fields: dict[bytes, bytes], cookies: list[bytes], signed: bool
-    ) -> None:
+    def __init__(self, rules: Rules, method: str, target: Target, fields: dict[bytes, bytes], signed: bool) -> None:
+        self._rules = rules
         self.method = method
         self.target = target
-        self.cookie = b"; ".join(cookies)
-        self.changes: Changes = {}  # what the application must not see, whether or not its response is kept
-        if cookies and (ignores := rules.ignores_cookie):
-            kept = [pair for part in self.cookie.split(b";") if (pair := part.strip()) and not ignores(_key(pair))]
-            self.cookie = b"; ".join(kept)
-            self.changes = {b"cookie": self.cookie or None}
-        self.signed = signed or bool(self.cookie.strip())  # it carries credentials
+        self.signed = signed  # it carries credentials
         self.gzip = accepts_gzip(fields.get(b"accept-encoding", b""))
         self.conditions = {name: fields[name] for name in CONDITIONS if name in fields}
         self.is_plain = method == "GET" and not self.conditions
@@ -102,17 +96,16 @@ class Request:
         """It can be answered from a page, but asks for too little to make one."""
         return self.method == "HEAD" or b"range" in self.conditions
 
-    def selector(self, headers: Iterable[Header], vary: Sequence[bytes]) -> bytes:
+    def selector(self, headers: Sequence[Header], vary: Sequence[bytes]) -> bytes:
         """Equal for requests that agree in the headers that a page varies by. It is a digest, as some are secret."""
         # Some gateways give the application X_Foo as X-Foo.
         chosen = [(name, value) for name, value in headers if name.replace(b"_", b"-") in vary and name != b"cookie"]
-        if not chosen and not self.cookie:
+        cookies = self._rules.cookies(headers) if b"cookie" in vary else b""
+        if not chosen and not cookies:
             return b""
         values = [(name, b",".join(members(value))) for name, value in sorted(by_name(chosen).items())]
         values = [(name, value.lower() if name == b"accept-language" else value) for name, value in values]
-        if b"cookie" in vary and self.cookie:
-            values.append((b"cookie", self.cookie))
-        return sha256(repr(values).encode()).digest()[:18] if values else b""
+        return sha256(repr((values, cookies)).encode()).digest()[:18]
 
 
 class Reader:
@@ -121,6 +114,7 @@ class Reader:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._unread: set[bytes] = set()  # names of headers that make no difference
+        self._secret: set[bytes] = set()  # and of those whose values are not remembered
         self._seen: dict[tuple[Any, ...], Request] = {}
         self._role = functools.lru_cache(_REMEMBERED)(self._classify)
         self._target = functools.lru_cache(_REMEMBERED)(functools.partial(Target, rules))
@@ -134,35 +128,38 @@ class Reader:
         for name, value in headers:
             if name not in unread:
                 if len(key) > 64:  # adding to a tuple would take quadratic time
-                    return self._parse(*key[:6], headers, None)
-                key += (name, value)
-        return self._seen.get(key) or self._parse(method, scheme, root, path, raw, query, headers, key)
+                    return self._parse(key, headers, remember=False)
+                key += name, self._signs(name, value) if name in self._secret else value
+        return self._seen.get(key) or self._parse(key, headers, remember=True)
 
-    def _parse(self, *given: Any) -> Request:
-        method, scheme, root, path, raw, query, headers, key = given
-        keyed, read, cookies, signed = [], [], [], False
+    def _signs(self, name: bytes, value: bytes) -> bool:
+        return name != b"cookie" or bool(self._rules.heeded(value))
+
+    def _parse(self, key: tuple[Any, ...], headers: Iterable[Header], *, remember: bool) -> Request:
+        method, scheme, root, path, raw, query = key[:6]
+        keyed, read, signed = [], [], False
         length = len(path) + len(query)
         for name, value in headers:
             if name in self._unread:
                 continue
-            length += len(name) + len(value)
-            role = self._role(name) if len(name) < 256 else _Role.CREDENTIAL
-            if name == b"cookie":
-                cookies.append(value)
-            elif role is _Role.KEYED:
+            role = self._role(name) if len(name) <= _LONGEST_NAME else _Role.CREDENTIAL
+            length += len(name) + len(value) * (role is not _Role.CREDENTIAL)
+            if role is _Role.KEYED:
                 # The client's own address would give each client its own page.
                 keyed.append((name, _NODE.sub(rb"\1=", value) if name == b"forwarded" else value))
-            elif role is _Role.CREDENTIAL:
-                signed = True
             elif role is _Role.READ:
                 read.append((name, value))
-            elif len(self._unread) < _REMEMBERED:
-                self._unread.add(name)
+            else:
+                signed |= role is _Role.CREDENTIAL and self._signs(name, value)
+                if name not in (names := self._secret if role else self._unread):
+                    remember = False  # the key has its value
+                    if len(names) < _REMEMBERED and len(name) <= _LONGEST_NAME:
+                        names.add(name)
         is_short = length <= _LONGEST_REMEMBERED
         make = self._target if is_short else self._target.__wrapped__
         target = make(scheme, root, path, raw, query, tuple(sorted(keyed, key=lambda header: header[0])))
-        request = Request(self._rules, method, target, by_name(read), cookies, signed)
-        if is_short and key is not None and not signed and not cookies:
+        request = Request(self._rules, method, target, by_name(read), signed)
+        if is_short and remember:
             if len(self._seen) >= _REMEMBERED:
                 self._seen.clear()
             self._seen[key] = request

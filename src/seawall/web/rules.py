@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypedDict
 
 from seawall.core.errors import ConfigError
 from seawall.core.policy import refuse_unknown, text_list
 from seawall.core.units import Duration, seconds, size
 from seawall.core.values import MAX_SIZE
+from seawall.web.fields import Changes, Header
 from seawall.web.routes import Routes, RouteTable
 
 _LARGEST_BODY = MAX_SIZE // 2  # it is stored beside its compressed form
@@ -40,7 +41,7 @@ class Rules:
         refuse_unknown(options, PageOptions.__annotations__)
         self.routes = RouteTable(routes)
         cookies = text_list(options.get("ignore_cookies", ()), "ignore_cookies")
-        self.ignores_cookie = re.compile("|".join(map(fnmatch.translate, cookies)).encode()).match if cookies else None
+        self._ignores = re.compile("|".join(map(fnmatch.translate, cookies)).encode()).match if cookies else None
         credentials = text_list(options.get("credential_headers", ()), "credential_headers")
         self.credentials = {name.lower().replace("_", "-").encode() for name in credentials}
         self.max_body = size(options.get("max_body", "4MB"), "max_body")
@@ -54,3 +55,17 @@ class Rules:
         if type(version) not in (int, str):
             raise ConfigError(f"version={version!r} must be an int or text.")
         self.identity = (version, sorted(cookies), sorted(self.credentials), self.compress, self.heuristic_ttl)
+
+    def cookies(self, headers: Iterable[Header]) -> bytes:
+        """The request's cookies, without the ignored ones."""
+        return self.heeded(b"; ".join([value for name, value in headers if name == b"cookie"]))
+
+    def heeded(self, cookies: bytes) -> bytes:
+        if (ignores := self._ignores) is None:
+            return cookies.strip()
+        pairs = map(bytes.strip, cookies.split(b";"))
+        return b"; ".join([pair for pair in pairs if pair and not ignores(pair.partition(b"=")[0].rstrip())])
+
+    def hidden(self, headers: Iterable[Header]) -> Changes:
+        """What the application must not see of a request, whether or not its response is kept."""
+        return {} if self._ignores is None else {b"cookie": self.cookies(headers) or None}

@@ -74,7 +74,7 @@ class WSGIPageCache(Pages):
         if reply is None:
             if render.started:
                 return render.resume()
-            return self.app(_with(environ, request.changes) if request.changes else environ, start)
+            return self.app(_with(environ, hidden) if (hidden := self._rules.hidden(headers)) else environ, start)
         if render.started and not render.detached:
             render.discard()
         return _deliver(reply, start_response)

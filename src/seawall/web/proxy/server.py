@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import ipaddress
 import logging
+import resource
 import socket
 
 from granian import Granian
@@ -16,7 +18,8 @@ from seawall.core.errors import ConfigError, SeawallError
 from seawall.web.proxy.config import Config
 from seawall.web.proxy.gateway import Gateway
 
-_MOST_REQUESTS = 4096  # in each worker; more wait a second and then get 503
+_MOST_REQUESTS = 4096  # that wait for a worker; more wait a second and then get 503
+_FILES = 65536
 _LARGEST_HEAD = 128 * 1024
 _TIME_TO_STOP = 10  # seconds, after which open streams are cut
 
@@ -37,6 +40,10 @@ def serve(config: Config) -> None:
         socket.create_server((config.host, config.port), family=family).close()
     except OSError as error:
         raise SeawallError(f"Cannot listen on {config.host}:{config.port}: {error.strerror}.") from None
+    # The usual soft limit of 1,024 files is less than one burst of clients needs.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, _FILES if hard < 0 else min(hard, _FILES)), hard))
     print(f"Seawall is listening on {config.host}:{config.port}, in front of {config.upstream}", flush=True)
     Granian(
         "seawall",

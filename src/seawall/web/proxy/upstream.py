@@ -120,7 +120,18 @@ class Upstream:
                 raise _Refused(502, "The upstream gave no answer.") from None
             answer = end_to_end((name.lower(), value) for name, value in response.raw_headers)
             await send({"type": START, "status": response.status, "headers": answer})
-            await (_relay(response, upload, send) if whole is None else send({"type": BODY, "body": whole}))
+            if whole is None:
+                await sockets.until_one_ends(self._relay(response, send), upload.client_left())
+            else:
+                await send({"type": BODY, "body": whole})
+
+    async def _relay(self, response: aiohttp.ClientResponse, send: Send) -> None:
+        """A fault is raised, so that the server breaks the connection and the client can tell."""
+        await send({"type": BODY, "body": b"", "more_body": True})  # sends the headers off
+        async for chunk in response.content.iter_any():
+            async with asyncio.timeout(self._config.timeout):  # for a client that has stopped reading
+                await send({"type": BODY, "body": chunk, "more_body": True})
+        await send({"type": BODY, "body": b""})
 
 
 class _Upload:
@@ -178,15 +189,3 @@ async def _without_redirects(request: aiohttp.ClientRequest, ask: aiohttp.Client
         response.close()
         raise aiohttp.ClientError("a WebSocket was redirected")
     return response
-
-
-async def _relay(response: aiohttp.ClientResponse, upload: _Upload, send: Send) -> None:
-    """A fault of the upstream is raised, so that the server breaks the connection and the client can tell."""
-
-    async def copy() -> None:
-        await send({"type": BODY, "body": b"", "more_body": True})  # sends the headers off
-        async for chunk in response.content.iter_any():
-            await send({"type": BODY, "body": chunk, "more_body": True})
-        await send({"type": BODY, "body": b""})
-
-    await sockets.until_one_ends(copy(), upload.client_left())
