@@ -15,6 +15,7 @@ from seawall.core.lookup import lookup
 from seawall.core.many import lookup_many
 from seawall.core.names import Template, function_name
 from seawall.core.scope import current
+from seawall.core.skim import may_skim_redis, skim_host, skim_redis
 from seawall.core.steps import Steps
 from seawall.guards.limit import LoadLimit
 from seawall.recipes import label, make_batch_loader, receiver_of
@@ -79,7 +80,7 @@ class Cached(Site):
         self._bloom = bloom
         self._pattern = None if bloom is None else Template(bloom._design.pattern.text, signature.names, self._label)
 
-        self.globals.update(_sw_miss=self._miss if recipe.blocking else self._amiss, _sw_rejects=self._rejects)
+        self.globals.update(_sw_miss=self._miss, _sw_rejects=self._rejects)
         otherwise = f"    return {'' if recipe.blocking else 'await '}_sw_miss({{arguments}})"
         if bloom is not None:
             otherwise = f"    if _sw_rejects({{arguments}}):\n        return None\n{otherwise}"
@@ -124,16 +125,24 @@ class Cached(Site):
         return function
 
     def _miss(self, arguments: tuple[Any, ...]) -> Any:
+        """What the generated hit calls when the index has no answer. For an `async def`, it returns an awaitable."""
         wiring, function = self.bind()
-        return wiring.blocking.run(function.lookup(Call(function, self.recipe, arguments, current.get())))
+        scope, host, recipe = current.get(), wiring.engine.host, self.recipe
+        run, finish = (wiring.blocking.run, function.lookup) if recipe.blocking else (wiring.aio.run, self._merging)
+        if scope is None and not wiring.local.capacity and function.is_unsteered():
+            if host is not None and (value := skim_host(function, recipe, arguments, host)) is not ABSENT:
+                return value if recipe.blocking else _ready(value)
+            if may_skim_redis(function):
+                return run(skim_redis(function, recipe, (arguments,), finish))
+        return run(finish(Call(function, recipe, arguments, scope)))
 
-    def _amiss(self, arguments: tuple[Any, ...]) -> Any:
-        wiring, function = self.bind()
-        call = Call(function, self.recipe, arguments, current.get())
-        if (batch := self.recipe.batch) is not None and type(arguments[batch.position]).__hash__ is not None:
-            call.batches, call.is_single = wiring.aio.state().batches, True
-            return wiring.aio.run(approach(call, function.lookup(call)))
-        return wiring.aio.run(function.lookup(call))
+    def _merging(self, call: Call) -> Steps[Any]:
+        """The lookup of an async call, which may share a batch with others."""
+        batch = self.recipe.batch
+        if batch is None or type(call.arguments[batch.position]).__hash__ is None:
+            return call.function.lookup(call)
+        call.batches, call.is_single = self.bind()[0].aio.state().batches, True
+        return approach(call, call.function.lookup(call))
 
     def _rejects(self, arguments: tuple[Any, ...]) -> bool:
         """The guard's answer, on the same terms as a local hit."""
@@ -165,8 +174,13 @@ class Cached(Site):
     def _many(self, calls: Iterable[tuple[Any, ...]]) -> Steps[list[Any]]:
         function, recipe, scope, peek = self.bind()[1], self.recipe, current.get(), self._peek
         calls = list(calls)
-        values = [peek(*arguments) for arguments in calls] if function.index else [ABSENT] * len(calls)
-        absent = {i: Call(function, recipe, calls[i], scope) for i, value in enumerate(values) if value is ABSENT}
+        values: list[Any]
+        if calls and scope is None and may_skim_redis(function) and function.is_unsteered():
+            values = yield from skim_redis(function, recipe, calls, None)
+        else:
+            values = [peek(*arguments) for arguments in calls] if function.index else [ABSENT] * len(calls)
+            values = [Call(function, recipe, calls[i], scope) if v is ABSENT else v for i, v in enumerate(values)]
+        absent = {i: value for i, value in enumerate(values) if type(value) is Call}
         if absent:
             yield from function.lookup_many(list(absent.values()))
             for i, call in absent.items():
@@ -207,6 +221,10 @@ class Cached(Site):
             unstable = [error for error in errors if isinstance(error, UnstableArgument)]
             raise unstable[0] if unstable else TypeError(f"{self._label}: {errors[-1]}")
         return list(dict.fromkeys(names))
+
+
+async def _ready(value: Any) -> Any:
+    return value
 
 
 def checked_limit(most_loads: object) -> int | None:

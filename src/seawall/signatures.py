@@ -9,9 +9,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from seawall.core.calls import ABSENT as ABSENT
 from seawall.core.scope import current
-
-ABSENT: Any = object()
 
 _P = inspect.Parameter
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from seawall.core.engine import Engine
     from seawall.core.ports import Guard, Limit
 
+
+ABSENT: Any = object()  # what a short cut returns when it has no answer
 
 _MOST_VARIANTS = 1000
 
@@ -44,6 +46,10 @@ class Function:
         self.lookup_many = lookup_many
         self.index: dict[Any, Entry] = {}  # by argument values, so that a local hit need not build a name
         self.counts = Counts()
+        self.is_ordinary = False  # its last hit in Redis was one that `skim` could have confirmed
+        # What stands in front of `lookup` says whether calls may pass it by, and is told the names of those that do.
+        self.is_unsteered: Callable[[], bool] = lambda: False
+        self.note_calls: Callable[[Iterable[str]], object] = list
         self.local_bytes = 0
         self.quiet_until = float("-inf")  # a source that is down fails for every key, and one line says so
         self.is_steered = False  # a switch is set, so not even the guard may answer ahead of `lookup`
@@ -97,6 +103,7 @@ class Call:
     trusted = False  # the reader lease held when the call began
     offline = False  # Redis has failed this call, which will not wait for it again
     cut_off = False  # the same, and it will not even ask for the log
+    is_absent = False  # Redis has just been read, and had nothing
     seen = b""  # the identity of a stored entry that was of no use
     held: Entry | None = None  # valid, but due for a refresh or expired within `stale_ttl`
     held_since = 0

@@ -21,6 +21,9 @@ UNSTAMPED = b""
 IDENTITY = 16
 
 
+Fields = tuple[float, float, float, float, bool, bytes, dict[str, bytes], bytes]  # the arguments of `Entry`
+
+
 class Entry:
     __slots__ = (
         "alias",
@@ -97,6 +100,13 @@ class Entry:
 
 
 def unpack(data: bytes, clock_offset: float) -> Entry | None:
+    if (found := fields(data)) is None:
+        return None
+    expires, life, grace, cost, provisional, stamp, needs, payload = found
+    return Entry(expires - clock_offset, life, grace, cost, provisional, stamp, needs, payload)
+
+
+def fields(data: bytes) -> Fields | None:
     """Read a stored entry. A damaged one, or one of a format that we do not know, gives None."""
     body = data[9:]
     if not data.startswith(xxh3_64_digest(body), 1):
@@ -107,11 +117,10 @@ def unpack(data: bytes, clock_offset: float) -> Entry | None:
             if data[0] != FORMAT | _COMPRESSED or int.from_bytes(body[:4], "little") > min(255 * len(body), _LARGEST):
                 return None
             body = lz4.block.decompress(body)
-        expires, life, grace, cost, provisional, stamp, needs, payload = _decode(body)
+        return _decode(body)
     except (ValueError, msgspec.DecodeError, lz4.block.LZ4BlockError):
         return None
-    return Entry(expires - clock_offset, life, grace, cost, provisional, stamp, needs, payload)
 
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(tuple[float, float, float, float, bool, bytes, dict[str, bytes], bytes]).decode
+_decode: Callable[[bytes], Fields] = msgspec.msgpack.Decoder(Fields).decode

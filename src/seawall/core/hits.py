@@ -11,7 +11,7 @@ from seawall.core.engine import log
 from seawall.core.entry import Entry
 from seawall.core.flights import Flight
 from seawall.core.kinds import Unsupported
-from seawall.core.policy import refresh_time
+from seawall.core.policy import is_far_from_due, refresh_time
 from seawall.core.ports import Guard
 from seawall.core.scope import Frame
 from seawall.core.steps import Steps
@@ -140,7 +140,7 @@ def adopt(call: Call, entry: Entry, now: float) -> None:
     entry.verified = -math.inf  # it is as current as the reader
     # A provisional value would be replaced by one that expires at the same time.
     # Nor is a draw worth its time for an entry that is far from due and that we will not hold.
-    if entry.provisional or (entry.expires - now > 1 + 50 * entry.cost and not call.engine.local.capacity):
+    if entry.provisional or (not call.engine.local.capacity and is_far_from_due(entry.expires - now, entry.cost)):
         entry.until = entry.expires
     else:
         entry.until = refresh_time(entry.expires, entry.life, entry.cost)

@@ -63,7 +63,7 @@ def find(calls: Sequence[Call]) -> Steps[None]:
             stored.from_host(call, host)
         # A flight that is a refresh shows that Redis has a value, which this call can serve instead of waiting.
         flight = engine.flights.flying.get(call.key)
-        if not call.answered and call.held is None and (flight is None or flight.call.held is not None):
+        if not (call.answered or call.held or call.is_absent) and (flight is None or flight.call.held is not None):
             remote.append(call)
     if remote and not (function.missed and _claims_at_once(calls)):
         yield from stored.from_redis(remote)

@@ -97,6 +97,11 @@ def refresh_time(expires: float, life: float, cost: float) -> float:
     return expires - min(life / 2, 0.05 + cost * (1.5 + chance.expovariate(1)))
 
 
+def is_far_from_due(left: float, cost: float) -> bool:
+    """Whether no draw of `refresh_time` would make an entry due that has this many seconds left."""
+    return left > 0.05 + 30 * cost
+
+
 def backoff(attempt: int, base: float, cap: float) -> float:
     delay = min(base * 2.0 ** min(attempt, 32), cap)
     return delay + chance.random() * delay / 2

@@ -62,8 +62,8 @@ class Ticket:
 class SharedTier(Protocol):
     """Redis. Every method but `read` raises `RedisError`."""
 
-    def read(self, calls: Sequence[Call], names: Sequence[str]) -> Steps[list[Any]]:
-        """The calls' stored entries, then the names' stamps: each is bytes, None or a `RedisError`."""
+    def read(self, keys: Sequence[str], names: Sequence[str]) -> Steps[list[Any]]:
+        """The entries under these keys, then the names' stamps: each is bytes, None or a `RedisError`."""
 
     def claim(self, call: Call, names: Sequence[str], keep: float) -> Steps[Claim]:
         """Take the name's stamp and its fill lease, and sign `names`."""
@@ -116,8 +116,8 @@ class HostTier(Protocol):
 
     wants_recall: bool  # the last miss was of an entry that is older than our knowledge of the log
 
-    def get(self, call: Call) -> Entry | None:
-        """The call's entry, if no event that we have applied voids it."""
+    def get(self, name: str, key: str) -> Entry | None:
+        """The entry, if no event that we have applied voids it."""
 
     def put(self, call: Call, data: bytes, epoch: bytes, position: int) -> None:
         """Store a packed entry that no event up to that position voids."""

@@ -9,6 +9,7 @@ from seawall.core import hits
 from seawall.core.calls import Call
 from seawall.core.entry import IDENTITY, Entry, unpack
 from seawall.core.errors import RedisError
+from seawall.core.policy import is_far_from_due
 from seawall.core.ports import Claim, HostTier
 from seawall.core.steps import Steps
 from seawall.core.values import Unreadable
@@ -18,7 +19,7 @@ def from_host(call: Call, host: HostTier) -> bool:
     """The host tier gives only what the log shows to be valid, so it needs the lease and no stamps."""
     engine = call.engine
     born = engine.ledger.tick
-    entry = host.get(call)
+    entry = host.get(call.name, call.key)
     if entry is not None and (now := engine.now()) < entry.expires and _serve(call, entry, now, born):
         call.function.counts.host_hits += 1
     return call.answered
@@ -36,7 +37,7 @@ def from_redis(calls: Sequence[Call], claim: Claim | None = None, born: int = 0)
         names = first.tags() if len(calls) == 1 else [first.function.name]
         if trusted:
             names = [name for name in names if name not in reader.stamps]
-        stored = yield from engine.shared.read(calls, names)
+        stored = yield from engine.shared.read([call.key for call in calls], names)
         stamps = {names[0]: stored[-1]} if len(names) == 1 else dict(zip(names, stored[len(calls) :], strict=True))
     else:
         stored, stamps = [claim.stored], dict(claim.signed.stamps)
@@ -73,6 +74,8 @@ def from_redis(calls: Sequence[Call], claim: Claim | None = None, born: int = 0)
             else:
                 counts.redis_hits += 1
     first.function.missed = served is None and first.held is None and len(calls) == 1
+    if served is not None and not reader.holds:
+        first.function.is_ordinary = len(served.needs) == 1 and is_far_from_due(served.expires - now, served.cost)
     return served
 
 

@@ -42,23 +42,23 @@ class Host:
             log.warning("The host tier is off, as its file cannot be opened: %s. Set SEAWALL_HOST_DIR.", error)
             return None
 
-    def get(self, call: Call) -> Entry | None:
+    def get(self, name: str, key: str) -> Entry | None:
         ring, reader, history = self.ring, self._engine.reader, self._history
         # The epoch first and last: the history is of one epoch only.
         epoch = reader.epoch
-        if ring is None or (found := ring.get(key := b"%b%b\xff" % (epoch, call.key.encode()))) is None:
+        if ring is None or (found := ring.get(place := b"%b%b\xff" % (epoch, key.encode()))) is None:
             return None
         data, offset = found
         position, now_at = int.from_bytes(data[:8]), reader.position
         entry = unpack(data[8:], reader.clock_offset)
-        if entry is None or (position < now_at and history.changed((call.name, *entry.needs), position)):
+        if entry is None or (position < now_at and history.changed((name, *entry.needs), position)):
             self.wants_recall = position < history.floor and not history.exhausted and not self._recalling
             return None
         if reader.epoch is not epoch:
             return None
         # An entry in use is written again before the ring or the log runs past it.
         if ring.head - offset > ring.capacity * 0.75 or now_at - position > LOG_LENGTH // 4:
-            ring.put(key, max(position, now_at).to_bytes(8) + data[8:])
+            ring.put(place, max(position, now_at).to_bytes(8) + data[8:])
         return entry
 
     def put(self, call: Call, data: bytes, epoch: bytes, position: int) -> None:

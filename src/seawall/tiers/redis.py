@@ -14,7 +14,7 @@ from seawall.core.calls import Call
 from seawall.core.engine import Engine
 from seawall.core.entry import Entry
 from seawall.core.errors import Unreachable
-from seawall.core.names import INTERNAL, NOTICE
+from seawall.core.names import INTERNAL, NOTICE, VARIANT
 from seawall.core.ports import FILL_LEASE, READER_LEASE, Claim, News, Signed, Ticket
 from seawall.core.steps import Steps
 from seawall.core.units import milliseconds
@@ -31,6 +31,8 @@ _ANNOUNCE, _CLAIM, _ERASE, _EXTEND, _FILL, _FOLLOW, _LEAVE, _RELEASE, _RING, _SI
     script, ("announce", "claim", "erase", "extend", "fill", "follow", "leave", "release", "ring", "sign")
 )
 _READER_LEASE, _FILL_LEASE = milliseconds(READER_LEASE), milliseconds(FILL_LEASE)
+# HGET, packed by hand as it is on every hit's path. The field is "e" and the variant, with which a key starts.
+_READ = b"*3\r\n$4\r\nHGET\r\n$%%d\r\n%%b\r\n$%d\r\ne%%.%db\r\n" % (VARIANT + 1, VARIANT)
 _encode_names = msgspec.msgpack.Encoder().encode
 _decode_names = msgspec.msgpack.Decoder(list[str]).decode
 
@@ -49,16 +51,16 @@ class RedisTier:
     def is_recovering(self) -> bool:
         return self.router.is_recovering()
 
-    def read(self, calls: Sequence[Call], names: Sequence[str]) -> Steps[list[Any]]:
-        prefix, keys, commands = self.keys.names, [], []
-        for call in calls:
-            keys.append(key := prefix + call.name.encode())
-            commands.append(b"*3\r\n$4\r\nHGET\r\n$%d\r\n%b\r\n$17\r\ne%b\r\n" % (len(key), key, call.variant.encode()))
+    def read(self, keys: Sequence[str], names: Sequence[str]) -> Steps[list[Any]]:
+        prefix, places, commands = self.keys.names, [], []
+        for key in map(str.encode, keys):
+            places.append(place := prefix + key[VARIANT:])
+            commands.append(_READ % (len(place), place, key))
         for name in names:
-            key, command = self._stamp_read(name)
-            keys.append(key)
+            place, command = self._stamp_read(name)
+            places.append(place)
             commands.append(command)
-        return self.router.send(keys, commands, shareable=True)
+        return self.router.send(places, commands, shareable=True)
 
     def claim(self, call: Call, names: Sequence[str], keep: float) -> Steps[Claim]:
         key, lease, sent = self.keys.of(call.name), b"%b%x" % (self.id, next(self._leases)), self._engine.now()
