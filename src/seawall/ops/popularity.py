@@ -22,7 +22,7 @@ WEIGHTS = {0: 1.0, 1: 0.5, 2: 0.25, 23: 0.5, 24: 1.0}
 
 _INTERVAL = 10.0
 _SENT = 5000
-_HEADROOM = 3  # the present hour keeps more keys than are predicted, so that newcomers can climb
+_HEADROOM = 8  # more keys are counted than predicted, or one that is asked for steadily but seldom would never climb
 _LONGEST_ARGUMENTS = 256
 _KEPT = 26 * HOUR
 

@@ -148,6 +148,8 @@ def _pass_on(call: Call, value: Any) -> bool:
     if call.outer is None:
         return True
     policy = call.recipe.policy
+    if policy.store_if is not None and not policy.store_if(value):
+        return False
     call.outer.late.update(policy.tags_of(value))
     call.outer.expires = min(call.outer.expires, call.engine.now() + policy.life(value))
-    return policy.store_if is None or policy.store_if(value)
+    return True

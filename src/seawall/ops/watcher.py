@@ -123,7 +123,7 @@ class Watcher:
         if call.function.is_steered and (ttl := self.switchboard.route(call.function, call.name).ttl):
             if payload == NONE:
                 return min(life, ttl)
-            return life * ttl / declared if declared else ttl  # with its jitter
+            return ttl * min(life / declared, 1) if declared else ttl  # with its jitter
         for tuner in self.tuners.values():
             life = tuner.life(call, payload, life)
         return life

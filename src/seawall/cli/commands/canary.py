@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 
 from seawall import ConfigError
+from seawall.cli import terminal
 from seawall.cli.options import Commands, connect
-from seawall.ops import terminal, views
+from seawall.ops import views
 from seawall.ops.switches import MODES
 
 _TRIED = ("mode", "ttl", "share", "check", "tolerate")

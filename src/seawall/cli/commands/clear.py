@@ -6,10 +6,10 @@ import argparse
 import sys
 
 from seawall import ConfigError
+from seawall.cli import terminal
 from seawall.cli.options import Commands, connect
 from seawall.core.invalidation import invalidate
 from seawall.core.names import EVERYTHING, function_name
-from seawall.ops import terminal
 
 
 def register(commands: Commands) -> None:

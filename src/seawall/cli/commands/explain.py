@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 
+from seawall.cli import terminal
 from seawall.cli.options import Commands, connect
-from seawall.ops import terminal, views
+from seawall.ops import views
 
 NOT_HELD = 3
 

@@ -7,13 +7,14 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict
 
+from seawall.cli import terminal
 from seawall.cli.options import Commands, connect
+from seawall.cli.terminal import rate, size, table
 from seawall.core.units import seconds
-from seawall.ops import terminal, views
+from seawall.ops import views
 from seawall.ops.alerts import alerts
 from seawall.ops.edits import span
 from seawall.ops.fleet import Fleet
-from seawall.ops.terminal import rate, size, table
 
 _COLUMNS = {
     "local": "local_hits",

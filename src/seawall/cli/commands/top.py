@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 from dataclasses import asdict
 
+from seawall.cli import terminal
 from seawall.cli.options import Commands, connect
-from seawall.ops import terminal
 
 
 def register(commands: Commands) -> None:

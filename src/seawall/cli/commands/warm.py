@@ -14,8 +14,8 @@ from typing import Any
 import msgspec
 
 from seawall import Cache, ConfigError
+from seawall.cli import terminal
 from seawall.cli.options import Commands
-from seawall.ops import terminal
 from seawall.ops.reports import Progress
 
 

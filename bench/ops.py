@@ -1,0 +1,248 @@
+"""What counting costs, how well hot keys are found, and each self-tuning feature against fixed settings."""
+
+import argparse
+import itertools
+import multiprocessing
+import random
+import statistics
+import time
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+from bench import peers
+from bench.support import duration, race, read_trace, repeated, table
+from seawall import Cache, signatures
+from seawall.ops.attach import watcher_of
+from seawall.testing import RedisServer, Sandbox
+
+MB = 2**20
+PREDICTED = FIRST = 10_000
+
+
+def open_cache(url, namespace, **options):
+    cache = Cache(url if url == "memory://" else f"{url}?timeout=10", namespace=namespace, **options)
+    function = cache.cached("key:{id}", ttl="1h")(lambda id: id)
+    function.batch(lambda ids: {id: id for id in ids})
+    return cache, function
+
+
+def counting(url, traces):
+    """The other hit is compiled without its `hits += 1`, so it does not even mark its entry for eviction."""
+
+    def row(size):
+        keys = random.Random(1).choices(range(size), k=100_000)
+        cache, counted = open_cache(url, f"counted{size}", local_memory="512MB")
+        with mock.patch.object(signatures, "_HIT", signatures._HIT.replace("_sw_entry.hits += 1", "pass")):
+            bare_cache, bare = open_cache(url, f"bare{size}", local_memory="512MB")
+        assert "hits" in counted.__code__.co_names and "hits" not in bare.__code__.co_names
+        functions = {"counted": counted, "bare": bare, "peer": peers.cachebox(size=size + 1)(lambda id: id)}
+        with cache, bare_cache:
+            for function in counted, bare:
+                function.warm(range(size))
+            for key, function in itertools.product([*range(size)] * 2, functions.values()):
+                function(key)
+            loop = "for key in keys: function(key)"
+            runs = {name: repeated(loop, 1, keys=keys, function=function) for name, function in functions.items()}
+            times = {name: seconds / len(keys) for name, seconds in race(runs, 15).items()}
+            keeper = time.pthread_getcpuclockid(cache._holder.live()._keeper.ident)
+            spent, started = time.clock_gettime(keeper), time.monotonic()
+            while time.monotonic() < started + 2:
+                runs["counted"]()
+            share = (time.clock_gettime(keeper) - spent) / (time.monotonic() - started)
+        inline = times["counted"] / times["bare"] - 1
+        shown = [duration(times[name]) for name in ("bare", "counted")]
+        return [f"{size:,}", *shown, f"{inline:.1%}", f"{share:.1%}", f"{times['peer'] / times['counted']:.1f}x"]
+
+    header = [
+        "keys in use",
+        "without counting",
+        "with it",
+        "cost in the hit",
+        "collecting, of a core",
+        "against cachebox",
+    ]
+    table(header, map(row, (1, 1000, 20_000)))
+
+
+def replay(url, namespace, keys, predict=0):
+    cache, function = open_cache(url, namespace)
+    with cache:
+        if predict:
+            cache.keep_warm(function, predict=predict)
+        for key in keys:
+            function(key)
+
+
+def in_two_workers(url, namespace, trace, predict=0):
+    workers = [multiprocessing.Process(target=replay, args=(url, namespace, trace[i::2], predict)) for i in (0, 1)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+        assert worker.exitcode == 0
+
+
+def surge(url, trace, hot):
+    """The trace at 20,000 calls a second, with a tenth of them for whichever key `hot` says."""
+    _, function = open_cache(url, "surge")
+    for start in itertools.cycle(range(0, 200_000, 180)):
+        began = time.monotonic()
+        for key in trace[start : start + 180] + [hot.value] * 20:
+            function(key)
+        time.sleep(max(began + 0.01 - time.monotonic(), 0))
+
+
+def hot_keys(url, traces):
+    def row(name):
+        exact = Counter(traces[name])
+        in_two_workers(url, f"hot-{name}", traces[name])
+        with open_cache(url, f"hot-{name}", local_memory=0)[0] as cache:
+            reported, calls = cache.top(100, window="2m"), cache.fleet().total.calls
+        hundredth = exact.most_common(100)[-1][1]
+        good = sum(exact[int(key.name.partition(":")[2])] >= 0.95 * hundredth for key in reported)
+        return [name, f"{len(traces[name]):,}", f"{calls:,}", good]
+
+    table(
+        ["trace", "requests", "calls counted", "of the 100 reported, within 5% of the true 100th or above"],
+        map(row, traces),
+    )
+
+    hot, delays = multiprocessing.Value("q", -1, lock=False), []
+    worker = multiprocessing.Process(target=surge, args=(url, traces["orm-busy"], hot), daemon=True)
+    worker.start()
+    with open_cache(url, "surge", local_memory=0)[0] as cache:
+        for key in range(-2, -7, -1):
+            time.sleep(random.random())
+            hot.value, started = key, time.monotonic()
+            while f"key:{key}" not in [key.name for key in cache.top(10)]:
+                time.sleep(0.02)
+            delays.append(time.monotonic() - started)
+    worker.kill()
+    table(
+        ["a key turns hot", "median", "worst of 5"],
+        [["until it is in the top 10", *map(duration, (statistics.median(delays), max(delays)))]],
+    )
+
+
+def warm_up(url, traces):
+    def row(name):
+        middle = len(traces[name]) // 2
+        past, coming = traces[name][:middle], traces[name][middle : middle + FIRST]
+        in_two_workers(url, f"warm-{name}", past, PREDICTED)
+
+        def misses(**plan):
+            cache, function = open_cache(url, f"warm-{name}")
+            with cache:
+                cache.clear()
+                if plan:
+                    cache.keep_warm(function, rate=1e6, **plan)
+                    assert cache.warm_up()[0].loaded <= PREDICTED
+                before = cache.stats().total.misses
+                for key in coming:
+                    function(key)
+                return cache.stats().total.misses - before
+
+        predicted, cold = misses(predict=PREDICTED), misses()  # in this order, as the first records what it is asked
+        fixed = misses(keys=[key for key, _ in Counter(past[: len(past) // 10]).most_common(PREDICTED)])
+        best = len(set(coming) - {key for key, _ in Counter(past).most_common(PREDICTED)})
+        return [name, f"{cold:,}", *(f"{1 - left / cold:.1%}" for left in (fixed, predicted, best))]
+
+    table(
+        ["trace", "misses when cold", "removed by a fixed list", "by prediction", "by exact past counts"],
+        map(row, traces),
+    )
+
+
+def simulate(trace, per_second, build, each_second=lambda cache: None, **options):
+    """Replays on `memory://`, with a clock that moves a second at a time. Returns the counts."""
+    with Sandbox() as sandbox, Cache("memory://", namespace="simulated", **options) as cache:
+        watcher = watcher_of(cache._holder)
+        watcher._awake = True  # the keeper would follow the real clock
+        function = build(cache)
+        for start in range(0, len(trace), per_second):
+            for key in trace[start : start + per_second]:
+                function(key)
+            sandbox.advance(1)
+            each_second(watcher)
+        return cache.stats().total
+
+
+def memory(url, traces):
+    def run(name, size, bounds=None):
+        sizes = []
+
+        def build(cache):
+            if bounds:
+                cache.tune_memory(*bounds)
+            return cache.cached("key:{id}", ttl="1d")(lambda id: id)
+
+        def each_second(watcher):
+            watcher.count_hits()
+            for tuner in watcher.tuners.values():
+                watcher.wiring.blocking.run(tuner.chore())
+            sizes.append(watcher.wiring.local.size)
+
+        counts = simulate(traces[name][:200_000], 1000, build, each_second, local_memory=size)
+        return counts.hit_rate, statistics.mean(sizes)
+
+    def rows(name):
+        tuned = run(name, 2 * MB, (2 * MB, 64 * MB))
+        results = {"fixed, 2 MB": run(name, 2 * MB), "elastic, 2 to 64 MB": tuned}
+        results |= {"fixed, at the elastic mean": run(name, int(tuned[1])), "fixed, 64 MB": run(name, 64 * MB)}
+        return [[name, setting, f"{rate:.1%}", f"{size / MB:.1f} MB"] for setting, (rate, size) in results.items()]
+
+    table(["trace", "local memory", "hit rate", "mean size"], itertools.chain.from_iterable(map(rows, traces)))
+
+
+def lifetimes(url, traces):
+    """The traces have no times and no writes. Here each row changes at its own steady pace, and nothing invalidates."""
+    paces = {
+        "10% every 5 min, the rest daily": lambda key: 300 if random.Random(key).random() < 0.1 else 86400,
+        "all hourly": lambda key: 3600,
+    }
+
+    def run(name, pace, ttl, tuned=False):
+        trace, second, stale = traces[name][:50_000], 0, 0
+        rows = {key: (pace(key), random.Random(-key).random()) for key in set(trace)}
+
+        def version(id):
+            return int(second / rows[id][0] + rows[id][1])
+
+        def build(cache):
+            cached = cache.cached("key:{id}", ttl=ttl)(version)
+            if tuned:
+                cache.tune_ttl(cached, 60, 7200)
+
+            def ask(key):
+                nonlocal stale
+                stale += cached(key) != version(key)
+
+            return ask
+
+        def each_second(_):
+            nonlocal second
+            second += 1
+
+        return simulate(trace, 2, build, each_second).loads / len(trace), stale / len(trace)
+
+    def row(name, changes):
+        results = [run(name, paces[changes], ttl) for ttl in (600, 1800)] + [run(name, paces[changes], 600, True)]
+        return [name, changes, *(f"{loads:.1%} / {stale:.1%}" for loads, stale in results)]
+
+    header = ["trace", "rows change", "loads / stale answers: 10 min", "30 min", "tuned from 10 min, 1 min to 2 h"]
+    table(header, itertools.starmap(row, itertools.product(traces, paces)))
+
+
+PARTS = {part.__name__: part for part in (counting, hot_keys, warm_up, memory, lifetimes)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="bench/run ops", description=__doc__)
+    parser.add_argument("traces", type=Path, help="a folder with orm-busy.trace.xz and web07.trace.xz")
+    parser.add_argument("--only", choices=PARTS, action="append")
+    options = parser.parse_args()
+    multiprocessing.set_start_method("fork")
+    loaded = {name: read_trace(options.traces / f"{name}.trace.xz") for name in ("orm-busy", "web07")}
+    with RedisServer() as server:
+        for part in options.only or PARTS:
+            PARTS[part](server.url, loaded)
