@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import statistics
@@ -13,16 +14,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from seawall.cache import Cache
-from seawall.core.errors import ConfigError, RedisError, Refused, SeawallError, Unreachable
+from seawall.core.errors import ConfigError, Refused, SeawallError, Unreachable
 from seawall.core.steps import Send, Steps
 from seawall.runtime.blocking import BlockingDriver
 from seawall.runtime.forks import new_gate
 from seawall.runtime.layouts import Finder, Primary
 from seawall.runtime.nodes import Node, pack, parse_info
-from seawall.runtime.router import slot_of
+from seawall.runtime.router import checked, slot_of
 from seawall.runtime.url import Endpoint, parse
 
 _SLOW = 0.005
+_AT_ONCE = 1000
 _MOST_SCANNED = 100_000  # keys on each primary
 _OUTSIDE_SCRIPTS = {"EVALSHA", "HGETALL", "LRANGE", "SCAN", "XREAD", "XREVRANGE"}
 _SAMPLES = {"EVALSHA": ("0" * 40, 0), "SCAN": (0, "COUNT", 1), "PUBLISH": ("seawall:doctor", "")}
@@ -101,12 +103,13 @@ class _Server:
             yield from (check() for check in (self._replicas, self._eviction, self._expiry))
 
     def remove(self, cache: Cache) -> None:
-        """The trial's keys. Those of the log never expire, so they go by name and without a scan."""
+        """The trial's keys. The scan gives up on a large server, so the only ones that never expire go by name."""
         redis = cache._holder.wiring.redis
         assert redis is not None
-        own = [f"seawall:{self._namespace}:{end}" for end in ("lock{}:trial", "counter{}:trial", "{}trial")]
-        keys = [*redis.keys.shared, redis.keys.inbox + redis.id, f"seawall:{self._namespace}:quota{{}}:trial:60000ms:"]
-        self._ask_each([("UNLINK", key) for key in (*keys, *own)])  # in a Cluster, the others' keys are refused
+        keys = list(redis.keys.shared)
+        with contextlib.suppress(Refused):
+            keys += self._scan(f"seawall:*{self._namespace}*")[0]
+        self._ask_each([("UNLINK", key) for key in keys])  # in a Cluster, those of other primaries are refused
 
     def _version(self) -> Finding:
         info, topology = self._info, self.node.endpoint.topology
@@ -218,19 +221,15 @@ class _Server:
         return Finding("warn", "eviction", text, advice)
 
     def _expiry(self) -> Finding:
-        cursor, seen, endless = b"0", 0, []
-        for _ in range(_MOST_SCANNED // 1000):
-            if isinstance(reply := self._ask("SCAN", cursor, "MATCH", "seawall:*", "COUNT", 1000), Refused):
-                return Finding("warn", "expiry", f"not checked: {reply}", "Allow it: ACL SETUSER <user> +scan +pttl")
-            cursor, keys = reply
+        try:
+            keys, complete = self._scan("seawall:*")
             lives = self._ask_each([("PTTL", key) for key in keys])
             if keys and all(isinstance(life, Refused) for life in lives):
-                return Finding("warn", "expiry", f"not checked: {lives[0]}", "Allow it: ACL SETUSER <user> +pttl")
-            seen += len(keys)
-            endless += [key for key, life in zip(keys, lives, strict=True) if life == -1]
-            if cursor == b"0":
-                break
-        among = f"among {'' if cursor == b'0' else 'a sample of '}{seen:,} keys of Seawall"
+                raise lives[0]
+        except Refused as refusal:
+            return Finding("warn", "expiry", f"not checked: {refusal}", "Allow it: ACL SETUSER <user> +scan +pttl")
+        endless = [key for key, life in zip(keys, lives, strict=True) if life == -1]
+        among = f"among {'' if complete else 'a sample of '}{len(keys):,} keys of Seawall"
         if leaked := [key for key in endless if _SHOULD_EXPIRE.match(key)]:
             # Quoted, since a key holds users' text, which must not steer the terminal.
             example = repr(leaked[0].decode(errors="replace"))
@@ -239,6 +238,16 @@ class _Server:
         kept = sum(1 for key in endless if _BY_CHOICE.match(key))
         return Finding("ok", "expiry", f"{among}, {kept:,} counters, values and structures were stored with no TTL")
 
+    def _scan(self, pattern: str) -> tuple[list[bytes], bool]:
+        """The keys that match, and whether those are all."""
+        cursor, found = b"0", []
+        for _ in range(_MOST_SCANNED // _AT_ONCE):
+            ((cursor, keys),) = checked([self._ask("SCAN", cursor, "MATCH", pattern, "COUNT", _AT_ONCE)])
+            found += keys
+            if cursor == b"0":
+                break
+        return found, cursor == b"0"
+
     def _ask(self, *command: Any) -> Any:
         return self._ask_each([command])[0]
 
@@ -246,9 +255,12 @@ class _Server:
         """A refusal stands among the replies. Raises `Unreachable`."""
 
         def job() -> Steps[list[Any]]:
-            return (yield Send([(self.node, b"".join(map(pack, commands)), len(commands))]))[0]  # type: ignore[no-any-return]
+            replies = []
+            for start in range(0, len(commands), _AT_ONCE):
+                some = commands[start : start + _AT_ONCE]
+                replies += (yield Send([(self.node, b"".join(map(pack, some)), len(some))]))[0]
+                if isinstance(replies[-1], Unreachable):
+                    raise replies[-1]
+            return replies
 
-        replies = self._driver.run(job()) if commands else []
-        if replies and isinstance(replies[0], RedisError) and not isinstance(replies[0], Refused):
-            raise replies[0]
-        return replies
+        return self._driver.run(job())

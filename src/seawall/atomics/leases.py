@@ -175,6 +175,7 @@ class Renewer:
             for held in self._watched.copy():
                 if held._due <= now():
                     yield from self._tend(held)
+            # At least once a second, since a sandbox's clock can jump while we sleep.
             self._sleeps_until = until = min([now() + 1.0, *(held._due for held in self._watched.copy())])
             yield Wait([wake, closing], until)
 

@@ -15,6 +15,7 @@ from uuid import UUID
 
 from seawall.atomics.errors import Conflict, RequestMismatch, TooManyRequestIds
 from seawall.core.errors import ConfigError, RedisError, Refused, Unreachable
+from seawall.core.policy import backoff
 from seawall.core.steps import Steps, Wait
 from seawall.runtime.forks import ALIVE
 from seawall.runtime.nodes import pack
@@ -155,7 +156,7 @@ class Store:
 
     def _once(self, keys: Sequence[bytes], commands: Sequence[bytes]) -> Steps[tuple[list[Any], bool]]:
         """The replies, and whether the commands left only once."""
-        started, unsure = time.monotonic(), False
+        started, unsure, attempt = time.monotonic(), False, 0
         while True:
             job = self._send(keys, commands)
             try:
@@ -182,7 +183,8 @@ class Store:
             # Asking again is free of risk, and is the only way to learn what happened.
             deadline = started + self._patience
             if isinstance(failure, Unreachable) and self.router is not None and time.monotonic() < deadline:
-                yield Wait([], time.monotonic() + 0.002)
+                attempt += 1
+                yield Wait([], min(time.monotonic() + backoff(attempt, 0.0005, 0.05), deadline))
                 yield Wait([self.router.request_survey()], deadline)
             if isinstance(failure, Refused) and failure.code in _EXPLAINED:
                 raise _explained(failure, key)
