@@ -58,11 +58,11 @@ def hits(url, database):
     from seawall.django import cache
 
     remote = Cache(url, namespace="django", local_memory=0)
-    cases = {"one row": ({"pk": 1}, 1000), f"a listing of {MANY} rows": ({"category": 3}, 100)}
-    for label, (where, times) in cases.items():
 
-        def load(id, where=where):
-            return [Item(*row) for row in product.objects.filter(**where).values_list(*Item.__annotations__)]
+    def case(label, where, times):
+        def load(id):
+            items = [Item(*row) for row in product.objects.filter(**where).values_list(*Item.__annotations__)]
+            return items if len(items) > 1 else items[0]
 
         peers = {
             "cacheops, queryset": repeated(
@@ -76,6 +76,9 @@ def hits(url, database):
             function = each.cached(f"{times}:{{id}}", ttl="1h")(load)
             seconds = race({"Seawall": repeated("f(1)", times * factor, f=function), **peers}, rounds=5)
             yield [*versus(label + tier, seconds), duration(seconds["cacheops, queryset"])]
+
+    yield from case("one row", {"pk": 1}, 400)
+    yield from case(f"a listing of {MANY} rows", {"category": 3}, 40)
 
 
 def overheads(cache, label, cases):
@@ -94,8 +97,8 @@ def overheads(cache, label, cases):
         contenders = {"plain": repeated("f()", times, f=plain), "watched": repeated("f()", times, f=watched)}
         if not name.startswith("update"):
             # Both pay for the load's frame, so that the difference is the tracking.
-            contenders["framed"] = repeated("run(f)", times, f=plain, run=beside_loader)
-            contenders["tracked"] = repeated("run(f)", times, f=watched, run=in_loader)
+            contenders["framed"] = repeated("within(f)", times, f=plain, within=beside_loader)
+            contenders["tracked"] = repeated("within(f)", times, f=watched, within=in_loader)
         best = race(contenders, rounds=40)
         inside = f"{best['tracked'] / best['framed'] - 1:+.0%}" if "tracked" in best else ""
         yield [label, name, duration(best["plain"]), f"{best['watched'] / best['plain'] - 1:+.0%}", inside]

@@ -33,6 +33,8 @@ def with_sqlalchemy(options, database, rig, is_sample):
     plain = None if is_sample else store.Store(database)
     total = Counter()
     for operations, seed in rounds(options):
+        if is_sample:
+            shutil.copyfile(options.database[0], database.django["NAME"])
         app = store.App(database, rig, f"round{seed}", "async" if seed % 4 == 3 else "def")
         if is_sample:
             base = automap_base()

@@ -333,13 +333,17 @@ def test_a_list_that_only_happens_to_equal_the_items(app, plain):
     assert category.many([1, 2]) == ["new", "Tea"]
 
 
+def is_ready(app, bloom):
+    return app.run(lambda: app.wait(bloom.await_ready()) if app.engine.dialect.is_async else bloom.wait_ready())
+
+
 def guarded(app, pattern, column):
     def ids():
         with app.Session() as session:
             return [id for id in session.scalars(sa.select(column)) if id is not None]
 
     bloom = app.cache.bloom(pattern, source=app.styled(ids), capacity=1000)
-    assert app.run(lambda: app.wait((bloom.wait_ready if app._runner is None else bloom.await_ready)()))
+    assert is_ready(app, bloom)
 
     @app.cached(pattern, guard=bloom)
     def exists(id):
@@ -367,6 +371,7 @@ def test_new_rows_reach_a_guard(app):
     assert bloom.ready and app.ask(exists, 7777) == (None, False)
     app.write("INSERT INTO product (id) SELECT id + 7776 FROM category")
     assert app.ask(exists, 7777) == (7777, True)
+    assert is_ready(app, bloom) and app.ask(exists, 8888) == (None, False)
 
 
 @blocking

@@ -106,13 +106,16 @@ READS = {
 @on_sqlite
 @pytest.mark.parametrize("read", READS)
 @pytest.mark.parametrize(
-    "history", ["same transaction", "earlier transaction", "other session", "unflushed", "written"]
+    "history", ["same transaction", "earlier transaction", "other session", "unflushed", "written", "emptied"]
 )
 def test_an_old_identity_map_is_never_stored(app, read, history):
     prices = with_session(app, READS[read])
 
     def work():
         with app.Session(expire_on_commit=False, autoflush=False) as session, app.Session() as other:
+            if history == "emptied":
+                session.get(Product, 2)
+                session.expunge_all()
             held = (other if history == "other session" else session).get(Product, 1)
             if history == "written":
                 held.price = 5

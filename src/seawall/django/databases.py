@@ -69,6 +69,13 @@ def _link(connection: Any) -> Link:
     )
 
 
+def _text(sql: Any, driver: Any) -> str:
+    """Drivers also take bytes, and psycopg takes composed statements."""
+    if hasattr(sql, "as_string"):
+        return str(sql.as_string(driver))
+    return sql.decode(errors="replace") if isinstance(sql, bytes) else str.__str__(sql) if isinstance(sql, str) else ""
+
+
 class _Hooks:
     def __init__(self, connection: Any, tracker: Tracker) -> None:
         self.tracker = tracker
@@ -94,7 +101,8 @@ class _Hooks:
         if database.needs_rollback:
             return execute(sql, parameters, many, context)  # which refuses it
         try:
-            if tracker.reads(None if many else sql, parameters):
+            text = sql if type(sql) is str else _text(sql, database.connection)
+            if tracker.reads(None if many else text, parameters):
                 return execute(sql, parameters, many, context)
             sets = list(parameters) if many else [parameters]
             results = []
@@ -102,7 +110,7 @@ class _Hooks:
             def run() -> None:
                 results.append(execute(sql, sets if many else parameters, many, context))
 
-            replay = tracker.execute(sql, sets, wrapper.cursor, run)
+            replay = tracker.execute(text, sets, wrapper.cursor, run)
         except database.Database.Error:  # from a statement of our own
             with database.wrap_database_errors:
                 raise
@@ -122,7 +130,13 @@ class _Hooks:
 
     def _switching(self, switch: Callable[[bool], None]) -> Callable[[bool], None]:
         """Turning autocommit on commits what is open."""
-        return lambda on: self.tracker.commit(lambda: switch(on)) if on else switch(on)
+
+        def set_autocommit(on: bool) -> None:
+            switch(on)
+            if on:
+                self.tracker.commit()
+
+        return set_autocommit
 
     def _holding(self, make: Callable[[], Any]) -> Callable[[], Any]:
         """While `iterator()` has rows left, SQLite shows the whole connection that query's snapshot."""
@@ -152,12 +166,12 @@ def _door(kind: type, name: str) -> property:
         tracker = wrapper.db._seawall.tracker
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with tracker.unknown():
+            with tracker.unseen():
                 return found(*args, **kwargs)
 
         @contextlib.contextmanager
         def copy(*args: Any, **kwargs: Any) -> Iterator[Any]:
-            with tracker.unknown(), found(*args, **kwargs) as stream:
+            with tracker.unseen(), found(*args, **kwargs) as stream:
                 yield stream
 
         return copy if name == "copy" else call

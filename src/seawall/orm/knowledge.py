@@ -8,6 +8,7 @@ and a transaction that it worked out by the old one invalidates every read.
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
 
@@ -21,22 +22,24 @@ from seawall.orm.schema import EVERY_READ, SCHEMA, Schema
 from seawall.orm.statements import Plans
 
 if TYPE_CHECKING:
+    from seawall.orm.loads import Moment
     from seawall.wiring import Wiring
 
 T = TypeVar("T")
 
+_eras = itertools.count()
+
 _REVIEW_EVERY = 300.0  # for changes that nobody announces, such as a cascade added in a console
-_DOUBT_EVERY = 5.0
+_SOON = 2.0
 
 
 class Layout(Plans):
     """One reading of the catalog, with the plans and the guards that go by it."""
 
-    def __init__(self, schema: Schema, dialect: str, places: dict[str, str | None], era: int, read_at: float) -> None:
+    def __init__(self, schema: Schema, dialect: str, places: dict[str, str | None], era: int, now: float) -> None:
         super().__init__(schema, dialect)
         self.era = era
-        self.read_at = read_at
-        self.until = read_at + _REVIEW_EVERY
+        self.places = places
         self.resets = [guards.reset_name(pattern) for pattern in places]
         self.guards: dict[str, list[guards.Guard]] = {}
         self.unplaced: list[str] = []
@@ -46,19 +49,32 @@ class Layout(Plans):
                 self.guards.setdefault(table.name, []).append(guard)
             if not bound:
                 self.unplaced.append(pattern)
+        self._patience = _SOON / 2
+        self.confirm(now)
+
+    def confirm(self, now: float) -> None:
+        self._patience = min(2 * self._patience, _REVIEW_EVERY)
+        self._earliest = now + self._patience
+        self.until = now + _REVIEW_EVERY
+
+    def doubt(self) -> None:
+        """A statement was not understood, perhaps because its table is new. Look again, less often each time."""
+        self.until = min(self.until, self._earliest)
 
 
 class Knowledge:
     def __init__(self, wiring: Wiring, places: dict[str, str]) -> None:
         self.wiring = wiring
         self.engine = wiring.engine
-        self.era = 0  # rises whenever the schema may have changed
+        self.era = next(_eras)  # changes whenever the schema may have
         self.layout: Layout | None = None
+        self.has_met = False
         self._places = places
-        self._fingerprint = ""
         self._patterns = 0  # how many Bloom filters the cache had when the layout was made
-        self._has_met = False
+        self._database = SCHEMA  # how the announcements for this database begin
+        self._announced = ""
         self._was_told = False  # of a change to the schema, by whoever made it
+        self._forgot_at = 0  # the ledger's tick
         self.engine.reader.listeners.append(self._hear)
 
     def run(self, link: Link, job: Steps[T]) -> T:
@@ -68,49 +84,71 @@ class Knowledge:
 
     def meet(self, link: Link) -> None:
         """The first word from Redis voids all that came before it, so have it before anything is worked out."""
-        if not self._has_met and not self.engine.reader.epoch:
+        if not self.has_met and not self.engine.reader.epoch:
             with contextlib.suppress(RedisError):
                 self.run(link, self.engine.reader.catch_up())
-        self._has_met = True
-
-    def places(self) -> dict[str, str | None]:
-        return {**dict.fromkeys(self.engine.settings.guards), **self._places}
+        self.has_met = True
 
     def resets(self) -> list[str]:
-        return [guards.reset_name(pattern) for pattern in self.places()]
+        return [guards.reset_name(pattern) for pattern in (*self.engine.settings.guards, *self._places)]
 
-    def current(self, link: Link) -> Layout:
+    def current(self, link: Link, began: Moment | None = None) -> Layout:
+        """The layout, read again if it is due. `began` is when the connection's transaction did."""
         layout, engine = self.layout, self.engine
-        if layout is not None and engine.now() < layout.until and self._patterns == len(engine.settings.guards):
-            return layout
+        if layout is not None and self._patterns == len(engine.settings.guards):
+            if engine.now() < layout.until:
+                return layout
+            layout.until = engine.now() + _SOON  # other connections go on with it meanwhile
         self.meet(link)
-        era, self._patterns = self.era, len(engine.settings.guards)
-        schema = catalog.read(link)
-        layout = Layout(schema, link.dialect, self.places(), era, engine.now())
+        era, places = self.era, {**dict.fromkeys(engine.settings.guards), **self._places}
+        patterns, schema = len(engine.settings.guards), catalog.read(link)
+        if (
+            layout is not None
+            and layout.era == era
+            and (layout.places, layout.schema.fingerprint) == (places, schema.fingerprint)
+        ):
+            layout.confirm(engine.now())
+        else:
+            layout = Layout(schema, link.dialect, places, era, engine.now())
+            if began is not None and began.tick < self._forgot_at and link.dialect != "mysql":
+                # Its snapshot of the catalog may be from before the change, so no write may rely on this.
+                layout.era, layout.until = -1, engine.now() + _SOON
+            else:
+                era = layout.era = self._announce(link, schema, era)
         with engine.lock:
-            former, self._fingerprint = self._fingerprint, schema.fingerprint
-            unannounced, self._was_told = former != "" and not self._was_told, False
-            if former not in ("", schema.fingerprint) and era == self.era:
-                layout.era = self.era = era + 1
-        if former != schema.fingerprint:
-            # Writes since a change that nobody announced may have missed a new cascade or trigger.
-            names = [SCHEMA + schema.fingerprint, *([EVERY_READ] if unannounced else [])]
-            self.run(link, invalidate(engine, names, wait=False))
-        with engine.lock:
-            if layout.era == self.era:
-                self.layout = layout
+            if era == self.era:
+                self.layout, self._patterns = layout, patterns
         return layout
 
-    def doubt(self, layout: Layout) -> None:
-        """A statement was not understood, perhaps because its table is new."""
-        layout.until = min(layout.until, layout.read_at + _DOUBT_EVERY)
+    def warn_of_unplaced(self, layout: Layout) -> None:
+        for pattern in layout.unplaced:
+            self.engine.warn_once(
+                f"unplaced {pattern}",
+                f"No table of this database fits the guard {pattern!r}, so new rows do not reach it by themselves. "
+                f"If it stands for one, say which: guards={{{pattern!r}: 'TABLE'}}.",
+            )
 
     def forget(self) -> None:
-        self.era += 1
-        self.layout = None
+        self.era, self.layout, self._forgot_at = next(_eras), None, self.engine.ledger.tick
+
+    def _announce(self, link: Link, schema: Schema, era: int) -> int:
+        """Returns the era that this schema belongs to."""
+        with self.engine.lock:
+            self._database = f"{SCHEMA}{schema.database}:"
+            former, name = self._announced, self._database + schema.fingerprint
+            # Writes since a change that nobody told of may have missed a new cascade or trigger.
+            names = [name, EVERY_READ] if former and not self._was_told else [name]
+            self._announced, self._was_told = name, False
+            if former not in ("", name) and era == self.era:
+                era = self.era = next(_eras)
+        if former != name:
+            self.run(link, invalidate(self.engine, names, wait=False))
+        return era
 
     def _hear(self, names: Sequence[str]) -> None:
         for name in names:
-            if name == EVERYTHING or (name.startswith(SCHEMA) and name != SCHEMA + self._fingerprint):
+            if name in (SCHEMA, EVERYTHING):
                 self.forget()
-                self._was_told |= name in (SCHEMA, EVERYTHING)
+                self._was_told = True
+            elif name.startswith(self._database) and name != self._announced:
+                self.forget()

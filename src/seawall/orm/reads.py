@@ -94,12 +94,14 @@ class _Planner:
     def visit(self, tokens: Tokens) -> None:
         """Find the query blocks at this level and below."""
         for index, token in enumerate(tokens):
-            after = tokens[index + 1].word if index + 1 < len(tokens) else "("
+            after = tokens[index + 1] if index + 1 < len(tokens) else Token(0, 0)
             # Both `TABLE t` and SQLite's `x IN t` read a table with no FROM.
-            if token.word == "table" or (token.word == "in" and after != "(" and tokens[index + 1].name):
+            if token.word == "table" or (token.word == "in" and after.name):
                 raise Unclear
-            if token.name in self._schema.routines and after == "(":
-                raise Unclear
+            if token.name and after.word == "(":
+                home = tokens[index - 2].name if index > 1 and tokens[index - 1].word == "." else "pg_catalog"
+                if token.name in self._schema.routines or home not in ("pg_catalog", *self._schema.qualifiers):
+                    raise Unclear  # a stored function, which may read any table
         if tokens and tokens[0].word == "with":
             for definition in split(split(tokens[1:], ("select",))[0]):
                 self._common.update(token.name for token in definition[:2] if token.word != "as")

@@ -28,7 +28,8 @@ class Outcome:
 
     count: int
     last_id: Any
-    returned: list[Row]
+    columns: list[str]
+    returned: list[Sequence[Any]]
 
 
 def before(link: Link, write: Write, sets: Sequence[Any], style: str) -> list[Row] | None:
@@ -117,7 +118,8 @@ def _assigned(assignments: Assignments, parameters: Any, exact: bool) -> dict[st
 
 
 def _inserted(link: Link, layout: Layout, insert: Insert, sets: Sequence[Any], outcome: Outcome) -> list[Row]:
-    table, returned = insert.table, outcome.returned
+    table = insert.table
+    returned: list[Row] = [dict(zip(outcome.columns, row, strict=True)) for row in outcome.returned]
     if insert.rows is None:
         return _reread(link, insert, returned) if len(sets) == 1 else [{}]
     exact = layout.schema.exact
@@ -145,7 +147,7 @@ def _reread(link: Link, insert: Insert, returned: list[Row]) -> list[Row]:
     table = insert.table
     if len(table.primary) != 1 or not returned or table.primary[0].name not in returned[0]:
         return [{}]
-    if len(returned) > MOST_VALUES:
+    if len(returned) > MOST_VALUES or not table.readable:
         return returned
     key = table.primary[0]
     marks = ", ".join(link.mark(number) for number in range(1, len(returned) + 1))

@@ -78,6 +78,7 @@ class Table:
     primary: list[Column] = field(default_factory=list)
     opaque: bool = False  # a view or the like: its rows are really somewhere else
     transactional: bool = True
+    readable: bool = True  # this user may read and lock whole rows
     on_delete: set[str] = field(default_factory=set)  # tables that a foreign key changes along with it
     on_update: set[tuple[str, str]] = field(default_factory=set)  # the same, each with the column that it follows
     triggers: set[str] = field(default_factory=set)  # tables that its triggers may write; "" for any
@@ -104,7 +105,8 @@ class Schema:
     qualifiers: set[str]  # the schemas that these tables are in
     routines: dict[str, bool]  # the user's functions that may read tables, and whether they may write too
     exact: bool  # the server refuses a value that does not fit, instead of cutting it
-    fingerprint: str
+    database: str  # tells this database and its replicas from others
+    fingerprint: str = ""
 
     def find(self, path: list[str]) -> Table | None:
         """The ordinary table with this dotted name."""

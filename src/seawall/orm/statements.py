@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from enum import Enum, auto
+from itertools import pairwise
 
 from seawall.orm import reads, writes
 from seawall.orm.reads import Read
@@ -24,21 +25,30 @@ class Control(Enum):
     ROLLBACK = auto()
     QUIET = auto()  # changes no row
     MAY_COMMIT = auto()  # the same, but MySQL commits before it
+    RELEASE = auto()  # the same, but SQLite commits if nothing encloses the savepoint
     ALTER = auto()  # changes the schema
+    CALL = auto()
     UNKNOWN = auto()
 
 
 _DATA = frozenset({"select", "with", "values", "table", "insert", "update", "delete", "replace", "merge"})
 _CONTROLS = {
+    "release": Control.RELEASE,
+    "call": Control.CALL,
     **dict.fromkeys(["begin", "start"], Control.BEGIN),
     **dict.fromkeys(["commit", "end"], Control.COMMIT),
     **dict.fromkeys(["rollback", "abort"], Control.ROLLBACK),
-    **dict.fromkeys(["savepoint", "release", "set", "reset", "show", "describe", "desc", "pragma"], Control.QUIET),
+    **dict.fromkeys(["savepoint", "set", "reset", "show", "describe", "desc", "pragma"], Control.QUIET),
     **dict.fromkeys(["vacuum", "reindex", "checkpoint", "discard", "deallocate", "prepare", "xa"], Control.QUIET),
     **dict.fromkeys(["listen", "unlisten", "notify", "explain", "use"], Control.QUIET),
     **dict.fromkeys(["lock", "unlock", "analyze", "optimize", "check", "flush"], Control.MAY_COMMIT),
     **dict.fromkeys(["create", "alter", "drop", "rename", "attach", "detach", "do"], Control.ALTER),
 }
+
+
+def is_select(sql: str) -> bool:
+    """A quick look, whose no may be wrong."""
+    return ";" not in sql and (sql.startswith("SELECT ") or _SURELY_SELECT.match(sql) is not None)
 
 
 def control(sql: str) -> Control | None:
@@ -70,7 +80,7 @@ class Plans:
 
     def only_reads(self, sql: str) -> bool:
         """A quick look that spares the parser the queries of no loader. False may be wrong."""
-        if ";" in sql or not _SURELY_SELECT.match(sql):
+        if not is_select(sql):
             return False
         return not self._writers or not any(map(sql.lower().__contains__, self._writers))
 
@@ -92,10 +102,10 @@ class Plans:
         if any(token.word == ";" for token in tokens):
             return Control.ALTER
         flat = list(walk(tokens))
-        if self._writers and any(token.name in self._writers for token in flat):
+        if self._writers and any(a.name in self._writers and b.word == "(" for a, b in pairwise(flat)):
             return Sweep()
-        if tokens[0].word in ("select", "values", "table", "(") or (
-            tokens[0].word == "with" and not any(writes.is_verb(flat, index) for index in range(len(flat)))
+        if tokens[0].word in ("select", "values", "table") or (
+            tokens[0].word in ("with", "(") and not any(writes.is_verb(flat, index) for index in range(len(flat)))
         ):
             return reads.plan(tokens, self.schema)
         return writes.plan(sql, tokens, self.schema)

@@ -26,6 +26,12 @@ class Sweep:
     adds: bool = True  # rows may get values that none had
     updates: frozenset[str] | None = None  # the columns that may be set; None for all
 
+    def sweep(self) -> Sweep:
+        return self
+
+    def is_transactional(self) -> bool:
+        return bool(self.tables) and all(table.transactional for table in self.tables)
+
 
 @dataclass(frozen=True, slots=True)
 class Insert:
@@ -33,6 +39,9 @@ class Insert:
     target: str  # the table as the statement writes it
     rows: list[Assignments] | None  # None if they come from a query
     may_skip: bool
+
+    def sweep(self) -> Sweep:
+        return Sweep((self.table,), deletes=False, updates=frozenset())
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +65,7 @@ Write = Sweep | Insert | Change
 
 def plan(sql: str, tokens: Tokens, schema: Schema) -> Write:
     verb, start = tokens[0].word, 1
-    if verb == "with":
+    if verb in ("with", "("):
         return _several(tokens, schema)
     while start < len(tokens) and tokens[start].word in _MODIFIERS:
         start += 1
@@ -161,7 +170,7 @@ def _change(sql: str, table: Table, tokens: Tokens, name_length: int, *, deletes
     alias = naming[0] if naming else target[-1]
     change = Change(table, assignments, sql[target[0].start : target[-1].end], sql[alias.start : alias.end])
     condition = parts.get("where")
-    if not condition or parts.keys() & {"from", "order", "limit"} or not _is_steady(condition):
+    if not condition or not table.readable or parts.keys() & {"from", "order", "limit"} or not _is_steady(condition):
         return change
     source = Source(alias.name, table)
     restrict([source], [(condition, [source])])

@@ -109,7 +109,7 @@ class Relay:
             {k.lower(): v for k, v in message[key].items()} if key in message else None for key in ("old", "new")
         )
         if table is None:
-            self.known.doubt(layout)
+            layout.doubt()
             changes.sweep(layout, Sweep())
         elif old is not None and new is not None:
             same = {name for name in old if name in new and old[name] == new[name]}

@@ -105,6 +105,18 @@ def _attached(session: Session, _: object) -> None:
 @functools.cache
 def follow() -> None:
     """For all sessions, since any of them may be bound to a watched engine."""
+    expunge_all = Session.expunge_all
+
+    @functools.wraps(expunge_all)
+    def expunge_and_follow(session: Session) -> None:
+        # It makes a new identity map in the middle of a transaction, and no event says so.
+        former = session.identity_map
+        expunge_all(session)
+        if type(former) is _Watched:
+            objects: Any = session.identity_map
+            objects.__class__, objects.memory = _Watched, former.memory
+
+    Session.expunge_all = expunge_and_follow  # type: ignore[method-assign,assignment]
     event.listen(Session, "after_begin", _began)
     event.listen(Session, "after_transaction_end", _ended)
     event.listen(Session, "detached_to_persistent", _attached)

@@ -1,0 +1,159 @@
+"""A connection's open transaction: since when it may show a snapshot, and what its commit has to invalidate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from seawall.core import scope
+from seawall.core.invalidation import invalidate
+from seawall.core.scope import Bypass, Frame, current
+from seawall.core.steps import Steps, Wait
+from seawall.orm.changes import Changes
+from seawall.orm.knowledge import Knowledge
+from seawall.orm.link import Link
+from seawall.orm.loads import Moment
+from seawall.orm.schema import EVERY_READ, SCHEMA
+from seawall.outbox import table as outbox
+from seawall.runtime.forks import ALIVE
+
+if TYPE_CHECKING:
+    from seawall.orm.watcher import Watcher
+
+_SETTLING = 1.0  # how long after its connection was lost a COMMIT is expected to have ended
+
+
+class Transaction:
+    """One object serves all of a connection's transactions in turn."""
+
+    def __init__(self, watcher: Watcher, link: Link) -> None:
+        self.watcher = watcher
+        self.link = link
+        self.on_write: Callable[[], None] | None = None
+        self._began: Moment | None = None
+        self._held: list[Moment] = []
+        self._explicit = False  # it began by a statement, on a connection that otherwise commits each one
+        self._changes: Changes | None = None  # None until it writes
+        self._bypass: Bypass | None = None
+        self._era: int | None = None  # of the oldest layout that the changes go by
+        self._pin = object()
+        self.known: Knowledge = watcher.knowledge()
+
+    def __del__(self) -> None:
+        self._release()
+
+    def moment(self) -> Moment:
+        """The oldest that anything can be which the connection reads from now on."""
+        if self._began is not None:
+            return self._began
+        known = self.known
+        if not known.wiring.gate[ALIVE]:
+            known = self.known = self.watcher.knowledge()
+        if not known.has_met:
+            known.meet(self.link)
+        return Moment(known.engine)
+
+    def hold(self) -> Callable[[], object]:
+        """The connection may show the present state, transaction or not, until the result is called."""
+        self._held.append(moment := self.moment())
+        return lambda: self._held.remove(moment)
+
+    def add(self, names: Iterable[str]) -> None:
+        """Invalidate these names too when the transaction commits, or now if there is none."""
+        self.known = self.watcher.knowledge()
+        self._record(Changes(names))
+        if not self._is_open():
+            self.commit()
+
+    def commit(self, run: Callable[[], Any] = lambda: None) -> None:
+        """Call `run`, which commits, and then invalidate."""
+        try:
+            run()
+        except BaseException as error:
+            if self.link.dialect == "sqlite" and self._changes is not None and self.link.driver.in_transaction:
+                raise  # it is still open, and may yet be committed
+            try:
+                # Each driver and each ORM has a class of its own by this name.
+                if self._changes and "IntegrityError" not in (cls.__name__ for cls in type(error).__mro__):
+                    self._send_in_doubt(self._changes.names())
+            finally:
+                self.end()
+            raise
+        try:
+            self._send()
+        finally:
+            self.end()
+
+    def end(self) -> None:
+        """The transaction is over. What was not sent by now was rolled back."""
+        self._release()
+        if self._changes is not None:
+            if SCHEMA in self._changes:
+                self.known.forget()
+            self._changes = self._era = None
+            scope.tidy()
+
+    def _begin(self) -> None:
+        """Note the time, since from here on the connection may show a snapshot."""
+        began = self._began = self.moment()
+        began.engine.ledger.pins[self._pin] = began.tick
+
+    def _release(self) -> None:
+        self._explicit = False
+        if self._began is not None:
+            self._began.engine.ledger.pins.pop(self._pin, None)
+            self._began = None
+        if self._bypass is not None:
+            self._bypass.active, self._bypass = False, None
+
+    def _is_open(self) -> bool:
+        if self._explicit or not self.link.is_autocommit():
+            return True
+        return self.link.dialect == "sqlite" and self.link.driver.in_transaction
+
+    def _date(self, frame: Frame) -> None:
+        if self._began is not None:
+            self._began.date(frame)
+        if self._held:
+            self._held[0].date(frame)
+
+    def _record(self, changes: Changes, *, durably: bool = True) -> None:
+        if self._changes is None:
+            self._changes = Changes()
+        self._changes.merge(changes)
+        self._heed_writes()
+        if self.on_write is not None:
+            self.on_write()
+        if durably and changes and self.watcher.options.outbox:
+            # With each statement, as there are more ways to commit than can be seen coming.
+            outbox.put(self.link, self.known.engine.settings.namespace, changes.names())
+
+    def _heed_writes(self) -> None:
+        """This context reads its own writes, and a load that can see them is kept from everybody else."""
+        if self._bypass is None:
+            self._bypass = Bypass(self.known.engine.settings, lasting=True)
+        scope.carry(self._bypass)
+        if (here := current.get()) is not None and (frame := here.running()) is not None:
+            frame.spoiled = True
+
+    def _send(self) -> None:
+        if not self._changes:
+            return
+        known, wait = self.watcher.knowledge(), self.watcher.options.wait
+        known.run(self.link, invalidate(known.engine, self._changes.names(), wait=wait))
+        # That has brought us up to date with the log, where another process may have announced a newer schema.
+        if self._era is not None and known.era != self._era:
+            self._era = None
+            self._changes.everything(())
+            known.run(self.link, invalidate(known.engine, [EVERY_READ], wait=wait))
+
+    def _send_in_doubt(self, names: list[str]) -> None:
+        """The COMMIT gave no answer. It may have succeeded, or be about to."""
+        wiring = self.watcher.knowledge().wiring
+
+        def again() -> Steps[None]:
+            yield Wait([wiring.closing], wiring.engine.now() + _SETTLING)
+            yield from invalidate(wiring.engine, names, wait=False)
+
+        wiring.spawn(again(), "commit")
+        self._send()
