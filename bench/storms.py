@@ -15,6 +15,7 @@ from bench import peers
 from bench.storms_crowd import hot, outage
 from bench.support import duration, race, repeated, table, versus
 from seawall import Cache
+from seawall.guards.bloom import SAMPLE_EVERY
 from seawall.testing import RedisServer
 from seawall.wiring import Wiring
 
@@ -90,18 +91,19 @@ def rejections(url):
         collections.deque(map(product, tried := range(10**7, 10**7 + 50_000)), 0)
         denied = itertools.cycle(sorted(set(tried) - set(reached)))
         strangers = itertools.cycle([f"other{n}" for n in range(50_000)])
-        names = {"ids": iter(range(10**8, 10**9)), "product": product, "awaited": awaited, "theirs": theirs}
+        names = {"ids": iter(range(10**8, 10**9)), "denied": denied, "strangers": strangers, "theirs": theirs}
+        names |= {"product": product, "awaited": awaited, "user": user}
+        period = SAMPLE_EVERY + 1  # so that each round has its one sample
         times = race(
             {
-                "a rejection, `def`": repeated("product(next(denied))", 50_000, denied=denied, **names),
-                "a rejection, `async def`": repeated(
-                    "await awaited(next(denied))", 50_000, denied=denied, loop=loop, **names
-                ),
-                "a rejection, `str` id": repeated("user(next(texts))", 50_000, user=user, texts=strangers),
-                "new ids, with those let through": repeated("product(next(ids))", 50_000, **names),
-                "cashews": repeated("await theirs(next(ids))", 300, loop=loop, **names),
-            }
+                "a rejection, `def`": repeated("product(next(denied))", period, **names),
+                "a rejection, `async def`": repeated("await awaited(next(denied))", period, loop=loop, **names),
+                "a rejection, `str` id": repeated("user(next(strangers))", period, **names),
+                "cashews": repeated("await theirs(next(ids))", 10, loop=loop, **names),
+            },
+            rounds=24,
         )
+        times |= race({"new ids, with those let through": repeated("product(next(ids))", 50_000, **names)})
     peer = times.pop("cashews")
     return [versus(label, {"Seawall": ours, "cashews": peer}) for label, ours in times.items()]
 
@@ -188,7 +190,7 @@ def many_of(server, count):
 
         for statement in statements.values():
             runner(f"assert list({statement}) == list(rows.values())", 1)()
-        times = race({name: runner(statement, 3000 // count) for name, statement in statements.items()})
+        times = race({name: runner(statement, -(-200 // count)) for name, statement in statements.items()}, rounds=40)
     ours = {style: times.pop(style) for style in ("def", "async def")}
     return [versus(f"{count:,} keys, `{style}`", {"Seawall": seconds, **times}) for style, seconds in ours.items()]
 

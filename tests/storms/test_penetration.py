@@ -282,6 +282,18 @@ def test_the_id_may_be_any_argument_or_an_attribute(plain, field):
     assert [line(page, id, SimpleNamespace(id=id)) for page in (2, 1) for id in (2, 1)] == [None, "found"] * 2
 
 
+@pytest.mark.parametrize(
+    ("usual", "unusual"),
+    [(1, 10**5000), (1, 10**300), ("a", "b" * 300), ("a", "é" * 150), ("a", "\ud800")],
+    ids=range(5),
+)
+def test_an_unusual_id_is_found_after_usual_ones_were_denied(plain, usual, unusual):
+    table = Table([])
+    table.rows[unusual] = "found"
+    worker = Worker(plain, table)
+    assert all(worker.denies(usual) for _ in range(5)) and worker.product(unusual) == "found"
+
+
 def test_a_bypass_skips_the_guard(memory, table):
     worker = Worker(memory, table)
     table.rows[7] = "uncommitted"

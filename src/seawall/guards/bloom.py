@@ -15,10 +15,12 @@ import msgspec
 from rbloom import Bloom as Bits
 from xxhash import xxh3_64_intdigest
 
+from seawall.core import scope as scopes
 from seawall.core.arguments import SIMPLE
+from seawall.core.calls import Function
 from seawall.core.engine import Engine, log
 from seawall.core.invalidation import invalidate
-from seawall.core.names import EVERYTHING, KEPT_PREFIX, Template
+from seawall.core.names import EVERYTHING, INTERNAL, KEPT_PREFIX, MAX_LENGTH, Template
 from seawall.core.steps import Signal, Steps
 
 _OVERFULL = 1.05  # of its capacity; the error rate has then risen by a third
@@ -164,23 +166,48 @@ class BloomGuard:
         self._replica = replica
         self._pattern = pattern
         self.touch = touch
-        self._format = _int_format(pattern)
-        self._position = 0  # of the id among the arguments, if it is a whole one
-        # The type of id that may take the short way, and the facts of the filter for which that was found.
-        # Not the filter itself, which must be freed once it is replaced.
-        self._short: tuple[Facts | None, type | None] = None, None
+
+    def shortcut(self, function: Function) -> Callable[[tuple[Any, ...]], bool]:
+        """What the function's hit asks before it takes the long way, on the same terms as a local hit.
+
+        It answers true for a rejection, and false whenever a sample is due.
+        """
+        replica, pattern, counts = self._replica, self._pattern, function.counts
+        now, gate, scope = replica.engine.now, replica.engine.reader.gate, scopes.current.get
+        prefix, suffix, position = pattern.literals[0], pattern.literals[-1], 0
+        # Most guards have one whole argument after a prefix. Its name is then made here, with no call.
+        is_plain = len(pattern.fields) == 1 and pattern.fields[0] in pattern.parameters and prefix[:1] > INTERNAL
+        # A type that a filter has compared, by its facts: the filter itself must be freed once it is replaced.
+        compared: tuple[Facts | None, type | None] = None, None
+
+        def rejects(arguments: tuple[Any, ...]) -> bool:
+            nonlocal compared, position
+            if now() >= gate[0] or scope() is not None or function.is_steered or replica.rejections >= SAMPLE_EVERY:
+                return False
+            current, (facts, kind) = replica.filter, compared
+            if current is None:
+                return False
+            if current.facts is facts and type(id := arguments[position]) is kind:
+                try:
+                    name = f"{prefix}{id}{suffix}".encode()
+                except ValueError:  # an int too long to print, or text that is no valid Unicode
+                    return False
+                if len(name) > MAX_LENGTH or name in current.bits:
+                    return False
+            elif not self.denies(arguments):
+                return False
+            elif is_plain and replica.filter is current:
+                (position,) = pattern.values(tuple(range(len(arguments))))
+                compared = current.facts, type(arguments[position])
+            replica.rejections += 1
+            counts.rejections += 1
+            return True
+
+        return rejects
 
     def rejects(self, arguments: tuple[Any, ...]) -> bool:
         replica = self._replica
-        current, (facts, kind) = replica.filter, self._short
-        if current is None or replica.rejections >= SAMPLE_EVERY:
-            return False
-        if current.facts is not facts or type(id := arguments[self._position]) is not kind:
-            denied = self.denies(arguments)
-        elif kind is int and -_BIG < id < _BIG:
-            denied = self._format % id not in current.bits
-        else:
-            denied = self._lacks(current, (id,))
+        denied = replica.rejections < SAMPLE_EVERY and self.denies(arguments)
         replica.rejections += denied
         return denied
 
@@ -188,10 +215,9 @@ class BloomGuard:
         current, pattern = self._replica.filter, self._pattern
         if current is None or not self._compares(current.facts, values := pattern.values(arguments)):
             return False
-        if self._format and pattern.fields[0] in pattern.parameters:
-            (self._position,) = pattern.values(tuple(range(len(arguments))))
-            self._short = current.facts, type(values[0])
-        return self._lacks(current, values)
+        if (name := pattern.quick(values)) is not None:
+            return name.encode() not in current.bits
+        return not any(name.encode() in current.bits for name in pattern.render(values)[:2])
 
     def wants_sample(self) -> bool:
         replica = self._replica
@@ -204,11 +230,6 @@ class BloomGuard:
     def refute(self, name: str) -> Steps[None]:
         log.warning("%r exists, but its Bloom filter lacked it, and is rebuilt. Invalidate each name you insert.", name)
         yield from invalidate(self._replica.engine, [self._replica.design.name], wait=False)
-
-    def _lacks(self, current: Filter, values: tuple[Any, ...]) -> bool:
-        if (name := self._pattern.quick(values)) is not None:
-            return name.encode() not in current.bits
-        return not any(name.encode() in current.bits for name in self._pattern.render(values)[:2])
 
     def _compares(self, facts: Facts, values: tuple[Any, ...]) -> bool:
         """A database finds the row 7 by 7.0 and by "07" too, so only ids of the source's own type can be denied."""
