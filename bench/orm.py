@@ -99,7 +99,7 @@ def overheads(cache, label, cases):
             # Both pay for the load's frame, so that the difference is the tracking.
             contenders["framed"] = repeated("within(f)", times, f=plain, within=beside_loader)
             contenders["tracked"] = repeated("within(f)", times, f=watched, within=in_loader)
-        best = race(contenders, rounds=40)
+        best = race(contenders, rounds=150)
         inside = f"{best['tracked'] / best['framed'] - 1:+.0%}" if "tracked" in best else ""
         yield [label, name, duration(best["plain"]), f"{best['watched'] / best['plain'] - 1:+.0%}", inside]
 
@@ -114,9 +114,9 @@ def django_overheads(url, database):
         return times, *(partial(query, product.objects.db_manager(alias)) for alias in ("default", "unwatched"))
 
     cases = {
-        "one row": both(10, lambda rows: rows.get(pk=1)),
+        "one row": both(2, lambda rows: rows.get(pk=1)),
         f"{MANY} rows": both(1, lambda rows: list(rows.filter(category=3))),
-        "update and commit": both(2, lambda rows: rows.filter(pk=1).update(price=F("price") + 1)),
+        "update and commit": both(1, lambda rows: rows.filter(pk=1).update(price=F("price") + 1)),
     }
     return overheads(cache, f"Django, {database['kind']}", cases)
 
@@ -143,10 +143,10 @@ def sqlalchemy_overheads(url, database):
 
     by_id = sa.select(product.__table__).filter_by(id=1)
     cases = {
-        "one row": both(10, lambda session: session.get(product, 1)),
-        "one row, Core": both(20, lambda connection: connection.execute(by_id).one(), sa.Engine.connect),
+        "one row": both(2, lambda session: session.get(product, 1)),
+        "one row, Core": both(5, lambda connection: connection.execute(by_id).one(), sa.Engine.connect),
         f"{MANY} rows": both(1, lambda session: session.scalars(sa.select(product).filter_by(category_id=3)).all()),
-        "update and commit": both(2, update),
+        "update and commit": both(1, update),
     }
     yield from overheads(cache, f"SQLAlchemy, {database.kind}", cases)
     for each in (cache.close, *(engine.dispose for engine in engines)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from seawall.orm import catalog
 from seawall.orm.link import Link
+from seawall.orm.loads import depend
 from seawall.orm.reads import Read
 from seawall.orm.statements import Control, Plans
 from seawall.orm.writes import Change, Insert, Sweep
@@ -33,10 +35,11 @@ with contextlib.closing(connect()) as _connection:
 def needs(sql, parameters=(), dialect="sqlite", style="qmark"):
     plan = Plans(SCHEMA, dialect).get(sql, style)
     assert isinstance(plan, Read)
-    names = set(plan.fixed)
-    for table, column, values in plan.narrowed(parameters):
-        names.update(values.values() if column else [table.label])
-    return " ".join(sorted(name.removeprefix("sql:") or "any" for name in names - {"sql:*"}))
+    frame = SimpleNamespace(late=set(), is_batch=False)
+    depend(frame, plan, parameters)
+    assert all(name.partition("=")[0] in frame.late for name in [*frame.late, "sql:*"])
+    names = [name for name in frame.late - {"sql:*"} if "=" in name or "." not in name]
+    return " ".join(sorted(name.removeprefix("sql:") or "any" for name in names))
 
 
 @pytest.mark.parametrize(

@@ -302,7 +302,8 @@ def test_each_item_of_a_batch_depends_on_its_own_row(app):
     def load(ids):
         asked.append(ids)
         with app.Session() as session:
-            return dict(session.execute(sa.select(Product.id, Product.price).where(Product.id.in_(ids))).all())
+            query = sa.select(Product.id, Product.price).outerjoin(Review).where(Product.id.in_(ids))
+            return dict(session.execute(query).all())
 
     prices.batch(app.styled(load))
     app.run(lambda: app.wait(prices.many([1, 2, 3])))

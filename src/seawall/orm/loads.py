@@ -36,18 +36,24 @@ def depend(frame: Frame, read: Read, parameters: Any) -> None:
     late = frame.late
     is_first = EVERY_READ not in late
     late |= read.fixed
-    for table, column, names in read.narrowed(parameters):
-        if column is None or len(late) + len(names) > _ROOMY:
+    items = None
+    for table, choices in read.keyed:
+        for column, operands in choices:
+            if (names := column.names_of(operands, parameters)) is not None:
+                break
+        if names is None or len(late) + len(names) > _ROOMY:
             late.add(table.label)
             continue
         late.add(column.label)
         if frame.is_batch and len(names) == len(frame.items) and all(item in names for item in frame.items):
-            # The first query of a batch asks for exactly its items, so each value is built from its own rows. If
-            # another does too, it could be that one of the two lists only happens to equal the items.
-            if is_first and not frame.needs and frame.own is None:
-                frame.own = names
+            # The first query of a batch asks for exactly its items, so each value is built from its own rows, and
+            # from those that are joined to them by the same value.
+            if is_first and not frame.needs and (items is None or items is operands):
+                items, frame.own = operands, frame.own or {}
+                for item, name in names.items():
+                    frame.own.setdefault(item, []).append(name)
                 continue
-            if frame.own:
-                late.update(frame.own.values())
-            frame.own = {}
+            # One of two lists may only happen to equal the items, and there is no telling which.
+            late.update(*(frame.own or {}).values())
+            frame.own, is_first = None, False
         late.update(names.values())

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from seawall.orm.schema import ANY_WRITE, EVERY_READ, MOST_VALUES, Column, Schema, Table
 from seawall.orm.tokens import Operand, Token, Tokens, Unclear, clauses, operand, path, split, walk
@@ -29,32 +28,8 @@ class Read:
     fixed: frozenset[str]
     keyed: tuple[tuple[Table, list[Choice]], ...] = ()  # the ways to narrow each of these tables, best first
 
-    def narrowed(self, parameters: Any) -> Iterator[tuple[Table, Column | None, dict[Any, str]]]:
-        """For each keyed table: the column to go by, if the values allow any, and each value's name."""
-        for table, choices in self.keyed:
-            for column, operands in choices:
-                if (names := _names(column, operands, parameters)) is not None:
-                    yield table, column, names
-                    break
-            else:
-                yield table, None, {}
-
 
 UNCLEAR = Read(frozenset({EVERY_READ, ANY_WRITE}))
-
-
-def _names(column: Column, operands: tuple[Operand, ...], parameters: Any) -> dict[Any, str] | None:
-    names = {}
-    for each in operands:
-        try:
-            value = each.given(parameters)
-        except (LookupError, TypeError):  # the driver will have more to say
-            return None
-        if value is not None:  # which equals nothing
-            if (name := column.name_of(value)) is None:
-                return None
-            names[value] = name
-    return names
 
 
 @dataclass(slots=True, eq=False)

@@ -9,6 +9,7 @@ from typing import Any
 from uuid import UUID
 
 from seawall.core.names import bounded, digest
+from seawall.orm.tokens import Operand
 
 ANY_WRITE = "sql:"
 EVERY_READ = "sql:*"
@@ -67,6 +68,20 @@ class Column:
     def name_of(self, value: Any) -> str | None:
         spelt = SPELLINGS[self.kind](value)
         return None if spelt is None else f"{self.label}={spelt}"
+
+    def names_of(self, operands: Iterable[Operand], parameters: Any) -> dict[Any, str] | None:
+        """The name for each value, or None unless all have one."""
+        names = {}
+        for operand in operands:
+            try:
+                value = operand.constant if operand.key is None else parameters[operand.key]
+            except (LookupError, TypeError):  # the driver will have more to say
+                return None
+            if value is not None:  # which equals nothing
+                if (name := self.name_of(value)) is None:
+                    return None
+                names[value] = name
+        return names
 
 
 @dataclass(slots=True, eq=False)

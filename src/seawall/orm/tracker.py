@@ -53,7 +53,12 @@ class Tracker(Transaction):
                 return False
             if plan is UNCLEAR:
                 layout.doubt()
-            self._date(frame)
+            if self._began is not None:
+                self._began.date(frame)
+            if self._held:
+                self._held[0].date(frame)
+            if self.session is not None:
+                self.session.serve(frame)
             loads.depend(frame, plan, parameters)
         elif not layout.only_reads(sql) and type(layout.get(sql, style)) is not Read:
             return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from seawall.core import scope
 from seawall.core.invalidation import invalidate
@@ -23,13 +23,20 @@ if TYPE_CHECKING:
 _SETTLING = 1.0  # how long after its connection was lost a COMMIT is expected to have ended
 
 
+class Session(Protocol):
+    """Something that keeps the results of the connection's reads."""
+
+    def serve(self, frame: Frame) -> None: ...
+    def wrote(self) -> None: ...
+
+
 class Transaction:
     """One object serves all of a connection's transactions in turn."""
 
     def __init__(self, watcher: Watcher, link: Link) -> None:
         self.watcher = watcher
         self.link = link
-        self.on_write: Callable[[], None] | None = None
+        self.session: Session | None = None
         self._began: Moment | None = None
         self._held: list[Moment] = []
         self._explicit = False  # it began by a statement, on a connection that otherwise commits each one
@@ -40,7 +47,8 @@ class Transaction:
         self.known: Knowledge = watcher.knowledge()
 
     def __del__(self) -> None:
-        self._release()
+        self._changes = None  # the collector runs in anybody's context
+        self.end()
 
     def moment(self) -> Moment:
         """The oldest that anything can be which the connection reads from now on."""
@@ -86,7 +94,12 @@ class Transaction:
 
     def end(self) -> None:
         """The transaction is over. What was not sent by now was rolled back."""
-        self._release()
+        self._explicit = False
+        if self._began is not None:
+            self._began.engine.ledger.pins.pop(self._pin, None)
+            self._began = None
+        if self._bypass is not None:
+            self._bypass.active, self._bypass = False, None
         if self._changes is not None:
             if SCHEMA in self._changes:
                 self.known.forget()
@@ -95,35 +108,22 @@ class Transaction:
 
     def _begin(self) -> None:
         """Note the time, since from here on the connection may show a snapshot."""
-        began = self._began = self.moment()
+        known = self.known
+        began = self._began = self._began or (Moment(known.engine) if known.has_met else self.moment())
         began.engine.ledger.pins[self._pin] = began.tick
-
-    def _release(self) -> None:
-        self._explicit = False
-        if self._began is not None:
-            self._began.engine.ledger.pins.pop(self._pin, None)
-            self._began = None
-        if self._bypass is not None:
-            self._bypass.active, self._bypass = False, None
 
     def _is_open(self) -> bool:
         if self._explicit or not self.link.is_autocommit():
             return True
         return self.link.dialect == "sqlite" and self.link.driver.in_transaction
 
-    def _date(self, frame: Frame) -> None:
-        if self._began is not None:
-            self._began.date(frame)
-        if self._held:
-            self._held[0].date(frame)
-
     def _record(self, changes: Changes, *, durably: bool = True) -> None:
         if self._changes is None:
             self._changes = Changes()
         self._changes.merge(changes)
         self._heed_writes()
-        if self.on_write is not None:
-            self.on_write()
+        if self.session is not None:
+            self.session.wrote()
         if durably and changes and self.watcher.options.outbox:
             # With each statement, as there are more ways to commit than can be seen coming.
             outbox.put(self.link, self.known.engine.settings.namespace, changes.names())

@@ -7,6 +7,7 @@ place that every statement passes, and costs less than an event.
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,10 @@ def follow(engine: Engine, watcher: Watcher) -> None:
     execute, execute_bare, execute_many = dialect.do_execute, dialect.do_execute_no_params, dialect.do_executemany
 
     def do_execute(cursor: Any, statement: str, parameters: Any, context: Any = None) -> None:
-        tracker = _tracker(dialect, context._dbapi_connection)
+        try:  # `_tracker`, inlined for the path that every query takes
+            tracker = context._dbapi_connection._connection_record.info[_KEY]
+        except (AttributeError, KeyError):
+            tracker = _tracker(dialect, context._dbapi_connection)
         if tracker is None or tracker.reads(statement, parameters):
             execute(cursor, statement, parameters, context)
         else:
@@ -55,10 +59,10 @@ def follow(engine: Engine, watcher: Watcher) -> None:
 
     dialect.do_execute, dialect.do_execute_no_params = do_execute, do_execute_no_params
     dialect.do_executemany = do_executemany
-    for name in ("do_commit", "do_commit_twophase"):
-        setattr(dialect, name, _committing(getattr(dialect, name)))
-    for name in ("do_rollback", "do_rollback_twophase"):
-        setattr(dialect, name, _rolling_back(getattr(dialect, name)))
+    dialect.do_rollback = _rolling_back(dialect.do_rollback)
+    dialect.do_rollback_twophase = _rolling_back(dialect.do_rollback_twophase)
+    dialect.do_commit = _committing(dialect.do_commit)
+    dialect.do_commit_twophase = _committing(dialect.do_commit_twophase)
     for name in ("invalidate", "close"):
         event.listen(engine, name, _lost)
     watcher.activate()
@@ -83,11 +87,10 @@ def _tracker(dialect: Any, pooled: Any) -> Tracker | None:
 def _link(dialect: Any, connection: Any, wait: Callable[[Any], Any] | None) -> Link:
     driver = dialect.get_driver_connection(connection)
 
-    def is_autocommit() -> bool:
-        if dialect.name == "sqlite" and isinstance(setting := getattr(driver, "autocommit", None), bool):
-            return setting  # which overrides isolation_level, from Python 3.12 on
-        return bool(dialect.detect_autocommit_setting(connection))
-
+    is_autocommit = functools.partial(dialect.detect_autocommit_setting, connection)
+    if dialect.name == "sqlite" and isinstance(getattr(driver, "autocommit", None), bool):
+        # From Python 3.12 on, this overrides the isolation level that the dialect looks at.
+        is_autocommit = functools.partial(getattr, driver, "autocommit")
     return Link(dialect_of(dialect.name), dialect.paramstyle, connection.cursor, is_autocommit, driver, wait)
 
 

@@ -17,27 +17,42 @@ from seawall.orm.loads import Moment
 from seawall.orm.tracker import Recalled, Tracker
 from seawall.sqlalchemy.engines import tracker_of
 
+_MOST_TOLD_APART = 500  # in a larger identity map, every object counts as old, or each load would copy all the keys
+
 
 class _Memory:
     """Where the objects of an identity map have come from."""
 
-    __slots__ = ("frame", "is_foreign", "own", "reads", "recalled", "trackers")
+    __slots__ = ("frame", "is_foreign", "older", "reads", "states", "trackers", "was_lent")
 
-    def __init__(self) -> None:
+    def __init__(self, states: dict[Any, Any]) -> None:
+        self.states = states
         self.reads: dict[object, tuple[Tracker, Moment, Recalled]] = {}  # by watcher
         self.trackers: list[Tracker] = []  # of the open transaction
-        self.is_foreign = False  # some were written or brought in, so no read accounts for their values
+        self.is_foreign = bool(states)  # some were written or brought in, so no read accounts for their values
         self.frame: Frame | None = None
-        self.own: set[object] = set()  # the keys that `frame` found missing, and so loaded itself
-        self.recalled = False
+        self.older: set[Any] | None = None  # the keys that were there before `frame`; None for all
+        self.was_lent = False
 
-    def estrange(self) -> None:
+    def wrote(self) -> None:
         self.is_foreign = True
 
-    def lend(self, frame: Frame) -> None:
+    def serve(self, frame: Frame) -> None:
+        if frame is not self.frame:
+            self.frame, self.was_lent = frame, False
+            self.older = set(self.states) if len(self.states) <= _MOST_TOLD_APART else None
+
+    def lend(self, frame: Frame, key: Any, state: Any) -> None:
+        self.serve(frame)
+        if self.older is not None and key not in self.older:
+            return
+        if _is_blank(state):  # the load is about to read it again
+            if self.older is not None:
+                self.older.discard(key)
+            return
         frame.spoiled |= self.is_foreign
-        if not self.recalled:
-            self.recalled = True
+        if not self.was_lent:
+            self.was_lent = True
             for tracker, since, reads in self.reads.values():
                 if since.engine.settings is frame.engine.settings:
                     since.date(frame)
@@ -48,20 +63,17 @@ class _Watched(_WeakInstanceDict):
     memory: _Memory
 
     def get(self, key: Any, default: Any = None) -> Any:
-        # This runs for every row of every query.
+        if key not in self._dict:  # as for most rows of most queries
+            return default
         state = self._dict.get(key)
-        instance = None if state is None else state.obj()
+        if state is None or (instance := state.obj()) is None:
+            return default
         if (here := current.get()) is not None and (frame := here.dependent()) is not None:
-            memory = self.memory
-            if memory.frame is not frame:
-                memory.frame, memory.own, memory.recalled = frame, set(), False
-            if instance is None or (not self._modified and _is_blank(state)):
-                memory.own.add(key)
-            elif self._modified:
+            if self._modified:
                 frame.spoiled = True  # it may show changes that were not even flushed
-            elif key not in memory.own:
-                memory.lend(frame)
-        return default if instance is None else instance
+            else:
+                self.memory.lend(frame, key, state)
+        return instance
 
 
 def _is_blank(state: Any) -> bool:
@@ -71,35 +83,37 @@ def _is_blank(state: Any) -> bool:
 def _memory(session: Session) -> _Memory:
     objects: Any = session.identity_map
     if type(objects) is not _Watched:
-        objects.__class__, objects.memory = _Watched, _Memory()
-        objects.memory.is_foreign = len(objects) > 0
+        objects.__class__, objects.memory = _Watched, _Memory(objects._dict)
     return objects.memory  # type: ignore[no-any-return]
 
 
 def _began(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
     if transaction.nested or (tracker := tracker_of(connection)) is None:
         return
-    memory, objects = _memory(session), session.identity_map
-    if not memory.trackers and (memory.reads or memory.is_foreign) and all(map(_is_blank, objects.all_states())):
+    memory = _memory(session)
+    has_past = not memory.trackers and (memory.reads or memory.is_foreign)
+    if has_past and all(map(_is_blank, session.identity_map.all_states())):
         memory.reads, memory.is_foreign = {}, False
-    memory.frame = memory.frame if memory.reads else None
-    if tracker.watcher not in memory.reads:
-        memory.reads[tracker.watcher] = tracker, tracker.moment(), []
-    tracker.recalled, tracker.on_write = memory.reads[tracker.watcher][2], memory.estrange
+    if (own := memory.reads.get(tracker.watcher)) is None:
+        own = memory.reads[tracker.watcher] = tracker, tracker.moment(), []
+    if tracker.session is not None and tracker.session is not memory:
+        tracker.session.wrote()  # two sessions share the connection, and from here on its reads count for this one
+    tracker.session, tracker.recalled = memory, own[2]
     memory.trackers.append(tracker)
-    vars(transaction)["_seawall"] = memory
 
 
 def _ended(session: Session, transaction: SessionTransaction) -> None:
-    if (memory := vars(transaction).pop("_seawall", None)) is not None:
+    objects = session.identity_map
+    if type(objects) is _Watched and transaction._parent is None:
+        memory = objects.memory
         for tracker in memory.trackers:
-            if tracker.on_write == memory.estrange:  # another session may have the connection by now
-                tracker.recalled = tracker.on_write = None
+            if tracker.session is memory:  # another session may have the connection by now
+                tracker.session = tracker.recalled = None
         memory.trackers.clear()
 
 
 def _attached(session: Session, _: object) -> None:
-    _memory(session).estrange()
+    _memory(session).wrote()
 
 
 @functools.cache
@@ -114,7 +128,7 @@ def follow() -> None:
         expunge_all(session)
         if type(former) is _Watched:
             objects: Any = session.identity_map
-            objects.__class__, objects.memory = _Watched, former.memory
+            objects.__class__, objects.memory, former.memory.states = _Watched, former.memory, objects._dict
 
     Session.expunge_all = expunge_and_follow  # type: ignore[method-assign,assignment]
     event.listen(Session, "after_begin", _began)
