@@ -4,6 +4,7 @@ import argparse
 import itertools
 import multiprocessing
 import random
+import re
 import statistics
 import time
 from collections import Counter
@@ -33,7 +34,7 @@ def counting(url, traces):
     def row(size):
         keys = random.Random(1).choices(range(size), k=100_000)
         cache, counted = open_cache(url, f"counted{size}", local_memory="512MB")
-        with mock.patch.object(signatures, "_HIT", signatures._HIT.replace("_sw_entry.hits += 1", "pass")):
+        with mock.patch.object(signatures, "_HIT", re.sub(r"_sw_entry.hits \+=.*", "pass", signatures._HIT)):
             bare_cache, bare = open_cache(url, f"bare{size}", local_memory="512MB")
         assert "hits" in counted.__code__.co_names and "hits" not in bare.__code__.co_names
         functions = {"counted": counted, "bare": bare, "peer": peers.cachebox(size=size + 1)(lambda id: id)}
@@ -42,12 +43,16 @@ def counting(url, traces):
                 function.warm(range(size))
             for key, function in itertools.product([*range(size)] * 2, functions.values()):
                 function(key)
-            loop = "for key in keys: function(key)"
-            runs = {name: repeated(loop, 1, keys=keys, function=function) for name, function in functions.items()}
-            times = {name: seconds / len(keys) for name, seconds in race(runs, 15).items()}
+            # Many short rounds, each over the next keys, so that some escape the machine's noise.
+            rounds = [keys[start : start + 2000] for start in range(0, len(keys), 2000)]
+            loop = "for key in next(rounds): function(key)"
+            runs = {
+                name: repeated(loop, 1, rounds=itertools.cycle(rounds), function=f) for name, f in functions.items()
+            }
+            times = {name: seconds / 2000 for name, seconds in race(runs, 300).items()}
             keeper = time.pthread_getcpuclockid(cache._holder.live()._keeper.ident)
             spent, started = time.clock_gettime(keeper), time.monotonic()
-            while time.monotonic() < started + 2:
+            while time.monotonic() < started + 1.5:
                 runs["counted"]()
             share = (time.clock_gettime(keeper) - spent) / (time.monotonic() - started)
         inline = times["counted"] / times["bare"] - 1

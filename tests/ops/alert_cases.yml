@@ -15,7 +15,10 @@ tests:
       - {series: 'seawall_rejections_total{cache="ill",function="g"}', values: 0x45}
       - {series: 'seawall_stale_serves_total{cache="ill",function="g"}', values: 0x45}
       - {series: 'seawall_hits_total{cache="well",function="f",tier="local"}', values: 0+300x45}
-      - {series: 'seawall_misses_total{cache="well",function="f"}', values: 0+450x45}
+      - {series: 'seawall_misses_total{cache="well",function="f"}', values: 0+950x45}
+      - {series: 'seawall_refused_fills_total{cache="well",function="f"}', values: 0+500x45}
+      - {series: 'seawall_refused_fills_total{cache="ill",function="f"}', values: 0x45}
+      - {series: 'seawall_refused_fills_total{cache="ill",function="g"}', values: 0x45}
       - {series: 'seawall_rejections_total{cache="well",function="f"}', values: 0+200x45}
       - {series: 'seawall_stale_serves_total{cache="well",function="f"}', values: 0x45}
       - {series: 'seawall_load_seconds_bucket{cache="ill",function="f",le="1.0"}', values: 0+90x45}

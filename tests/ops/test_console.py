@@ -67,7 +67,7 @@ def test_it_shows_the_fleet_with_names_as_text_and_no_values(page, console, cach
     for _ in range(50):
         product(MARKUP)
     page.locator("#hot").get_by_text(f"product:{MARKUP}").click()
-    expect(page.locator("#explanation")).to_contain_text(re.compile(r"onerror.*held in: +local", re.DOTALL))
+    expect(page.locator("#explanation")).to_contain_text(re.compile(r"onerror.*held inlocal", re.DOTALL))
     expect(page.locator("#plots svg.local_hits polyline")).to_have_attribute("points", re.compile(r",\d\d?\.\d\d"))
     cache.set_mode("shadow")
     source.rows[1] = "another secret"

@@ -73,7 +73,7 @@ def test_without_redis_it_says_what_this_process_knows(own_rig, connect, source)
     product_in(cache, source)(1)
     own_rig.server.kill()
     explanation = cache.explain("product:1")
-    assert explanation.tiers == ["local"] and "Redis did not answer" in explanation.notes[0]
+    assert explanation.tiers == ["local"] and "Redis could not be read" in explanation.notes[0]
 
 
 def test_an_expired_copy_is_not_held(memory):

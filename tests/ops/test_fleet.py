@@ -90,6 +90,18 @@ def test_hot_keys_are_found_across_tiers_and_processes(process, source):
     eventually(lambda: [(key.name, key.calls) for key in operator.top(2, window="2m")] == expected)
 
 
+def test_a_hot_key_is_found_in_a_tier_too_large_to_read(cache, source, monkeypatch):
+    monkeypatch.setattr("seawall.ops.watcher._READING", -1)  # so that only the sample of calls can find it
+    product = product_in(cache, source)
+
+    def found():
+        for _ in range(1000):
+            product(1)
+        return any(key.calls >= 1000 for key in cache.top(window="2m"))
+
+    eventually(found)
+
+
 def test_hot_keys_leave_the_window(memory, source):
     product = product_in(memory, source, ttl="1h")
     with Sandbox() as sandbox:
@@ -141,6 +153,7 @@ def test_the_process_that_slows_a_confirmation_is_named(rig, cache, namespace):
         (event,) = fleet.events
         assert event.kind == "straggler" and f" {paused.process.pid} on " in event.process
         assert any(event.process in alert.text for alert in alerts(fleet, earlier))
+        assert event.text in cache.explain("product:1").notes
 
 
 def test_a_slow_load_is_logged_but_not_each_time(memory, caplog):
@@ -154,6 +167,13 @@ def test_a_slow_load_is_logged_but_not_each_time(memory, caplog):
     first, second = caplog.messages
     assert first.startswith("The load of 'slow:3' was slow: 3.")
     assert "'slow:7'" in second and "1 more" in second
+
+
+def test_a_low_hit_rate_counts_only_what_could_be_kept(memory):
+    earlier = memory.fleet()
+    for name, store_if in ("unique:{id}", None), ("private:{id}", lambda value: False):
+        memory.cached(name, ttl=60, store_if=store_if)(lambda id: id).many(range(100))
+    assert [alert.text for alert in alerts(memory.fleet(), earlier)] == ["unique:{id}: the hit rate is 0%."]
 
 
 @pytest.mark.parametrize("kind", [kind for kind in RIGS if kind != "single"])

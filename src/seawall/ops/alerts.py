@@ -32,7 +32,10 @@ def alerts(fleet: Fleet, earlier: Fleet) -> Iterator[Alert]:
             yield Alert(
                 "Mismatches", f"{function}: {counts.mismatches} of {counts.checks} checks differ from the source."
             )
-        if counts.calls >= _ENOUGH_CALLS and (rate := counts.hit_rate or 0) < _LEAST_HIT_RATE:
+        # A result that is not to be kept, such as a private page, could never have been a hit.
+        misses = max(counts.misses - counts.refused_fills, 0)
+        calls = counts.calls - counts.misses + misses
+        if calls >= _ENOUGH_CALLS and (rate := 1 - misses / calls) < _LEAST_HIT_RATE:
             yield Alert("LowHitRate", f"{function}: the hit rate is {percent(round(rate, 3))}.")
         if (times.quantile(0.95) or 0) > _SLOW_LOAD:
             yield Alert("SlowLoads", f"{function}: more than 5% of loads take over {span(_SLOW_LOAD)}.")

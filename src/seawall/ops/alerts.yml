@@ -3,8 +3,10 @@
 groups:
   - name: seawall
     rules:
+      # A result that is not to be kept, such as a private page, could never have been a hit.
       - record: function:seawall_misses:rate5m
-        expr: max by (cache, function) (rate(seawall_misses_total[5m]))
+        expr: |
+          clamp_min(max by (cache, function) (rate(seawall_misses_total[5m]) - rate(seawall_refused_fills_total[5m])), 0)
       - record: function:seawall_calls:rate5m
         expr: |
           sum by (cache, function) (max by (cache, function, tier) (rate(seawall_hits_total[5m])))

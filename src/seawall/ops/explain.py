@@ -24,6 +24,8 @@ from seawall.runtime.nodes import pack
 
 _PATIENCE = 1.5  # for the other processes' answers
 _PAGE = 1000
+_LISTED = 12
+_LATELY = 300.0
 _SAME_TIME = 0.02  # two readings of one expiry, each through a process's idea of Redis's clock
 
 
@@ -61,19 +63,20 @@ class Explanation:
         return "\n".join(self.lines())
 
     def lines(self) -> list[str]:
-        lines = [self.name, f"  function:     {self.function or 'unknown'} (mode {self.mode})"]
-        for number, copy in enumerate(self.copies[:12]):
-            lines.append(f"  {'' if number else 'held in:':14}{self._describe(copy)}")
-        if len(self.copies) > 12:
-            lines.append(f"  {'':14}and {len(self.copies) - 12} more copies")
-        lines += [f"  expiry:       {self.expiry}"] if self.copies else ["  held in:      no tier"]
-        if self.depends_on:
-            lines.append(f"  depends on:   {', '.join(self.depends_on)}")
+        return [self.name, *(f"  {label:13}{text}" for label, text in self.rows())]
+
+    def rows(self) -> list[tuple[str, str]]:
+        """The account, as labels and their texts."""
+        rows = [("function", f"{self.function or 'unknown'} (mode {self.mode})")]
+        held = _shortened(list(map(self._describe, self.copies))) or ["no tier"]
+        rows += [("" if number else "held in", text) for number, text in enumerate(held)]
+        rows += [("expiry", self.expiry)] if self.expiry else []
+        rows += [("depends on", ", ".join(_shortened(self.depends_on)))] if self.depends_on else []
         if last := self.last_invalidation:
-            lines.append(f"  invalidated:  {span(last.ago)} ago, through {last.name}, by {last.process}")
+            rows.append(("invalidated", f"{span(last.ago)} ago, through {last.name}, by {last.process}"))
         else:
-            lines.append("  invalidated:  not as far back as the log goes")
-        return [*lines, *(f"  note:         {note}" for note in self.notes)]
+            rows.append(("invalidated", "not as far back as the log goes"))
+        return rows + [("note", note) for note in _shortened(self.notes)]
 
     def _describe(self, copy: Copy) -> str:
         left = copy.expires - self.time
@@ -84,6 +87,10 @@ class Explanation:
             f"{copy.hits:,} hits" if copy.tier == "local" else f"loaded in {span(copy.load_seconds)}",
         ]
         return ", ".join(parts + ([f"void since {', '.join(copy.voided_by)} changed"] if copy.voided_by else []))
+
+
+def _shortened(items: list[str]) -> list[str]:
+    return items if len(items) <= _LISTED else [*items[: _LISTED - 1], f"and {len(items) - _LISTED + 1} more"]
 
 
 def explain(watcher: Watcher, name: str) -> Steps[Explanation]:
@@ -102,7 +109,7 @@ def explain(watcher: Watcher, name: str) -> Steps[Explanation]:
             if len(answers) < others:
                 result.notes.append(f"{others - len(answers)} of {others} processes did not answer in time.")
     except RedisError as error:
-        result.notes.append(f"Redis did not answer, so this is only what this process knows: {error}")
+        result.notes.append(f"Redis could not be read, so this is only what this process knows: {error}")
     answers.insert(0, look(watcher, question))
     hosts = {copy.process: copy for answer in answers for copy in answer.copies if copy.tier == "host"}
     result.copies[:0] = [*(copy for a in answers for copy in a.copies if copy.tier == "local"), *hosts.values()]
@@ -129,7 +136,9 @@ def explain(watcher: Watcher, name: str) -> Steps[Explanation]:
         result.expiry = _expiry(newest, capped_by, route, ttl)
     result.notes += _switch_notes(switches, route, result.function, now)
     result.notes += dict.fromkeys(note for answer in answers for note in answer.notes)
-    result.notes += [event.text for event in (snapshot.events if snapshot else ()) if event.name == name][:1]
+    events = snapshot.events if snapshot else []
+    result.notes += [event.text for event in events if event.name == name][:1]
+    result.notes += [event.text for event in events if event.kind == "straggler" and event.time > now - _LATELY][:1]
     return result
 
 
@@ -167,7 +176,7 @@ def _last_invalidation(
         for event in page:
             if not names.isdisjoint(event.names):
                 labels = {board.id: watcher.reporter.label, **{p.id: p.label for p in snapshot.processes}}
-                writer = labels.get(event.writer, f"the writer {event.writer}")
+                writer = labels.get(event.writer, "a tool, or a process that has ended")
                 name = next(name for name in event.names if name in names)
                 return Voiding(fleet.spelt(name), watcher.time() - event.time, writer)
     return None
@@ -206,7 +215,7 @@ def _expiry(copy: Copy, capped_by: str, route: Route, ttl: float | None) -> str:
 
 def _switch_notes(switches: Switches, route: Route, function: str, now: float) -> list[str]:
     notes = [
-        f"{edits.title(scope).capitalize() if not scope else 'Its function'} is set to {edits.describe_rule(rule)}."
+        f"{'Its function' if scope else 'The namespace'} is set to {edits.describe_rule(rule)}."
         for scope in dict.fromkeys(("", function))
         if (rule := switches.rules.get(scope)) is not None
     ]

@@ -88,7 +88,7 @@ class HitList:
 
     def _count(self, place: int) -> int:
         entry = self._entries[place]
-        if new := entry.hits - self._counted[place]:
+        if new := int(entry.hits) - self._counted[place]:
             self._counted[place] += new
             entry.function.counts.local_hits += new
             self._tell(entry, new, self._notes[place])

@@ -7,7 +7,7 @@ import math
 import os
 import socket
 import sys
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import fields
 from functools import cached_property
 from operator import attrgetter
@@ -46,7 +46,9 @@ class Reporter:
         self.hot: Tally[str] = Tally(_HOT_COUNTED)
         # The names of calls that were no local hit. Appending is all that a caller has time for.
         self.called: deque[str] = deque(maxlen=_MOST_CALLED if watcher.wiring.redis else _MOST_CALLED // 8)
-        self._counters: dict[tuple[str, str], float] = {}  # beside each function's `Counts`; they only grow
+        self._counters: dict[tuple[str, str], float] = defaultdict(
+            int
+        )  # beside each function's `Counts`; they only grow
         self._counters_sent: dict[tuple[str, str], float] = {}
         self._counts_sent: dict[Function, tuple[float, ...]] = {}
         self._events: deque[Event] = deque(maxlen=50)
@@ -63,7 +65,7 @@ class Reporter:
         return f"{program} {os.getpid()} on {socket.gethostname()}".encode(errors="replace").decode()
 
     def add(self, metric: str, function: str, growth: float = 1) -> None:
-        self._counters[metric, function] = self._counters.get((metric, function), 0) + growth
+        self._counters[metric, function] += growth  # with no call in it, so no other thread can come between
 
     def tell(self, event: Event) -> None:
         self._events.append(event)

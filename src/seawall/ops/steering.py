@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -114,8 +113,9 @@ class Steering:
         """Answer from the source. If the cache has answered already, compare the two."""
         engine, is_sample = self._engine, route.mode == "on"
         twin = copy.copy(call)
-        twin.held, twin.batches, twin.answered = None, batches, False
-        twin.deadline = -math.inf if is_sample else engine.now() + call.recipe.policy.timeout
+        # A sample waits neither for a batch nor for a turn to load.
+        twin.held, twin.batches, twin.answered = None, None if is_sample else batches, False
+        twin.deadline = 0.0 if is_sample else engine.now() + call.recipe.policy.timeout
         frame = Frame(engine, call.scope.running() if call.scope else None, frozenset())
         was_answered, call.answered = call.answered, False
         self._function.counts.misses += not was_answered
@@ -127,8 +127,10 @@ class Steering:
                 return
             if not isinstance(error, NoTurn):
                 raise
-            yield from source.give_up(twin, or_raise=True)
-            call.answered, call.value = True, twin.value
+            if (yield from source.give_up(twin, or_raise=True)):
+                call.answered, call.value = True, twin.value
+            else:  # it was the leader of its batch that ran out of time
+                yield from self._from_source(call, route, born, None)
             return
         finally:
             if call.outer is not None and not is_sample:

@@ -51,7 +51,7 @@ def overview(fleet: Fleet) -> dict[str, Any]:
 
 
 def explanation(of: Explanation) -> dict[str, Any]:
-    return {**msgspec.to_builtins(of), "tiers": of.tiers, "text": str(of)}
+    return {**msgspec.to_builtins(of), "tiers": of.tiers, "rows": of.rows()}
 
 
 def _side(side: Side) -> dict[str, Any]:

@@ -102,8 +102,8 @@ function showTables(state) {
 
   const link = (name) => button(name, "name", () => explain(name));
   table($("hot"), ["Name", "Calls/s"], state.hot.map((key) => [link(key.name), number(key.per_second)]), "No calls lately");
-  const log = state.log.map(({ names, count, time, by }) => [
-    make("span", "", link(names[0]), count > 1 ? make("small", "", ` and ${count - 1} more`) : ""),
+  const log = state.log.map(({ name, count, time, by }) => [
+    make("span", "", link(name), count > 1 ? make("small", "", ` and ${count - 1} more`) : ""),
     Object.assign(make("span", "", ago(state.time - time)), { title: by ?? "" }),
   ]);
   table($("log"), ["Name", "When"], log, "None in the log");
@@ -120,7 +120,7 @@ function showTables(state) {
     const topic = `${event.kind} ${event.kind === "switch" ? event.time : event.function || event.process}`;
     if (!latest.has(topic)) latest.set(topic, event);
   }
-  const events = [...latest.values()].slice(0, 6).map((e) => make("li", e.kind === "mismatch" ? "bad" : "", e.text, make("small", "", ago(state.time - e.time))));
+  const events = [...latest.values()].slice(0, 4).map((e) => make("li", e.kind === "mismatch" ? "bad" : "", e.text, make("small", "", ago(state.time - e.time))));
   fill($("events"), events.length ? events : [make("li", "quiet", "Nothing so far")]);
 }
 
@@ -170,12 +170,11 @@ async function refresh() {
 }
 
 async function explain(name) {
-  const output = $("explanation");
+  const show = (rows) => $("explanation").replaceChildren(...rows.flatMap(([label, text]) => [make("dt", "", label), make("dd", "", text)]));
   $("explain").elements.name.value = name;
-  output.hidden = false;
-  say(output, "Asking every process…");
-  output.scrollIntoView({ block: "nearest" });
-  await ask("explain", { name }).then((result) => say(output, result.text), (error) => say(output, error.message, "bad"));
+  show([["", "Asking every process…"]]);
+  $("explain").parentNode.scrollIntoView({ block: "nearest" });
+  show(await ask("explain", { name }).then(({ rows }) => [["name", name], ...rows], (error) => [["failed", error.message]]));
 }
 
 async function act(action, options, trigger) {

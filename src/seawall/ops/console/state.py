@@ -13,6 +13,7 @@ from seawall.ops.attach import watcher_of
 from seawall.ops.board import RedisBoard
 
 _PLOTTED = 300
+_LISTED = 8
 _RECENT = 30  # the samples that rates and alerts are judged over
 _SMOOTHED = 3  # processes report at their own times, so a single second's growth is ragged
 
@@ -27,7 +28,7 @@ class State:
     def sample(self) -> None:
         try:
             now = self._cache.fleet()
-            hot, log = self._cache.top(12), self._log(now)
+            hot, log = self._cache.top(_LISTED), self._log(now)
         except SeawallError as error:
             self.view = {**self.view, "alerts": [asdict(Alert("Outage", f"{error}. What is shown is out of date."))]}
             return
@@ -55,12 +56,12 @@ class State:
         labels = {process.id: process.label for process in now.processes}
         return [
             {
-                "names": list(map(fleet.spelt, e.names[:3])),
+                "name": fleet.spelt(max(e.names, key=len)),
                 "count": len(e.names),
                 "time": e.time,
                 "by": labels.get(e.writer),
             }
-            for e in self._cache._operate(fleet.invalidations(board, 24))[0][:12]
+            for e in self._cache._operate(fleet.invalidations(board, 20))[0][:_LISTED]
         ]
 
 
