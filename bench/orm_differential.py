@@ -69,6 +69,7 @@ def with_django(options, database, rig, is_sample):
             models.refill()
         total += play(world, operations, seed)
     world.close()
+    cache.close()
     return total
 
 

@@ -14,6 +14,8 @@ from asgiref.sync import sync_to_async  # noqa: E402
 from django.db import IntegrityError, OperationalError, ProgrammingError, connection, connections, transaction  # noqa: E402
 from django.db.models import F  # noqa: E402
 from django.test.utils import CaptureQueriesContext  # noqa: E402
+from django.utils.safestring import mark_safe  # noqa: E402
+from psycopg.sql import SQL  # noqa: E402
 
 from seawall.django import cache, invalidate_on_commit  # noqa: E402
 from tests.orm.differential import play  # noqa: E402
@@ -159,6 +161,19 @@ def test_nor_is_the_snapshot_of_an_open_iterator():
         elsewhere(lambda: Product.objects.filter(pk=5).update(price=F("price") + 1))
         price(5)
     assert price(5) == 53 and loaded(price, [5]) == []
+
+
+def test_saving_while_iterating():
+    for product in Product.objects.filter(pk__lt=4).iterator(chunk_size=1):
+        product.price = 0
+        product.save()
+    assert loaded(price, ALL) == [1, 2, 3]
+
+
+def test_a_statement_that_is_not_plain_text():
+    sql = "UPDATE site_product SET price = 0 WHERE id = 1"
+    connection.cursor().execute(SQL(sql) if connection.vendor == "postgresql" else mark_safe(sql))
+    assert loaded(price, ALL) == [1]
 
 
 def test_failures_are_djangos_and_leave_nothing_behind():

@@ -250,3 +250,7 @@ def price(session, id):
 def listing(session, category):
     query = sa.select(Product.id, Product.price).where(Product.category_id == category).order_by(Product.id)
     return [tuple(row) for row in session.execute(query)]
+
+
+def rows(statement):
+    return lambda session, value: sorted(map(repr, session.execute(sa.text(statement), {"v": value})))

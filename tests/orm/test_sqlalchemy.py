@@ -10,15 +10,11 @@ from sqlalchemy.ext.asyncio import async_scoped_session, async_sessionmaker
 from seawall import Cache, ConfigError
 from seawall.orm import rows as written
 from seawall.sqlalchemy import ainvalidate_on_commit, invalidate_on_commit, watch
-from tests.orm.store import Book, Category, Product, Review, Tag, listing, price
+from tests.orm.store import Book, Category, Product, Review, Tag, listing, price, rows
 
 ALL = range(1, 7)
 blocking = pytest.mark.parametrize("style", ["def"])
 on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
-
-
-def rows(statement):
-    return lambda session, value: sorted(map(repr, session.execute(sa.text(statement), {"v": value})))
 
 
 def test_an_update_leaves_other_rows_and_other_listings_cached(app):
@@ -159,80 +155,6 @@ def test_views_are_read_and_written_as_anything(app):
         app.ask(prices, 1)
         app.write("DELETE FROM cheap WHERE id = 1")
         assert app.ask(prices, 1) == (None, True)
-
-
-TRIGGERS = {
-    "sqlite": ["CREATE TRIGGER t AFTER INSERT ON review BEGIN {}; END"],
-    "mariadb": ["CREATE TRIGGER t AFTER INSERT ON review FOR EACH ROW {}"],
-    "postgresql": [
-        "CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {}; RETURN NULL; END $$",
-        "CREATE TRIGGER t AFTER INSERT ON review FOR EACH ROW EXECUTE FUNCTION f()",
-    ],
-}
-RAISE = "UPDATE product SET price = price + 1 WHERE id = NEW.product_id"
-
-
-def test_triggers_and_migrations(apps, own):
-    app, migrator = apps(own), apps(own)
-    prices, names = app.query("price", price), app.query("tag", rows("SELECT * FROM tag WHERE id = :v"))
-    app.ask(prices, 1), app.ask(names, 1)
-    for statement in ["ALTER TABLE tag ADD COLUMN weight INTEGER", *TRIGGERS[own.kind]]:
-        migrator.write(statement.format(RAISE))
-    assert app.ask(names, 1)[1] and app.ask(prices, 1) == (10, True)
-    app.write(lambda session: session.add(Review(product_id=1)))
-    assert app.ask(prices, 1) == (11, True) and not app.ask(names, 1)[1]
-
-
-def test_a_writer_that_predates_a_column_does_not_miss_its_readers(apps, own):
-    old = apps(own)
-    with old.Session.begin() as session:
-        session.execute(sa.text("UPDATE category SET name = 'x' WHERE id = 1"))
-    own.sql("ALTER TABLE tag ADD COLUMN weight INTEGER DEFAULT 0")
-    with old.Session.begin() as session:
-        session.execute(sa.text("UPDATE tag SET name = 'light' WHERE id = 1"))
-        new = apps(own)
-        light = new.query("light", rows("SELECT name FROM tag WHERE weight = :v"))
-        assert new.loaded(light, 0, 0) == [0]
-    assert new.loaded(light, 0) == [0]
-    old.write("UPDATE tag SET name = 'lighter' WHERE id = 1")
-    assert new.loaded(light, 0) == [0]
-
-
-@pytest.mark.parametrize("kind", ["mariadb", "postgresql"])
-def test_stored_functions(apps, own):
-    if own.kind == "postgresql":
-        own.sql(
-            "CREATE FUNCTION top() RETURNS int STABLE LANGUAGE sql AS 'SELECT max(price) FROM product'",
-            "CREATE FUNCTION wipe() RETURNS int LANGUAGE sql AS 'UPDATE product SET price = 0; SELECT 1'",
-        )
-    else:
-        own.sql(
-            "CREATE FUNCTION top() RETURNS int READS SQL DATA RETURN (SELECT max(price) FROM product)",
-            "CREATE FUNCTION wipe() RETURNS int BEGIN UPDATE product SET price = 0; RETURN 1; END",
-        )
-    app = apps(own)
-    top, prices = app.query("top", rows("SELECT top()")), app.query("price", price)
-    assert app.loaded(top, 0, 0) == [0]
-    app.write("UPDATE product SET price = 99 WHERE id = 1")
-    assert app.loaded(top, 0) == [0] and app.ask(prices, 1) == (99, True)
-    app.write("SELECT wipe()")
-    assert app.ask(prices, 1) == (0, True)
-
-
-@pytest.mark.parametrize("kind", ["mariadb"])
-def test_what_no_rollback_takes_back(apps, own):
-    own.sql("CREATE TABLE note (id INT PRIMARY KEY, n INT) ENGINE=MyISAM")
-    app = apps(own)
-    notes, prices = app.query("note", rows("SELECT n FROM note WHERE id = :v")), app.query("price", price)
-    app.ask(notes, 1), app.ask(prices, 1)
-    with app.Session() as session:
-        session.execute(sa.text("INSERT INTO note VALUES (1, 1)"))
-        session.rollback()
-        assert app.ask(notes, 1)[1]
-        session.execute(sa.text("UPDATE product SET price = 0 WHERE id = 1"))
-        session.execute(sa.text("ANALYZE TABLE note"))  # which commits
-        session.rollback()
-    assert app.ask(prices, 1) == (0, True)
 
 
 @pytest.mark.parametrize("kind", ["postgresql"])

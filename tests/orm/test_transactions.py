@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import random
 
 import pytest
 import sqlalchemy as sa
@@ -9,8 +10,9 @@ import sqlalchemy as sa
 from seawall import untracked
 from seawall.core.scope import current
 from seawall.sqlalchemy import invalidate_on_commit
-from tests.orm.store import Product, Review, price
+from tests.orm.store import Product, Review, listing, price
 from tests.support.rigs import eventually
+from tests.support.staging import results, start
 
 on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
 
@@ -260,6 +262,39 @@ def test_a_connection_that_is_lost_ends_the_bypass(apps, plain, end):
         assert (prices(1), prices(1), app.loads) == (10, 10, 1)
 
     app.run(work)
+
+
+@pytest.mark.parametrize("kind", ["mariadb"])
+def test_a_commit_in_two_phases(app):
+    prices = app.query("price", price)
+    app.ask(prices, 1)
+
+    def work():
+        with app.Session(twophase=True) as session:
+            session.get(Product, 1).price = 0
+            session.prepare()
+            assert app.run(prices, 1) == 10
+            session.commit()
+
+    app.run(work)
+    assert app.ask(prices, 1) == (0, True)
+
+
+def test_writers_and_readers_that_race(apps, plain):
+    reader, writer = apps(plain), apps(plain)
+    listings = reader.query("listing", listing)
+
+    def move(seed):
+        chance = random.Random(seed)
+        for _ in range(5):
+            writer.write(sa.update(Product).filter_by(id=1).values(category_id=chance.randint(1, 3)))
+
+    def read(seed):
+        return [listings(random.Random(seed + turn).randint(1, 3)) for turn in range(30)]
+
+    for seed in range(0, 20, 4):
+        results([start(work, seed + n) for n, work in enumerate([move, move, read, read])])
+        reader.loaded(listings, 1, 2, 3)
 
 
 def test_own_names_follow_the_transaction(app):
