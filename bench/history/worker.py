@@ -136,7 +136,7 @@ class Worker(logging.Handler):
             await self._call(
                 zip(random.choices(names, weights, k=burst), random.choices(self._ids(), k=burst), strict=True)
             )
-            await self._sleep(random.uniform(0, 0.04))
+            await self._sleep(random.uniform(0, 0.06))
 
     async def _call(self, calls):
         reads, done = self.service.reads, []
