@@ -99,7 +99,7 @@ def overheads(cache, label, cases):
             # Both pay for the load's frame, so that the difference is the tracking.
             contenders["framed"] = repeated("within(f)", times, f=plain, within=beside_loader)
             contenders["tracked"] = repeated("within(f)", times, f=watched, within=in_loader)
-        best = race(contenders, rounds=150)
+        best = race(contenders, rounds=150 if "tracked" in contenders else 25)
         inside = f"{best['tracked'] / best['framed'] - 1:+.0%}" if "tracked" in best else ""
         yield [label, name, duration(best["plain"]), f"{best['watched'] / best['plain'] - 1:+.0%}", inside]
 
@@ -116,7 +116,7 @@ def django_overheads(url, database):
     cases = {
         "one row": both(2, lambda rows: rows.get(pk=1)),
         f"{MANY} rows": both(1, lambda rows: list(rows.filter(category=3))),
-        "update and commit": both(1, lambda rows: rows.filter(pk=1).update(price=F("price") + 1)),
+        "update one row and commit": both(1, lambda rows: rows.filter(pk=1).update(price=F("price") + 1)),
     }
     return overheads(cache, f"Django, {database['kind']}", cases)
 
@@ -137,8 +137,8 @@ def sqlalchemy_overheads(url, database):
 
         return times, *(partial(run, engine) for engine in engines)
 
-    def update(session):
-        session.execute(sa.update(product).filter_by(id=1).values(price=product.price + 1))
+    def update(session, where=None):
+        session.execute(sa.update(product).filter_by(**where or {"id": 1}).values(price=product.price + 1))
         session.commit()
 
     by_id = sa.select(product.__table__).filter_by(id=1)
@@ -146,7 +146,8 @@ def sqlalchemy_overheads(url, database):
         "one row": both(2, lambda session: session.get(product, 1)),
         "one row, Core": both(5, lambda connection: connection.execute(by_id).one(), sa.Engine.connect),
         f"{MANY} rows": both(1, lambda session: session.scalars(sa.select(product).filter_by(category_id=3)).all()),
-        "update and commit": both(1, update),
+        "update one row and commit": both(1, update),
+        f"update {MANY} rows and commit": both(1, partial(update, where={"category_id": 3})),
     }
     yield from overheads(cache, f"SQLAlchemy, {database.kind}", cases)
     for each in (cache.close, *(engine.dispose for engine in engines)):

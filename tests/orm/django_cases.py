@@ -11,6 +11,7 @@ import pytest
 django.setup()
 
 from asgiref.sync import sync_to_async  # noqa: E402
+from django.core.management import call_command  # noqa: E402
 from django.db import IntegrityError, OperationalError, ProgrammingError, connection, connections, transaction  # noqa: E402
 from django.db.models import F  # noqa: E402
 from django.test.utils import CaptureQueriesContext  # noqa: E402
@@ -272,14 +273,16 @@ def test_every_cached_answer_is_the_true_one():
     assert counts["hits"] > 50 and counts["commits"] > 10
 
 
-def test_the_outbox_and_its_triggers(capsys, monkeypatch):
+def test_the_outbox_and_its_triggers(monkeypatch):
     from seawall.cli import main
     from seawall.django.databases import _watchers
 
-    assert main(["outbox", "--database", "django", "--install", "--triggers", "--namespace", cache.namespace]) == 0
     watcher = _watchers["default"]
     monkeypatch.setattr(watcher, "options", watcher.options.of(True, True, None, None))
+    call_command("migrate", verbosity=0)
     Product.objects.filter(pk=1).update(price=0)
+    assert main(["outbox", "--database", "django", "--install", "--triggers", "--namespace", cache.namespace]) == 0
+    loaded(price, ALL)
     Product.objects.using("unwatched").filter(pk=2).update(price=0)
     eventually(lambda: price(2) == 0)
     cursor = connections["unwatched"].cursor()

@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from seawall.cli import main
-from seawall.sqlalchemy import invalidate_on_commit
+from seawall.sqlalchemy import create_outbox, invalidate_on_commit
 from tests.orm.crasher import Crasher
 from tests.orm.store import Product, listing, price
 from tests.support.rigs import eventually
@@ -215,6 +215,15 @@ def test_the_relay_outlives_its_connection(apps, own, commands):
     eventually(lambda: own.sql(f"{end} AND query LIKE 'SELECT id, version%'"))
     own.sql("UPDATE product SET price = 0 WHERE id = 1")
     eventually(lambda: app.run(prices, 1) == 0)
+
+
+def test_migrations_run_before_and_after_the_outbox_exists(apps, own, style):
+    app = apps(own, style, outbox=True, relay=False)
+    app.write("CREATE TABLE one (n INT)")
+    app.write(lambda session: create_outbox(session.connection()))
+    own.sql("DELETE FROM seawall_outbox")
+    app.write("DROP TABLE one")
+    assert own.sql("SELECT payload FROM seawall_outbox") == [('{"names": ["sql:#", "sql:*"]}',)]
 
 
 def test_a_missing_outbox_fails_the_write(apps, plain):

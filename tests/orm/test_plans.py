@@ -135,6 +135,7 @@ def shape(plan):
         ("UPDATE a, other.c SET q = 1", "everything"),
         ("UPDATE OR REPLACE a SET id = 1 WHERE id = 2", "a"),
         ("DELETE a, b FROM a JOIN b WHERE a.id = 1", "a b"),
+        ("DELETE a FROM b AS a", "a b"),
         ("DELETE t FROM a t WHERE id = 1", "everything"),
         ("DELETE FROM a WHERE x = 1 ORDER BY y LIMIT 1", "a"),
         ("INSERT INTO a (x) VALUES (1) ON CONFLICT DO NOTHING", "insert"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from django.apps import AppConfig
+from django.db.models.signals import pre_migrate
 
 from seawall.django import databases
 from seawall.django.options import configured
@@ -15,5 +16,6 @@ class SeawallConfig(AppConfig):  # type: ignore[misc]
 
     def ready(self) -> None:
         setting = configured()
+        pre_migrate.connect(databases.create_outbox)
         for alias in setting.aliases:
             databases.watch(setting.cache, alias, setting.options)

@@ -17,6 +17,7 @@ from seawall.core.names import checked
 from seawall.orm.link import Link, Replay, dialect_of
 from seawall.orm.tracker import Tracker
 from seawall.orm.watcher import Options, Watcher
+from seawall.outbox import table as outbox
 from seawall.outbox.relay import Opener
 
 # A driver's own ways to run SQL, which Django's cursors pass on without calling `execute_wrappers`.
@@ -48,6 +49,16 @@ def invalidate_on_commit(*names: str, using: str = DEFAULT_DB_ALIAS) -> None:
     connection.ensure_connection()
     with connection.wrap_database_errors:
         connection._seawall.tracker.add(ready)
+
+
+def create_outbox(*, using: str, **_: object) -> None:
+    """Before `migrate` does anything, since its own writes need the table."""
+    if using in _watchers and _watchers[using].options.outbox:
+        connection = connections[using]
+        connection.ensure_connection()
+        if not outbox.exists(_link(connection)):
+            with connection.cursor() as cursor:
+                cursor.execute(outbox.definition(dialect_of(connection.vendor)))
 
 
 def _connected(*, connection: Any, **_: object) -> None:

@@ -80,7 +80,9 @@ class Changes:
             names = set()
             for row in rows:
                 if (value := row.get(column.name, UNKNOWN)) is not None:
-                    names.add(column.name_of(value))
+                    names.add(name := column.name_of(value))
+                    if name is None or len(names) > MOST_VALUES:
+                        break
             known = None not in names and column.name not in table.rewritten
             self._add(column.label, names if known else None)  # type: ignore[arg-type]
 

@@ -12,7 +12,7 @@ from seawall.orm.schema import Schema
 from seawall.orm.tokens import Unclear, tokenize, walk
 from seawall.orm.writes import Sweep, Write
 
-_REMEMBERED = 2_000_000  # characters of SQL
+_REMEMBERED = 8_000_000  # bytes, roughly
 _SURELY_SELECT = re.compile(r"[\s(]*select\b", re.IGNORECASE)
 _OPENING = re.compile(r"(?:[\s(]|--[^\n]*|/\*(?!M?!).*?\*/)*+(\w+)", re.DOTALL)
 
@@ -91,7 +91,7 @@ class Plans:
             if self._size > _REMEMBERED:
                 self._plans, self._size = {}, 0
             self._plans[sql, style] = plan
-            self._size += len(sql)
+            self._size += len(sql) + 100 * sql.count(",")  # a plan keeps an object for each value
         return plan
 
     def _parse(self, sql: str, style: str) -> Read | Write | Control:

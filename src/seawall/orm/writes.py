@@ -76,7 +76,8 @@ def plan(sql: str, tokens: Tokens, schema: Schema) -> Write:
     try:
         if verb == "insert" and modifiers <= {"or", "ignore"} and table.transactional:
             return _insert(table, sql[tokens[start].start : tokens[-len(rest) - 1].end], rest, bool(modifiers))
-        if verb in ("update", "delete") and not modifiers and table.transactional:
+        is_simple = verb == "update" or (verb == "delete" and tokens[1].word == "from")
+        if is_simple and not modifiers and table.transactional:
             return _change(sql, table, tokens[start:], len(tokens) - start - len(rest), deletes=verb == "delete")
     except Unclear:
         pass

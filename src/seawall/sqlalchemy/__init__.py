@@ -7,6 +7,6 @@ try:
 except ModuleNotFoundError as error:
     raise ConfigError("seawall.sqlalchemy needs SQLAlchemy. Install seawall[sqlalchemy].") from error
 
-from seawall.sqlalchemy.api import ainvalidate_on_commit, invalidate_on_commit, watch
+from seawall.sqlalchemy.api import ainvalidate_on_commit, create_outbox, invalidate_on_commit, watch
 
-__all__ = ["ainvalidate_on_commit", "invalidate_on_commit", "watch"]
+__all__ = ["ainvalidate_on_commit", "create_outbox", "invalidate_on_commit", "watch"]

@@ -12,7 +12,9 @@ from sqlalchemy.orm import Session, scoped_session, sessionmaker
 from seawall.cache import Cache
 from seawall.core.errors import ConfigError
 from seawall.core.names import checked
+from seawall.orm.link import dialect_of
 from seawall.orm.watcher import Options, Watcher
+from seawall.outbox.table import definition
 from seawall.sqlalchemy import engines, sessions
 
 if TYPE_CHECKING:
@@ -69,6 +71,11 @@ async def ainvalidate_on_commit(
     """Like `invalidate_on_commit`."""
     actual: Any = target() if callable(target) else target
     await actual.run_sync(invalidate_on_commit, *names)
+
+
+def create_outbox(connection: Connection) -> None:
+    """Create the outbox table if it is missing, as in a migration or beside `create_all`. It suits `run_sync` too."""
+    connection.exec_driver_sql(definition(dialect_of(connection.dialect.name)))
 
 
 def _engines(source: Any) -> list[Engine]:

@@ -10,13 +10,13 @@ from typing import Any
 
 from sqlalchemy import Connection, event
 from sqlalchemy.orm import Session, SessionTransaction
-from sqlalchemy.orm.identity import _WeakInstanceDict
 
 from seawall.core.scope import Frame, current
 from seawall.orm.loads import Moment
 from seawall.orm.tracker import Recalled, Tracker
 from seawall.sqlalchemy.engines import tracker_of
 
+_IdentityMap: Any = type(Session().identity_map)  # whose name differs between releases
 _MOST_TOLD_APART = 500  # in a larger identity map, every object counts as old, or each load would copy all the keys
 
 
@@ -59,7 +59,7 @@ class _Memory:
                     tracker.recall(frame, reads)
 
 
-class _Watched(_WeakInstanceDict):
+class _Watched(_IdentityMap):  # type: ignore[misc]
     memory: _Memory
 
     def get(self, key: Any, default: Any = None) -> Any:
