@@ -94,6 +94,8 @@ class Explorer(logging.Handler):
     def play(self, seed, **fixed):
         """`fixed` overrides parts of the seed's plan."""
         self._seed, self._numbers, self._errors = seed, {}, []
+        if seed % 500 == 0:
+            self._services.clear()  # each of their functions holds on to the last schedule that called it
         policy.chance.seed(seed)
         chance = random.Random(seed)
         plan = replace(Plan.draw(chance), **fixed)
