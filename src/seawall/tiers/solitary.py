@@ -27,8 +27,8 @@ class Solitary:
     def is_recovering(self) -> bool:
         return False
 
-    def read(self, calls: Sequence[Call], names: Sequence[str]) -> Steps[list[Any]]:
-        return at_once([self._failure() if self.is_down else None] * (len(calls) + len(names)))
+    def read(self, keys: Sequence[str], names: Sequence[str]) -> Steps[list[Any]]:
+        return at_once([self._failure() if self.is_down else None] * (len(keys) + len(names)))
 
     def claim(self, call: Call, names: Sequence[str], keep: float) -> Steps[Claim]:
         signed = yield from self.sign([call.name, *names], keep)
