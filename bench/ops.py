@@ -1,6 +1,8 @@
 """What counting costs, how well hot keys are found, and each self-tuning feature against fixed settings."""
 
 import argparse
+import contextlib
+import io
 import itertools
 import multiprocessing
 import random
@@ -28,7 +30,7 @@ def open_cache(url, namespace, **options):
     return cache, function
 
 
-def counting(url, traces):
+def counting(url):
     """The other hit is compiled without its `hits += 1`, so it does not even mark its entry for eviction."""
 
     def row(size):
@@ -101,8 +103,11 @@ def surge(url, trace, hot):
 def hot_keys(url, traces):
     def row(name):
         exact = Counter(traces[name])
-        in_two_workers(url, f"hot-{name}", traces[name])
-        with open_cache(url, f"hot-{name}", local_memory=0)[0] as cache:
+        middle = len(traces[name]) // 2
+        # Only the first half is recorded, which `warm_up` then predicts from.
+        in_two_workers(url, name, traces[name][:middle], PREDICTED)
+        in_two_workers(url, name, traces[name][middle:])
+        with open_cache(url, name, local_memory=0)[0] as cache:
             reported, calls = cache.top(100, window="2m"), cache.fleet().total.calls
         hundredth = exact.most_common(100)[-1][1]
         good = sum(exact[int(key.name.partition(":")[2])] >= 0.95 * hundredth for key in reported)
@@ -131,13 +136,14 @@ def hot_keys(url, traces):
 
 
 def warm_up(url, traces):
+    """It follows `hot_keys`."""
+
     def row(name):
         middle = len(traces[name]) // 2
         past, coming = traces[name][:middle], traces[name][middle : middle + FIRST]
-        in_two_workers(url, f"warm-{name}", past, PREDICTED)
 
         def misses(**plan):
-            cache, function = open_cache(url, f"warm-{name}")
+            cache, function = open_cache(url, name)
             with cache:
                 cache.clear()
                 if plan:
@@ -239,15 +245,24 @@ def lifetimes(url, traces):
     table(header, itertools.starmap(row, itertools.product(traces, paces)))
 
 
-PARTS = {part.__name__: part for part in (counting, hot_keys, warm_up, memory, lifetimes)}
+def printed(part, url, traces):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        part(url, traces)
+    return output.getvalue()
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="bench/run ops", description=__doc__)
     parser.add_argument("traces", type=Path, help="a folder with orm-busy.trace.xz and web07.trace.xz")
-    parser.add_argument("--only", choices=PARTS, action="append")
+    parser.add_argument("--only", choices=("counting", "traces"))
     options = parser.parse_args()
     multiprocessing.set_start_method("fork")
     loaded = {name: read_trace(options.traces / f"{name}.trace.xz") for name in ("orm-busy", "web07")}
     with RedisServer() as server:
-        for part in options.only or PARTS:
-            PARTS[part](server.url, loaded)
+        if options.only != "traces":
+            counting(server.url)
+        if options.only != "counting":
+            hot_keys(server.url, loaded)
+            with multiprocessing.Pool(2) as pool:  # nothing in these is timed
+                parts = [(part, server.url, loaded) for part in (warm_up, memory, lifetimes)]
+                print(*pool.starmap(printed, parts, 1), sep="", end="")

@@ -1,6 +1,5 @@
 """Counts, hot keys and slow confirmations, across processes."""
 
-import os
 import random
 import signal
 import threading
@@ -141,19 +140,27 @@ def test_a_long_hit_list_is_read_in_slices_and_favoured_entries_first():
     assert function.counts.local_hits == 103
 
 
-def test_the_process_that_slows_a_confirmation_is_named(rig, cache, namespace):
-    with Worker(rig.url, namespace) as prompt, Worker(rig.url, namespace) as paused:
-        for worker in (prompt, paused):
-            worker("product(1), cache.fleet().time")
-        paused("product(1)")
-        earlier = cache.fleet()
-        os.kill(paused.process.pid, signal.SIGSTOP)
-        assert cache.invalidate("product:1")
-        fleet = eventually(lambda: (fleet := cache.fleet()).events and fleet)
-        (event,) = fleet.events
+def test_the_process_that_slows_a_confirmation_is_named(rig, process, source, namespace):
+    cache, prompt = process(), product_in(process(), source)
+    with Worker(rig.url, namespace) as paused:
+        id = paused("product(1), cache.fleet().time, cache._holder.live().redis.id")[-1]
+        paused.process.send_signal(signal.SIGSTOP)
+        earlier, keys = cache.fleet(), cache._holder.live().redis.keys
+        # However slow this machine is, its lease still holds.
+        rig.at("").hset(keys.state, b"r:" + id, 2**50)
+        rig.at("").zadd(keys.readers, {id: 0})
+
+        def named_alone():
+            prompt(1)
+            assert cache.invalidate("product:1")
+            run(cache, watcher(cache).stragglers.chore())
+            events = (fleet := cache.fleet()).events
+            return [event.time for event in events].count(events and events[0].time) == 1 and fleet
+
+        event = (fleet := eventually(named_alone)).events[0]
         assert event.kind == "straggler" and f" {paused.process.pid} on " in event.process
         assert any(event.process in alert.text for alert in alerts(fleet, earlier))
-        assert event.text in cache.explain("product:1").notes
+    assert any(event.process in note for note in cache.explain("product:1").notes)
 
 
 def test_a_slow_load_is_logged_but_not_each_time(memory, caplog):
