@@ -21,7 +21,7 @@ def campaign(topology, options):
         faults = min(_FAULTS_A_RUN, options.faults - done)
         faults = (options.only * faults)[:faults] if options.only else faults
         part = run(
-            topology, faults, seed=options.seed + done, keep=options.keep, burst=options.burst, without=options.without
+            topology, faults, seed=options.seed + done, keep=options.keep, rate=options.rate, without=options.without
         )
         for violation in part.violations:
             print(f"{topology}: {violation}", flush=True)
@@ -64,14 +64,14 @@ def main():
     parser.add_argument("--faults", type=int, default=18, help="on each topology")
     parser.add_argument("--only", nargs="+", choices=FAULTS["cluster"], help="these kinds of fault, in turn")
     parser.add_argument("--seed", type=int, default=0, help="it decides the faults, but not the timing")
-    parser.add_argument("--burst", type=int, default=60, help="reads between a caller's pauses")
+    parser.add_argument("--rate", type=int, default=1500, help="reads a second, for each caller")
     parser.add_argument("--without", choices=RULES, help="remove this rule of the protocol")
     parser.add_argument("--keep", metavar="FOLDER", help="for the histories of runs that break a promise")
     parser.add_argument("--peers", type=float, metavar="SECONDS", help="compare caches instead, with no fault")
     options = parser.parse_args()
     if options.peers:
         subjects = ("Seawall", *PEERS)
-        report({name: run("single", 0, calm=options.peers, subject=name, reads=["item"], burst=4) for name in subjects})
+        report({name: run("single", 0, calm=options.peers, subject=name, reads=["item"], rate=50) for name in subjects})
         return False
     with concurrent.futures.ProcessPoolExecutor(len(FAULTS), multiprocessing.get_context("fork")) as pool:
         futures = {topology: pool.submit(campaign, topology, options) for topology in options.topologies}

@@ -32,17 +32,17 @@ class Unsettled(Exception):
 
 
 class Crew:
-    def __init__(self, folder, url, proxies, *, subject="Seawall", reads=tuple(READS), burst=60, without=None):
+    def __init__(self, folder, url, proxies, *, subject="Seawall", reads=tuple(READS), rate=1500, without=None):
         self.shared = Shared(folder)
         detours, started = {port: proxy.port for port, proxy in proxies.items()}, time.monotonic()
         self._roles = []
         for slot, (blocking, far, options) in enumerate(KINDS):
             if len(reads) == 1:  # a comparison, in which all workers are alike
                 blocking, far, options = False, False, {}
-            size = max(burst // 30, 3) if options.get("local_memory") == 0 else burst
+            pace = rate / 30 if options.get("local_memory") == 0 else rate
             route = detours if far else {}
             self._roles.append(
-                Role(folder, url, started, slot, 3, subject, reads, size, blocking, options, route, without)
+                Role(folder, url, started, slot, 3, subject, reads, pace, blocking, options, route, without)
             )
         self._workers = [self._start(role) for role in self._roles]
 

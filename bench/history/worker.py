@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import itertools
 import logging
+import math
 import os
 import random
 import signal
@@ -26,6 +27,7 @@ BEAT = 0.05
 _STALL = 0.25
 _WINDOW, _NEW_ID_EVERY = 4, 1.5  # all processes move on to a new id together, and miss it together
 _FLOOD_SIZE = 40
+_MADE_UP = 2.0  # seconds, at most
 _asked = contextvars.ContextVar("asked", default=0.0)
 
 
@@ -37,7 +39,7 @@ class Role(msgspec.Struct):
     writers: int  # the slots below this one write
     subject: str
     reads: list[str]
-    burst: int
+    rate: float  # reads a second, for each caller
     blocking: bool
     options: dict
     detours: dict[int, int]  # the port of the proxy in front of each server
@@ -130,9 +132,11 @@ class Worker(logging.Handler):
         return range(first, first + _WINDOW)
 
     async def _call_until(self, end):
-        names, burst = self.role.reads, self.role.burst
+        """A caller that was held up makes up for it, so a run has much the same size on a busy machine."""
+        names, last = self.role.reads, monotonic()
         weights = [0.02 if name == "fragile" else 1 for name in names]  # an error is never cached, so each call loads
-        while monotonic() < end:
+        while (now := monotonic()) < end:
+            burst, last = math.ceil(self.role.rate * min(now - last, _MADE_UP)), now
             await self._call(
                 zip(random.choices(names, weights, k=burst), random.choices(self._ids(), k=burst), strict=True)
             )
