@@ -80,12 +80,12 @@ class Cached(Site):
         self._bloom = bloom
         self._pattern = None if bloom is None else Template(bloom._design.pattern.text, signature.names, self._label)
 
-        self.globals.update(_sw_miss=self._miss, _sw_rejects=self._rejects)
+        self.globals.update(_sw_miss=self._miss, _sw_rejects=lambda _: False)
         otherwise = f"    return {'' if recipe.blocking else 'await '}_sw_miss({{arguments}})"
         if bloom is not None:
             otherwise = f"    if _sw_rejects({{arguments}}):\n        return None\n{otherwise}"
         compile_hit = functools.partial(signature.compile_hit, recipe.template.fields, self.receiver, self.globals)
-        self.compile_hit = functools.partial(compile_hit, otherwise, awaits=not recipe.blocking)
+        self.compile_hit = functools.partial(compile_hit, otherwise, awaits=not recipe.blocking, guarded=bool(bloom))
         self.hit = functools.update_wrapper(self.compile_hit(), plain)
         self._peek = compile_hit("    return _sw_absent", awaits=False, flat=True)
         vars(self.hit).update({name: getattr(self, name) for name in (*HELPERS, "batch")}, _seawall=self)
@@ -121,7 +121,8 @@ class Cached(Site):
     def _build(self, wiring: Wiring) -> Function:
         function = super()._build(wiring)
         if self._bloom is not None and self._pattern is not None:
-            function.guard = self._bloom._guard(wiring, self._pattern)
+            function.guard = guard = self._bloom._guard(wiring, self._pattern)
+            self.globals["_sw_rejects"] = guard.shortcut(function)
         return function
 
     def _miss(self, arguments: tuple[Any, ...]) -> Any:
@@ -143,17 +144,6 @@ class Cached(Site):
             return call.function.lookup(call)
         call.batches, call.is_single = self.bind()[0].aio.state().batches, True
         return approach(call, call.function.lookup(call))
-
-    def _rejects(self, arguments: tuple[Any, ...]) -> bool:
-        """The guard's answer, on the same terms as a local hit."""
-        if self._bound is None or current.get() is not None:
-            return False
-        wiring, function = self._bound
-        guard = None if function.is_steered else function.guard
-        if guard is not None and wiring.engine.now() < wiring.gate[0] and guard.rejects(arguments):
-            function.counts.rejections += 1
-            return True
-        return False
 
     def _run(self, job: Steps[Any]) -> Any:
         if self.recipe.blocking:

@@ -21,14 +21,15 @@ _HIT = """\
 {define} hit({declaration}):
     {prelude}
     try:
-        _sw_entry = _sw_index[{alias}]
-        _sw_time = _sw_now()
-        {unpack}
-        if {types}_sw_time < _sw_entry.gate[0] and _sw_time < _sw_entry.until and _sw_scope() is None:
-            _sw_entry.hits += 1
-            if _sw_entry.copy is None:
-                return _sw_entry.value
-            return _sw_entry.copy()
+        if {indexed}:
+            _sw_entry = _sw_index[{alias}]
+            _sw_time = _sw_now()
+            {unpack}
+            if {types}_sw_time < _sw_entry.gate[0] and _sw_time < _sw_entry.until and _sw_scope() is None:
+                _sw_entry.hits += 1.0  # floats come from a free list, and ints do not
+                if _sw_entry.copy is None:
+                    return _sw_entry.value
+                return _sw_entry.copy()
     except _sw_unindexed:
         pass
 {otherwise}
@@ -65,18 +66,21 @@ class Signature:
         awaits: bool,
         flat: bool = False,
         bound: bool = False,
+        guarded: bool = False,
     ) -> Any:
         """The local hit for a key made of `fields`.
 
         With `flat`, it takes each item of the tuple by position. With `bound`, it is the `__call__` of an object
-        that holds the receiver.
+        that holds the receiver. With `guarded`, a miss must be quick too, and so raises no KeyError.
         """
         values = [*fields, *{"self": ["_sw_type(self)"], "cls": ["cls"], None: []}[receiver]]
         expected = ["_sw_entry.types"] if len(fields) == 1 else [f"_sw_t{i}" for i in range(len(fields))]
+        alias = values[0] if len(values) == 1 else f"({''.join(f'{value},' for value in values)})"
         source = _HIT.format(
             define="async def" if awaits else "def",
             declaration=", ".join(self.names) if flat else self._declaration(),
-            alias=values[0] if len(values) == 1 else f"({''.join(f'{value},' for value in values)})",
+            alias=alias,
+            indexed=f"{alias} in _sw_index" if guarded else "True",
             prelude=f"{receiver} = {receiver}.__self__" if bound else "",
             unpack=f"{', '.join(expected)} = _sw_entry.types" if len(fields) > 1 else "",
             types="".join(f"{cls} is _sw_type({field}) and " for cls, field in zip(expected, fields, strict=True)),

@@ -81,7 +81,7 @@ def load(call: Call, frame: Frame, loader: BatchLoader, run: Callable[..., Steps
     # A call that bypasses the cache may see uncommitted rows: neither it nor others may use the other's session.
     while not (call.is_single and call.scope is not None and call.scope.skips(call.engine.settings)):
         group, batch = _join(call, frame, loader)
-        if len(batch.members) == 1:
+        if leads := len(batch.members) == 1:
             try:
                 yield from _gather(call, group)
                 if call.is_single and len(batch.members) == 1:
@@ -92,7 +92,11 @@ def load(call: Call, frame: Frame, loader: BatchLoader, run: Callable[..., Steps
         else:
             yield Wait([batch.done], call.deadline if call.is_single else math.inf)  # else the load is its caller's own
         if batch.frame is not None and (batch.values is not None or batch.error is not None):
+            own = batch.frame.own[item] if batch.frame.own else []
+            if call.is_single and not leads and _is_unfit(batch.frame, own, frame):
+                break
             frame.absorb(batch.frame)
+            frame.late.update(own)
             frame.started = batch.frame.started
             if batch.values is None:
                 raise batch.error  # type: ignore[misc]
@@ -106,6 +110,13 @@ def load(call: Call, frame: Frame, loader: BatchLoader, run: Callable[..., Steps
             break
         # Its leader was cancelled, so gather again.
     return (yield from run(call, frame, call.recipe.load, call.arguments, 1))
+
+
+def _is_unfit(shared: Frame, own: list[str], member: Frame) -> bool:
+    """Whether the leader's session showed what another caller must not see: uncommitted rows, or an old snapshot."""
+    if shared.spoiled:
+        return True
+    return shared.born < member.born and shared.engine.ledger.changed([*shared.names(), *own], shared.born)
 
 
 def _join(call: Call, frame: Frame, loader: BatchLoader) -> tuple[object, _Batch]:
@@ -143,7 +154,7 @@ def _gather(call: Call, group: object) -> Steps[None]:
 def _lead(call: Call, batch: _Batch, loader: BatchLoader, run: Callable[..., Steps[Any]]) -> Steps[None]:
     frames, items = [own for _, own in batch.members], batch.keys
     frame = batch.frame = Frame(call.engine, frames[0].parent, frozenset(items.values()))
-    frame.is_batch = True
+    frame.is_batch, frame.items = True, items
     # A member whose parent holds a permit must not be kept waiting for one.
     frame.has_permit = any(own.has_permit for own in frames)
     frame.lent = tuple(signal for own in frames for signal in own.lent)

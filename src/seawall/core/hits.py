@@ -92,6 +92,13 @@ def from_flight(call: Call, flight: Flight, arrival: int) -> Steps[None]:
     born = flight.born if flight.frame is None else flight.frame.born
     if (flight.entry is None and flight.error is None) or (arrival > born and flight.is_outdated()):
         return
+    if call.offline and not call.trusted:
+        # Redis may have held the leader up after it had its result, and we cannot tell what has happened since.
+        verified = flight.frame.ended if flight.frame is not None else -math.inf
+        if flight.entry is not None:
+            verified = max(verified, call.engine.reader.verified_at(flight.entry))
+        if call.deadline - call.recipe.policy.timeout > verified + _outage_ttl(call):
+            return
     if flight.frame is None:
         call.function.counts.redis_hits += not flight.call.waited
     if flight.frame is not None or flight.call.waited:
@@ -176,8 +183,12 @@ def is_fresh(call: Call, entry: Entry, now: float, born: int) -> bool:
 
 
 def _survives_outage(call: Call, entry: Entry, now: float) -> bool:
+    return now < call.engine.reader.verified_at(entry) + _outage_ttl(call)
+
+
+def _outage_ttl(call: Call) -> float:
     ttl = call.recipe.policy.outage_ttl
-    return now < call.engine.reader.verified_at(entry) + (call.engine.settings.outage_ttl if ttl is None else ttl)
+    return call.engine.settings.outage_ttl if ttl is None else ttl
 
 
 def value_of(call: Call, entry: Entry) -> Any:

@@ -82,6 +82,10 @@ class Policy:
         """How long past its expiry `value` may be served."""
         return self.stale_ttl
 
+    def essence(self, value: object) -> object:
+        """What of a value has to agree with the source, when the two are compared."""
+        return value
+
     def tags_of(self, value: object) -> list[str]:
         if self._tags_of is None or value is None:
             return []

@@ -173,9 +173,6 @@ class Guard(Protocol):
     def wants_sample(self) -> bool:
         """Whether this rejection should be checked against the source."""
 
-    def rejects(self, arguments: tuple[Any, ...]) -> bool:
-        """`denies`, but false whenever a sample may be due."""
-
     def names(self, arguments: tuple[Any, ...]) -> list[str]:
         """The names that a rejection depends on."""
 

@@ -47,7 +47,7 @@ class Frame:
         self.keys = keys  # of the entries being loaded
         self.is_batch = False
         self.items: Collection[Any] = ()  # what a batch was asked for
-        self.own: dict[Any, str] | None = None  # in a batch: for each item, a name that only its value depends on
+        self.own: dict[Any, list[str]] | None = None  # in a batch: for each item, names that only its value depends on
         self.born = engine.ledger.tick
         self.started = engine.now()
         self.ended = 0.0

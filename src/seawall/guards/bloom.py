@@ -205,12 +205,6 @@ class BloomGuard:
 
         return rejects
 
-    def rejects(self, arguments: tuple[Any, ...]) -> bool:
-        replica = self._replica
-        denied = replica.rejections < SAMPLE_EVERY and self.denies(arguments)
-        replica.rejections += denied
-        return denied
-
     def denies(self, arguments: tuple[Any, ...]) -> bool:
         current, pattern = self._replica.filter, self._pattern
         if current is None or not self._compares(current.facts, values := pattern.values(arguments)):
