@@ -29,6 +29,18 @@ def test_a_later_worker_sees_the_mode_on_its_first_call(process, source, local_m
     assert product_in(process(local_memory=local_memory), source)(1) == "v2"
 
 
+@pytest.mark.parametrize("host_memory", ["2MB", 0])
+def test_hits_without_a_local_tier_are_counted_and_switched(process, source, host_memory, monkeypatch, tmp_path):
+    monkeypatch.setenv("SEAWALL_HOST_DIR", str(tmp_path))
+    cache = process(local_memory=0, host_memory=host_memory)
+    product = product_in(cache, source)
+    assert [product(1) for _ in range(10)] + [product.many([1])[0] for _ in range(10)] == ["v1"] * 20
+    eventually(lambda: [(key.name, key.calls) for key in cache.top(window="2m")] == [("product:1", 20)])
+    cache.set_mode("off")
+    source.rows[1] = "v2"
+    assert [product(1), *product.many([1])] == ["v2"] * 2
+
+
 def test_a_paused_worker_sees_the_mode_as_it_wakes(rig, cache, namespace):
     with Worker(rig.url, namespace) as worker:
         assert worker("[product(1), product(1), rows.update({1: 'new'}), product(1)]")[-1] == "row"

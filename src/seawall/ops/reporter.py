@@ -10,6 +10,7 @@ import sys
 from collections import Counter, defaultdict, deque
 from dataclasses import fields
 from functools import cached_property
+from itertools import repeat, starmap
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -137,9 +138,10 @@ class Reporter:
                 yield from watcher.board.rank(bucket, hot, HOT_KEPT, HOT_WINDOW + 2 * HOT_BUCKET)
 
     def _count_called(self) -> None:
-        names = self.called.copy()
-        self.called.clear()
-        for name, count in Counter(names).items():
+        counts: Counter[str] = Counter()
+        with contextlib.suppress(IndexError):  # another thread took some
+            counts.update(starmap(self.called.popleft, repeat((), len(self.called))))
+        for name, count in counts.items():
             self.hot.add(name, count)
 
     def _report(self) -> Report:

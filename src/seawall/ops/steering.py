@@ -26,21 +26,22 @@ class Steering:
         self._reader = watcher.engine.reader
         self._switchboard = watcher.switchboard
         self._function = function
-        self._now, self._local, self._called = (
-            watcher.engine.now,
-            watcher.engine.local.get,
-            watcher.reporter.called.append,
-        )
+        self._now, self._local = watcher.engine.now, watcher.engine.local.get
+        self._called = watcher.reporter.called
         self._plain, self._plain_many = function.lookup, function.lookup_many
+
+    def is_unsteered(self) -> bool:
+        """Whether a call needs nothing of this front but to be counted."""
+        reader = self._reader
+        known_until = reader.gate[0] if reader.holds else self._switchboard.known_until
+        return self._now() < known_until and not self._function.is_steered and not self._watcher.tuners
 
     def lookup(self, call: Call) -> Steps[Any]:
         """With nothing to do but count, this stays out of the call's way: it makes no generator of its own."""
-        reader = self._reader
-        known_until = reader.gate[0] if reader.holds else self._switchboard.known_until
-        if self._function.is_steered or self._watcher.tuners or self._now() >= known_until:
+        if not self.is_unsteered():
             return self._lookup(call)
-        if not reader.holds or self._local(call.key) is None:  # or else the entry counts it
-            self._called(call.name)
+        if not self._reader.holds or self._local(call.key) is None:  # or else the entry counts it
+            self._called.append(call.name)
         return self._plain(call)
 
     def _lookup(self, call: Call) -> Steps[Any]:

@@ -72,6 +72,7 @@ class Watcher:
     def adopt(self, function: Function) -> None:
         steering = Steering(self, function)
         function.lookup, function.lookup_many = steering.lookup, steering.lookup_many
+        function.is_unsteered, function.note_calls = steering.is_unsteered, self.reporter.called.extend
         self.switchboard.review(function)
 
     def listen(self, names: Sequence[str]) -> None:
