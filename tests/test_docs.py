@@ -33,3 +33,13 @@ def test_examples_run(page, tmp_path):
                     [sys.executable, *command], cwd=tmp_path, env=environment, capture_output=True, text=True
                 )
                 assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_manual_builds_with_no_broken_link(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for page in ROOT.glob("*.md"):
+        assert [
+            link for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()) if not (ROOT / link).exists()
+        ] == []

@@ -1,0 +1,37 @@
+site_name: Seawall
+strict: true
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions: [tables, pymdownx.superfences]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+nav:
+  - Begin: [index.md, promises.md, options.md, storms.md, testing.md, migrating.md, when-not.md]
+  - Integrations: [sqlalchemy.md, django.md, django-backend.md, outbox.md, pages.md, proxy.md, atomics.md, structures.md]
+  - Operate: [redis.md, operating.md, switching.md, tuning.md, sizing.md]
+  - Inside: [architecture.md, evidence.md, reference.md]
+  - Figures:
+      - figures/core.md
+      - figures/speed.md
+      - figures/storms.md
+      - figures/faults.md
+      - figures/orm.md
+      - figures/django-backend.md
+      - figures/web.md
+      - figures/atomics.md
+      - figures/ops.md
