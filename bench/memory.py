@@ -10,6 +10,7 @@ import psutil
 from bench.speed import Item, item, row
 from bench.support import duration, table
 from seawall import Cache
+from seawall.tiers.solitary import Solitary
 from tests.support.rigs import Single, settle
 
 SHAPES = {
@@ -76,7 +77,10 @@ def pauses():
     with Single() as rig, Cache(rig.url, namespace="pauses", local_memory="2GB") as cache:
         settle(rig, cache)
         value = cache.cached("value:{n}", ttl="1h", tags=["all"])(lambda n: "text")
-        reader = cache._holder.live().engine.reader
+        engine = cache._holder.live().engine
+        reader, alone = engine.reader, Solitary(engine)
+        # The entries stay in this process, as storing them in Redis too would only take minutes more.
+        engine.shared.read, engine.shared.claim, engine.shared.fill = alone.read, alone.claim, alone.fill
         other = cache.cached("other:{n}", ttl="1h")(lambda n: "text")
         yield "growing to 1,000,000 entries", *longest((value, n) for n in range(1_000_000))
         lapses = []
