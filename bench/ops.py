@@ -33,8 +33,11 @@ def open_cache(url, namespace, **options):
 def counting(url):
     """The other hit is compiled without its `hits += 1`, so it does not even mark its entry for eviction."""
 
+    def rounds(size):
+        chance = random.Random(1)
+        return itertools.cycle([chance.choices(range(size), k=2000) for _ in range(50)])
+
     def row(size):
-        keys = random.Random(1).choices(range(size), k=100_000)
         cache, counted = open_cache(url, f"counted{size}", local_memory="512MB")
         with mock.patch.object(signatures, "_HIT", re.sub(r"_sw_entry.hits \+=.*", "pass", signatures._HIT)):
             bare_cache, bare = open_cache(url, f"bare{size}", local_memory="512MB")
@@ -45,11 +48,10 @@ def counting(url):
                 function.warm(range(size))
             for key, function in itertools.product([*range(size)] * 2, functions.values()):
                 function(key)
-            # Many short rounds, each over the next keys, so that some escape the machine's noise.
-            rounds = [keys[start : start + 2000] for start in range(0, len(keys), 2000)]
-            loop = "for key in next(rounds): function(key)"
+            # Many short rounds, so that some escape the machine's noise. Shared keys would favour whoever came second.
             runs = {
-                name: repeated(loop, 1, rounds=itertools.cycle(rounds), function=f) for name, f in functions.items()
+                name: repeated("for key in next(rounds): function(key)", 1, rounds=rounds(size), function=function)
+                for name, function in functions.items()
             }
             times = {name: seconds / 2000 for name, seconds in race(runs, 300).items()}
             keeper = time.pthread_getcpuclockid(cache._holder.live()._keeper.ident)

@@ -128,7 +128,7 @@ def test_a_tally_keeps_the_heavy_keys_in_bounded_memory():
 
 def test_a_long_hit_list_is_read_in_slices_and_favoured_entries_first():
     function, told = SimpleNamespace(counts=SimpleNamespace(local_hits=0)), []
-    entries = [SimpleNamespace(hits=0, place=-1, function=function) for _ in range(5000)]
+    entries = [SimpleNamespace(hits=0, spent=0, place=-1, function=function) for _ in range(5000)]
     hits = HitList(threading.Lock(), lambda entry, new, note: told.append((note, new)))
     for number, entry in enumerate(entries):
         hits.add(entry, number)
@@ -138,6 +138,7 @@ def test_a_long_hit_list_is_read_in_slices_and_favoured_entries_first():
     hits.remove(entries[7])
     assert hits.read_some(60) and told[1:] == [(7, 1), (4999, 2)]
     assert function.counts.local_hits == 103
+    assert hits.total(entries[4000]) == entries[4000].hits - entries[4000].spent == 100
 
 
 def test_the_process_that_slows_a_confirmation_is_named(rig, process, source, namespace):

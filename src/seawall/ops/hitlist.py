@@ -1,8 +1,8 @@
 """Collecting the counts of local hits, which only raise `entry.hits` and tell nobody.
 
-The entries that were ever hit stand in a list, beside the count at which each was last seen. Comparing the two runs
-at the speed of C, a slice at a time, so the engine's lock is never held for long. In a list too long to read
-several times a second, the entries that a sample of calls lands on are read first.
+The entries that were ever hit stand in a list. Finding those with new hits runs at the speed of C, a slice at a time,
+so the engine's lock is never held for long. In a list too long to read several times a second, the entries that a
+sample of calls lands on are read first.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from itertools import compress
-from operator import attrgetter, ne
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -55,6 +55,10 @@ class HitList:
         self._vacant.append(place)
         entry.place = -1
 
+    def total(self, entry: Entry) -> int:
+        """All the hits that it has had. Call it under the lock."""
+        return int(entry.hits) + (self._counted[entry.place] if entry.place >= 0 else 0)
+
     def favour(self, entry: Entry) -> None:
         if (place := entry.place) >= 0 and len(self._favoured) < _MOST_FAVOURED:
             self._favoured[place] = None
@@ -81,14 +85,15 @@ class HitList:
     def _read(self, start: int) -> None:
         stop = start + _SLICE
         with self._lock:
-            hits, counted = list(map(_hits, self._entries[start:stop])), self._counted[start:stop]
-            if hits != counted:
-                for place in compress(range(start, stop), map(ne, hits, counted)):
-                    self._count(place)
+            for place in compress(range(start, stop), map(_hits, self._entries[start:stop])):
+                self._count(place)
 
     def _count(self, place: int) -> int:
         entry = self._entries[place]
-        if new := int(entry.hits) - self._counted[place]:
+        if new := int(entry.hits):
+            # An int up to 256 is shared, which spares the next hit an allocation and a miss in the CPU's cache.
+            entry.hits -= new
+            entry.spent -= new  # eviction goes by the difference
             self._counted[place] += new
             entry.function.counts.local_hits += new
             self._tell(entry, new, self._notes[place])

@@ -53,7 +53,7 @@ class Answer(msgspec.Struct):
     notes: list[str]
 
 
-def copy_of(entry: Entry, tier: Literal["local", "host", "redis"], process: str, offset: float) -> Copy:
+def copy_of(entry: Entry, tier: Literal["local", "host", "redis"], process: str, offset: float, hits: int = 0) -> Copy:
     expires, is_local = entry.expires + offset, tier == "local"
     return Copy(
         tier,
@@ -63,7 +63,7 @@ def copy_of(entry: Entry, tier: Literal["local", "host", "redis"], process: str,
         expires + entry.grace,
         entry.cost,
         entry.size if is_local else len(entry.payload),
-        int(entry.hits) if is_local else 0,
+        hits,
         entry.payload == NONE if entry.payload else entry.value is None and entry.copy is None,
         entry.provisional,
         list(entry.needs)[:MOST_NEEDS],
@@ -75,7 +75,7 @@ def look(watcher: Watcher, question: Question) -> Answer:
     offset = engine.reader.clock_offset
     with engine.lock:
         entries = watcher.wiring.local.named(name)
-        copies = [copy_of(entry, "local", label, offset) for entry in entries]
+        copies = [copy_of(entry, "local", label, offset, watcher.hits.total(entry)) for entry in entries]
     if (peek := getattr(engine.host, "peek", None)) is not None:
         shared = filter(None, map(peek, {*question.keys, *(entry.key for entry in entries)}))
         copies += [copy_of(entry, "host", label.rpartition(" on ")[2], offset) for entry in shared]

@@ -48,12 +48,12 @@ class Watcher:
         self.stragglers = Stragglers(self)
         self.tuners: dict[tuple[str, str], Tuner] = {}
         self.ttls: dict[str, float] = {}  # as the code declares them, by function, for `explain`
-        self._hits = HitList(engine.lock, self._hit)
+        self.hits = HitList(engine.lock, self._hit)
         self._samples = 0
         self._awake = wiring.redis is not None  # without Redis, nothing else starts the keeper
         self._questions: list[str] = []
         self._slow: dict[Function, tuple[float, int]] = {}  # when one was last logged, and how many came since
-        self.dropped, self.count_hits, self.heard = self._hits.remove, self._hits.read_all, self.switchboard.heard
+        self.dropped, self.count_hits, self.heard = self.hits.remove, self.hits.read_all, self.switchboard.heard
         for key, build in self.plans.tuners.items():
             self.tuners[key] = build(self)
 
@@ -88,7 +88,7 @@ class Watcher:
         self.reporter.called.extend([call.name for call in calls if not call.is_local])
         if self._samples > 0 and calls[0].is_local and calls[0].entry is not None:
             self._samples -= 1
-            self._hits.favour(calls[0].entry)
+            self.hits.favour(calls[0].entry)
             self.engine.reader.gate[0] = 0.0  # the next hit comes this way too
         if self.tuners and not self._awake:
             self.wake()
@@ -98,7 +98,7 @@ class Watcher:
 
     def opened(self, call: Call, entry: Entry) -> bool:
         marks = [tuner.mark(call) for tuner in self.tuners.values()] if self.tuners else ()
-        self._hits.add(entry, next(filter(None, marks), None) if marks else None)
+        self.hits.add(entry, next(filter(None, marks), None) if marks else None)
         if not call.function.is_steered:
             return True
         route = self.switchboard.route(call.function, call.name)
@@ -143,7 +143,7 @@ class Watcher:
             observer.invalidated(len(names), seconds)
 
     def chore(self) -> Steps[None]:
-        self._samples = 0 if self._hits.read_some(_READING) else _SAMPLES
+        self._samples = 0 if self.hits.read_some(_READING) else _SAMPLES
         jobs = [self.switchboard.chore, self._answer, self.checks.settle, self.stragglers.chore, self.reporter.chore]
         yield from _each([*jobs, *(tuner.chore for tuner in self.tuners.values())])
 
