@@ -36,7 +36,7 @@ def test_whoever_sees_the_new_tick_finds_nothing_that_it_voided(own_rig, connect
     engine.reader.remember({"group:1": b"stamp"}, engine.ledger.tick)
 
     def look():
-        found.append((engine.host.get(call) is not None, "group:1" in engine.reader.stamps))
+        found.append((engine.host.get(call.name, call.key) is not None, "group:1" in engine.reader.stamps))
 
     look()
     record = engine.ledger.record
