@@ -1,0 +1,1 @@
+"""A Django project, which gets its database and its cache from $SEAWALL_TEST_SITE."""
