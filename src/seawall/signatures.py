@@ -26,7 +26,7 @@ _HIT = """\
             _sw_time = _sw_now()
             {unpack}
             if {types}_sw_time < _sw_entry.gate[0] and _sw_time < _sw_entry.until and _sw_scope() is None:
-                _sw_entry.hits += 1.0  # floats come from a free list, and ints do not
+                _sw_entry.hits += 1
                 if _sw_entry.copy is None:
                     return _sw_entry.value
                 return _sw_entry.copy()

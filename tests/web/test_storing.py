@@ -218,6 +218,7 @@ def test_a_new_version_has_new_pages_and_shares_purges(worker):
         ({"routes": {"/a": 0}}, "above 0"),
         ({"routes": {"/a": None}}, "or False"),
         ({"routes": {"/{a}{b}": 5}}, "a segment of its own"),
+        ({"routes": {"/a/<int:id>": False}}, "write a field as {id}"),
         ({"routes": {"/{id}": Route(5, tags=["p:{key}"])}}, "uses {key}"),
         ({"ignore_cookies": "_ga"}, "must be a list"),
         ({"ignore_cookie": ["_ga"]}, "Did you mean 'ignore_cookies'"),

@@ -55,9 +55,9 @@ class Entry:
     name: str
     function: Any
     size: int
-    hits: float
+    hits: int
     place: int  # in the list of entries whose hits are collected, or -1
-    spent: float  # hits that the eviction policy has already credited
+    spent: int  # hits that the eviction policy has already credited
     alias: Any  # its key in the function's index, with the `types` that the arguments must have
     types: Any
     gate: Any

@@ -40,7 +40,9 @@ def skim_host(function: Function, recipe: Recipe, arguments: tuple[Any, ...], ho
 
 
 def may_skim_redis(function: Function) -> bool:
-    return function.is_ordinary and not function.engine.reader.holds and not function.engine.backlog.names
+    # A reader that is in no epoch would not notice the next one begin.
+    reader = function.engine.reader
+    return function.is_ordinary and not reader.holds and bool(reader.epoch) and not function.engine.backlog.names
 
 
 def skim_redis(

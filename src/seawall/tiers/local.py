@@ -47,7 +47,7 @@ class Local:
             self.drop(old)
         queue = self._missing if missing else self._values
         entry.size = _ENTRY + 2 * len(entry.key) + len(entry.payload) + _DEPENDENCY * len(entry.needs)
-        entry.hits = entry.spent = 0.0
+        entry.hits = entry.spent = 0
         entry.types, entry.place = None, -1
         if entry.size > queue.capacity // 2:
             return

@@ -45,6 +45,8 @@ class Pattern:
     def __init__(self, text: str) -> None:
         if not isinstance(text, str) or not text.startswith(("/", "*")) or "?" in text:
             raise ConfigError(f'The route {text!r} must be a path with no query, such as "/products/*".')
+        if "<" in text:
+            raise ConfigError(f"In the route {text!r}, write a field as {{id}}, not as <id> or <int:id>.")
         self.text = text
         self.fields: list[str] = _FIELD.findall(text)
         literal = _FIELD.sub("", text).replace("*", "")
