@@ -12,8 +12,8 @@ def differ(app, operations, seed):
 
 
 def test_every_cached_answer_is_the_true_one(app, style):
-    counts = differ(app, 300, seed=len(style + app.kind))
-    assert counts["hits"] > 30 and counts["commits"] > 5
+    counts = differ(app, 500, seed=len(style + app.kind))
+    assert counts["hits"] > 50 and counts["commits"] > 10
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])
