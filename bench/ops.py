@@ -37,9 +37,9 @@ def counting(url):
         chance = random.Random(1)
         return itertools.cycle([chance.choices(range(size), k=2000) for _ in range(50)])
 
-    def row(size):
+    def measure(size):
         cache, counted = open_cache(url, f"counted{size}", local_memory="512MB")
-        with mock.patch.object(signatures, "_HIT", re.sub(r"_sw_entry.hits \+=.*", "pass", signatures._HIT)):
+        with mock.patch.object(signatures, "_HIT", re.sub(r"_sw_entry.hits \+?=.*", "pass", signatures._HIT)):
             bare_cache, bare = open_cache(url, f"bare{size}", local_memory="512MB")
         assert "hits" in counted.__code__.co_names and "hits" not in bare.__code__.co_names
         functions = {"counted": counted, "bare": bare, "peer": peers.cachebox(size=size + 1)(lambda id: id)}
@@ -53,12 +53,18 @@ def counting(url):
                 name: repeated("for key in next(rounds): function(key)", 1, rounds=rounds(size), function=function)
                 for name, function in functions.items()
             }
-            times = {name: seconds / 2000 for name, seconds in race(runs, 300).items()}
+            times = {name: seconds / 2000 for name, seconds in race(runs, 150).items()}
             keeper = time.pthread_getcpuclockid(cache._holder.live()._keeper.ident)
             spent, started = time.clock_gettime(keeper), time.monotonic()
-            while time.monotonic() < started + 1.5:
+            while time.monotonic() < started + 1:
                 runs["counted"]()
-            share = (time.clock_gettime(keeper) - spent) / (time.monotonic() - started)
+            return {**times, "share": (time.clock_gettime(keeper) - spent) / (time.monotonic() - started)}
+
+    def row(size):
+        # Where the objects happen to lie in memory moves a hit by a few per cent.
+        builds = [measure(size) for _ in range(1 if size > 1000 else 4)]
+        times = {name: statistics.mean(build[name] for build in builds) for name in builds[0]}
+        share = times["share"]
         inline = times["counted"] / times["bare"] - 1
         shown = [duration(times[name]) for name in ("bare", "counted")]
         return [f"{size:,}", *shown, f"{inline:.1%}", f"{share:.1%}", f"{times['peer'] / times['counted']:.1f}x"]
