@@ -42,6 +42,8 @@ def _bound_class(cached: Cached) -> Any:
     members = {
         "__slots__": ("__self__",),
         "__call__": functools.update_wrapper(cached.compile_hit(bound=True), hit.__wrapped__),
+        "__eq__": lambda bound, other: type(other) is type(bound) and other.__self__ is bound.__self__,
+        "__hash__": lambda bound: id(bound.__self__),
         "__reduce__": lambda bound: (getattr, (bound.__self__, hit.__name__)),
         # What `inspect` looks for, to tell the parameters and whether it is async.
         "__signature__": signature.replace(parameters=list(signature.parameters.values())[1:]),

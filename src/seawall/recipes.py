@@ -116,27 +116,49 @@ class Registry:
     """The templates in use. Two functions with one template would answer each other's calls."""
 
     def __init__(self) -> None:
-        self._owners: dict[tuple[str, int | str], tuple[str, tuple[object, ...]]] = {}
+        self._owners: dict[tuple[str, int | str], Any] = {}
 
     def claim(self, recipe: Recipe, function: Any) -> None:
-        inner = inspect.unwrap(function)
-        name = qualified(inner) if hasattr(inner, "__qualname__") else repr(inner)
-        # Running a module again makes the same function anew. A factory makes another one each time, and only
-        # what it has captured shows that.
-        captured = tuple(
-            cell
-            for cell, variable in zip(getattr(inner, "__closure__", None) or (), _free_variables(inner), strict=False)
-            if variable != "__class__"
-        )
-        if not inspect.isfunction(inner) or inner.__name__ == "<lambda>":
-            captured = (inner,)
-        first, theirs = self._owners.setdefault((recipe.template.text, recipe.policy.version), (name, captured))
-        if first != name or list(map(id, theirs)) != list(map(id, captured)):
+        first = self._owners.setdefault((recipe.template.text, recipe.policy.version), function)
+        if not _is_same(first, function):
+            name = _name(first)
             raise ConfigError(
-                f"The key {recipe.template.text!r} already belongs to {'another ' * (first == name)}{first}, and two "
-                "functions must not share values. Give each its own key, and a common tag to invalidate both."
+                f"The key {recipe.template.text!r} already belongs to {'another ' * (name == _name(function))}{name}, "
+                "and two functions must not share values. Give each its own key, and a common tag to invalidate both."
             )
 
 
-def _free_variables(function: Any) -> tuple[str, ...]:
-    return function.__code__.co_freevars if inspect.isfunction(function) else ()
+def _name(function: Any) -> str:
+    inner = inspect.unwrap(function)
+    return qualified(inner) if hasattr(inner, "__qualname__") else repr(inner)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """Running a module again makes the same function anew. A factory or a decorator makes another one each time."""
+    if first is second:
+        return True
+    one, other = inspect.unwrap(first), inspect.unwrap(second)
+    if not (inspect.isfunction(one) and inspect.isfunction(other)) or one.__name__ == "<lambda>":
+        return False
+    # Only a function that a module has defined anew is expected to come in new wrappers.
+    if (one is other or "<locals>" in one.__qualname__) and _wrapping(first) != _wrapping(second):
+        return False
+    return qualified(one) == qualified(other) and _captured(one) == _captured(other)
+
+
+def _wrapping(layer: Any) -> list[int]:
+    """Stands for the decorators around a function, and for the arguments that they were given."""
+    parts: list[object] = []
+    while (below := getattr(layer, "__wrapped__", None)) is not None:
+        if inspect.isfunction(layer):
+            held = inspect.getclosurevars(layer).nonlocals.values()
+            parts += layer.__code__, layer.__defaults__, layer.__kwdefaults__, *(v for v in held if v is not below)
+        else:
+            parts.append(layer)
+        layer = below
+    return list(map(id, parts))
+
+
+def _captured(function: Any) -> list[int]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return [id(cell) for variable, cell in cells if variable != "__class__"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import inspect
 import os
 import subprocess
@@ -181,6 +182,7 @@ def test_a_cached_function_and_a_bound_method_look_like_the_plain_ones():
             """Docs."""
 
     bound = Repo().get
+    assert bound == bound.__self__.get != Repo().get
     assert str(inspect.signature(bound)) == "(id: int, *, full: bool = False) -> str"
     assert inspect.iscoroutinefunction(bound) and inspect.iscoroutinefunction(Repo.get)
     assert (bound.__name__, bound.__doc__, Repo.get.__doc__) == ("get", "Docs.", "Docs.")
@@ -261,6 +263,21 @@ def test_a_bare_self_is_refused(memory):
             def get(self, id): ...
 
 
+def test_classes_from_one_factory_never_share_values(memory):
+    class Repo:
+        @memory.cached(ttl="5m")
+        @classmethod
+        def source(cls):
+            return cls.table
+
+    @memory.cached(ttl="5m")
+    def source(repo):
+        return repo.table
+
+    repos = [type("Made", (Repo,), {"table": table}) for table in ("users", "orders")]
+    assert [repo.source() for repo in repos] == [source(repo) for repo in repos] == ["users", "orders"]
+
+
 def test_two_functions_cannot_have_one_template(memory):
     def make(table):
         @memory.cached(ttl="5m")
@@ -274,6 +291,21 @@ def test_two_functions_cannot_have_one_template(memory):
         memory.cached("p:{a}:{b}", ttl="5m")(pair)
     with pytest.raises(ConfigError, match=r"already belongs to .*pair"):
         memory.cached("p:{a}:{b}", ttl="5m")(lambda a, b: 1)
+
+
+def test_two_wrappers_of_one_function_cannot_have_one_template(memory):
+    def scaled(factor, function):
+        return functools.wraps(function)(lambda a, b: function(a, b) * factor)
+
+    memory.cached(ttl="5m")(scaled(2, pair))
+    with pytest.raises(ConfigError, match="already belongs to another"):
+        memory.cached(ttl="5m")(scaled(3, pair))
+
+
+def test_a_decorated_function_survives_a_reload(memory):
+    module = {"__name__": "reloaded", "memory": memory, "functools": functools}
+    for _ in range(2):
+        exec("@memory.cached(ttl=60)\n@functools.cache\ndef count(): ...", module)
 
 
 atoms = (

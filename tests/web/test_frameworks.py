@@ -240,6 +240,24 @@ def test_a_page_that_starts_a_session_is_not_kept_when_the_cookie_is_set_further
     assert TestClient(app).get("/products/form").text != TestClient(app).get("/products/form").text
 
 
+@pytest.mark.parametrize(
+    "identity", [lambda name: {"user": name}, lambda name: {"extensions": {"tls": {"client_cert_chain": [name]}}}]
+)
+def test_a_client_that_only_the_scope_names_gets_its_own_page(app, identity):
+    @app.get("/products/mine")
+    def mine(request: Request):
+        return request.scope.get("name", "nobody")
+
+    def as_client(name):
+        async def outer(scope, receive, send):
+            await app({**scope, **identity(name), "name": name}, receive, send)
+
+        return outer
+
+    apps = as_client("ann"), app, as_client("bob")
+    assert [TestClient(each).get("/products/mine").json() for each in apps] == ["ann", "nobody", "bob"]
+
+
 def test_starlette_with_a_file_under_a_root_path(cache, tmp_path):
     (file := tmp_path / "list.txt").write_text("fish\n" * 50_000)
     app = Starlette(
@@ -288,3 +306,16 @@ def test_django(rig, namespace):
     """In a process of its own, as Django's settings are global."""
     done = subprocess.run([sys.executable, "-m", "tests.web.django_site", rig.url, namespace], capture_output=True)
     assert (done.returncode, done.stdout) == (0, b"wsgi\nasgi\n"), done.stderr.decode()
+
+
+def test_an_application_of_the_other_protocol_is_refused():
+    from fastapi import FastAPI
+    from flask import Flask
+
+    from seawall import Cache, ConfigError, web
+
+    cache = Cache("memory://", namespace="n")
+    with pytest.raises(ConfigError, match="Use WSGIPageCache"):
+        web.ASGIPageCache(Flask(__name__), cache)
+    with pytest.raises(ConfigError, match="Use ASGIPageCache"):
+        web.WSGIPageCache(FastAPI(), cache)

@@ -25,6 +25,13 @@ def test_credentials_bypass_the_cache(worker):
     assert site.get("/p/1", asked[0]).outcome == "fwd=bypass"
 
 
+def test_what_gateways_say_of_the_client_is_a_credential(site):
+    certificates = ["X-ARR-ClientCert", "X-Amzn-Mtls-Clientcert-Subject", "SSL-Client-Subject-DN", "X-SSL-Client-DN"]
+    ids = ["X-TenantId", "X-AccountId", "X-AccessKey", "X-Scope-OrgID", "X-Organization-Id", "X-Consumer-ID"]
+    asked = [{name: "ann"} for name in (*certificates, *ids, "X-Client-Id")]
+    assert site.bodies(*asked, {}) == [*range(1, len(asked) + 2)]
+
+
 def test_a_browser_s_usual_headers_are_no_credentials(site):
     usual = ["User-Agent", "Sec-Fetch-User", "Referer", "Accept", "Upgrade-Insecure-Requests", "Priority", "DNT"]
     assert site.bodies({}, {**dict.fromkeys(usual, "1"), "Connection": "keep-alive"}) == [1, 1]
@@ -39,6 +46,14 @@ def test_a_public_page_is_for_everyone(site, backend, order):
 def test_a_public_page_may_still_vary_by_cookie(site, backend):
     backend.says({"Cache-Control": "public", "Vary": "Cookie"})
     assert site.bodies(*[{"Cookie": "id=a"}, {"Cookie": "id=b"}, {}] * 3) == [1, 2, 3] * 3
+
+
+@pytest.mark.parametrize("name", ["X-Auth-Token", "X-CSRFToken", "X-Session-Id"])
+def test_a_page_that_hands_out_a_token_is_kept_only_if_it_is_public(site, backend, name):
+    backend.says({name: "for one client"})
+    assert site.bodies("/p/1", "/p/1") == [1, 2]
+    backend.says({name: "for all", "Cache-Control": "public"})
+    assert site.bodies("/p/2", "/p/2") == [3, 3]
 
 
 def test_a_lifetime_does_not_make_a_page_public(site, backend):

@@ -11,7 +11,7 @@ from typing import Any
 from uuid import UUID
 
 from seawall.core.kinds import ATOMS
-from seawall.core.records import kind_of, qualified
+from seawall.core.records import identity, kind_of, qualified
 
 MAX_NESTING = 32
 MAX_PARTS = 1_000_000
@@ -74,7 +74,7 @@ class _Spelling:
         if cls in ATOMS:
             return hex(value) if _huge(value) else ascii(value)
         if isinstance(value, type):
-            return qualified(value)
+            return identity(value) if self._exact else qualified(value)
         if cls is dict:
             items = [f"{self.of(k, depth + 1)}={self.of(v, depth + 1)}" for k, v in value.items()]
             return f"dict({','.join(items if self._exact else sorted(items))})"
@@ -83,4 +83,4 @@ class _Spelling:
             parts.sort()
         if cls is list:
             return f"[{','.join(parts)}]"
-        return f"{'' if cls is tuple else qualified(cls) if self._exact else cls.__name__}({','.join(parts)})"
+        return f"{'' if cls is tuple else identity(cls) if self._exact else cls.__name__}({','.join(parts)})"

@@ -11,7 +11,7 @@ from seawall.core.counts import Counts
 from seawall.core.entry import Entry
 from seawall.core.names import Template, digest
 from seawall.core.policy import Policy
-from seawall.core.records import qualified
+from seawall.core.records import identity
 from seawall.core.scope import Frame, Scope, tidy
 from seawall.core.steps import Steps
 
@@ -79,13 +79,13 @@ class Recipe:
         if quick is not None and (variant := self.variants.get(types + owner)) is not None:
             return quick, quick, variant
         name, written, shape = template.render(template.values(arguments))
-        variant = digest(repr((template.text, self.policy.version, shape, *map(qualified, owner))), 12)
+        variant = digest(repr((template.text, self.policy.version, shape, *map(identity, owner))), 12)
         if quick is not None and len(self.variants) < _MOST_VARIANTS:
             self.variants[types + owner] = variant
         return name, written, variant
 
     def alias(self, arguments: tuple[Any, ...]) -> tuple[Any, Any] | None:
-        """The key and the types under which `seawall.hit` looks the call up, if its arguments allow that."""
+        """The key and the types under which the local hit looks the call up, if its arguments allow that."""
         values = self.template.values(arguments)
         if not self.indexed or not all(map(is_indexable, values)):
             return None

@@ -12,6 +12,7 @@ import enum
 import functools
 import os
 import sys
+import weakref
 from pathlib import Path
 from types import MemberDescriptorType
 from typing import Any
@@ -24,6 +25,7 @@ from seawall.core.kinds import FOREIGN, KINDS, RECORD, Kind, Unsupported
 _MOST_CLASSES = 10_000  # so that classes made per request cannot pile up
 _kinds: dict[type, Kind] = dict(KINDS)
 _classes: dict[str, type] = {}
+_identities: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 
 # Caches of a hash differ between processes, and the rest are no part of a record's state.
 _SKIPPED_SLOTS = {"__dict__", "__weakref__", "_attrs_cached_hash"}
@@ -58,6 +60,14 @@ def is_orm_row(value: object) -> bool:
 
 def qualified(thing: Any) -> str:
     return f"{_module_name(thing.__module__)}.{thing.__qualname__}"
+
+
+def identity(cls: type) -> str:
+    """Text that no other class has. All that one factory makes have one name, so theirs holds in this process only."""
+    if (known := _identities.get(cls)) is not None:
+        return known
+    is_named = cls.__module__ == "builtins" or _imported(f"{_module_name(cls.__module__)}:{cls.__qualname__}") is cls
+    return _identities.setdefault(cls, qualified(cls) + ("" if is_named else os.urandom(8).hex()))
 
 
 def _module_name(module: str) -> str:

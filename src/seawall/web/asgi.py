@@ -11,7 +11,7 @@ from seawall.core.engine import log
 from seawall.core.scope import current
 from seawall.web.fields import Changes, Header, changed
 from seawall.web.page import Page, Reply, outcome
-from seawall.web.pages import Pages
+from seawall.web.pages import Pages, refuse_other_protocol
 from seawall.web.render import Render
 from seawall.web.requests import Request, names_changed
 from seawall.web.routes import Routes
@@ -28,6 +28,8 @@ Application: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 START, BODY = "http.response.start", "http.response.body"
 RENDER = "seawall.render"  # in the scope of a request whose response may be kept
+
+_SIGNED = (b"remote-user", b"")  # stands for a credential that is in the scope rather than in a header
 
 _detached: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
@@ -46,6 +48,7 @@ class ASGIPageCache(Pages):
     def __init__(
         self, app: Application, cache: Cache, routes: Routes | None = None, **options: Unpack[PageOptions]
     ) -> None:
+        refuse_other_protocol(app, parameters=2, advice="a WSGI application. Use WSGIPageCache")
         super().__init__(cache, routes, options)
         self.app = app
 
@@ -62,7 +65,7 @@ class ASGIPageCache(Pages):
             scope["path"],
             get("raw_path"),
             get("query_string", b""),
-            headers,
+            [*headers, _SIGNED] if ("user" in scope or "extensions" in scope) and _names_client(scope) else headers,
         )
         reply = self._hit(request, headers)
         if reply is None:
@@ -248,6 +251,14 @@ class ASGIRender(Render):
 async def deliver(reply: Reply, send: Send) -> None:
     await send({"type": START, "status": reply[0], "headers": reply[1]})
     await send({"type": BODY, "body": reply[2]})
+
+
+def _names_client(scope: Scope) -> bool:
+    """Whether the server or outer middleware has said who is asking, as REMOTE_USER does under WSGI."""
+    if (user := scope.get("user")) is not None and getattr(user, "is_authenticated", True):
+        return True
+    tls = (scope.get("extensions") or {}).get("tls")
+    return bool(tls and (tls.get("client_cert_chain") or tls.get("client_cert_name")))
 
 
 def _headers_of(start: Message) -> list[Header]:

@@ -6,6 +6,7 @@ serves as the index to a second entry, whose name includes the request's values.
 
 from __future__ import annotations
 
+import inspect
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
@@ -182,3 +183,13 @@ def _describe(render: Render, page: Page, arrival: float) -> Header:
     elif call.entry is not None:
         parts.append(b"stored")
     return outcome(b"; ".join(parts))
+
+
+def refuse_other_protocol(app: Any, *, parameters: int, advice: str) -> None:
+    """WSGI passes two arguments and ASGI three."""
+    try:
+        declared = inspect.signature(app, follow_wrapped=False).parameters.values()
+    except (TypeError, ValueError):
+        return
+    if [p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in declared] == [True] * parameters:
+        raise ConfigError(f"This is {advice}.")

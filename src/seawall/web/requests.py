@@ -31,7 +31,8 @@ _KEYED = re.compile(
 # A header that is wrongly taken for a credential costs a hit. One that is overlooked would leak a page.
 _CREDENTIAL = re.compile(
     rb"(?!sec-|user-agent$).*(auth|token|api-?key|session|secret|passw|credential|signature|jwt|oidc|principal"
-    rb"|\b(key|cert|certificate|user|username|userid|email|tenant|account|customer)\b)"
+    rb"|cert|email|tenant|account|customer|consumer|organi[sz]ation|workspace"
+    rb"|\buser|(key|\bdn|\borg|(org|client)-?id)\b)"
 )
 _UNUSUAL = frozenset({b"if-match", b"if-unmodified-since", b"upgrade", b"transfer-encoding"})
 _DOT_SEGMENT = re.compile(r"[/\\]\.\.?([/\\;]|$)")

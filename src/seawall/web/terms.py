@@ -23,6 +23,8 @@ _FOR_VALIDATION = 60.0  # how long an expired page is kept, so that the applicat
 
 # Found anywhere, so that a stray quote cannot hide it.
 _PRIVATE = re.compile(rb"\bprivate\b", re.IGNORECASE)
+# Some applications hand out a session or a CSRF token in a header, as others do in Set-Cookie.
+_ISSUED = re.compile(rb"token|session|csrf|xsrf|jwt|authorization")
 # A member of a structured dictionary (RFC 9651), as far as cache directives use them.
 _STRUCTURED = re.compile(rb'(?!(max-age|s-maxage)=\D)[a-z*][a-z0-9_.*-]*(=("[^"]*"|[\w?*.:/-]+))?(;.*)?')
 
@@ -88,7 +90,7 @@ def _is_shareable(request: Request, status: int, fields: dict[bytes, bytes], sai
     return not (
         not 200 <= status < 500
         or status in _NEVER
-        or (request.signed and b"public" not in said)
+        or (b"public" not in said and (request.signed or any(map(_ISSUED.search, fields))))
         or b"set-cookie" in fields
         or b"set-cookie2" in fields
         or _PRIVATE.search(b"%b,%b" % (fields.get(b"cache-control", b""), fields.get(b"cdn-cache-control", b"")))

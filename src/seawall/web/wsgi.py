@@ -14,7 +14,7 @@ from seawall.core.engine import log
 from seawall.core.scope import current
 from seawall.web.fields import Changes, Header
 from seawall.web.page import Page, Reply
-from seawall.web.pages import Pages
+from seawall.web.pages import Pages, refuse_other_protocol
 from seawall.web.render import Render
 from seawall.web.requests import Request, names_changed
 from seawall.web.routes import Routes
@@ -39,6 +39,7 @@ class WSGIPageCache(Pages):
     def __init__(
         self, app: WSGIApplication, cache: Cache, routes: Routes | None = None, **options: Unpack[PageOptions]
     ) -> None:
+        refuse_other_protocol(app, parameters=3, advice="an ASGI application. Use ASGIPageCache")
         super().__init__(cache, routes, options)
         self.app = app
 
