@@ -27,7 +27,8 @@ BEAT = 0.05
 _STALL = 0.25
 _WINDOW, _NEW_ID_EVERY = 4, 1.5  # all processes move on to a new id together, and miss it together
 _FLOOD_SIZE = 40
-_MADE_UP = 2.0  # seconds, at most
+_KEYS_A_BURST = 8
+_MADE_UP, _REPEATING = 2.0, 0.05  # seconds, at most
 _asked = contextvars.ContextVar("asked", default=0.0)
 
 
@@ -134,26 +135,28 @@ class Worker(logging.Handler):
     async def _call_until(self, end):
         """A caller that was held up makes up for it, so a run has much the same size on a busy machine."""
         names, last = self.role.reads, monotonic()
-        weights = [0.02 if name == "fragile" else 1 for name in names]  # an error is never cached, so each call loads
+        weights = [0.1 if name == "fragile" else 1 for name in names]  # an error is never cached, so each call loads
         while (now := monotonic()) < end:
-            burst, last = math.ceil(self.role.rate * min(now - last, _MADE_UP)), now
-            await self._call(
-                zip(random.choices(names, weights, k=burst), random.choices(self._ids(), k=burst), strict=True)
-            )
+            times, last = math.ceil(self.role.rate * min(now - last, _MADE_UP) / _KEYS_A_BURST), now
+            for name in random.choices(names, weights, k=_KEYS_A_BURST):
+                await self._call(name, random.choice(self._ids()), times)
             await self._sleep(random.uniform(0, 0.06))
 
-    async def _call(self, calls):
-        reads, done = self.service.reads, []
+    async def _call(self, name, id, times):
+        """Repeats that turn out to be slow, as in an outage, are cut short."""
+        read, done = self.service.reads[name], []
         _asked.set(monotonic())
-        for name, id in calls:
+        for _ in range(times):
             began = monotonic()
+            if done and began > done[0][1] + _REPEATING:
+                break
             try:
-                seen = await reads[name](id)
+                seen = await read(id)
             except Damaged as error:
                 seen = error.args[0]
             except Exception:
                 self.history.add(Failure(traceback.format_exc()))
-                continue
+                break
             done.append((began, monotonic(), name, id, seen))
         self.history.add(Reads(done))
 
@@ -161,7 +164,7 @@ class Worker(logging.Handler):
         ids = itertools.count(FLOOD * os.getpid())
         while True:
             if self.shared.flooding[0]:
-                await asyncio.gather(*(self._call([("item", next(ids))]) for _ in range(_FLOOD_SIZE)))
+                await asyncio.gather(*(self._call("item", next(ids), 1) for _ in range(_FLOOD_SIZE)))
             await asyncio.sleep(0.25)
 
     async def _write(self):
