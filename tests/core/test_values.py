@@ -259,6 +259,7 @@ def test_a_stored_name_imports_nothing():
     [
         (lambda: (n for n in "ab"), "Return a list"),
         (lambda: [Row(1)], "ORM row"),
+        (lambda: [type("QuerySet", (), {"_fetch_all": None})()], "queryset is lazy"),
         (lambda: [Opaque(), Row(1)], "ORM row|secret="),
     ],
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import difflib
 import json
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -31,12 +32,14 @@ def add_function(parser: argparse.ArgumentParser) -> None:
 
 
 def function(cache: Cache, options: argparse.Namespace) -> str | None:
-    """A misspelt function would be switched without any effect, in the middle of an incident."""
+    """A misspelt function or namespace would be switched without any effect, in the middle of an incident."""
     name: str | None = options.function
-    if name is not None and not options.force:
+    if not options.force:
         fleet = cache.fleet()
+        if not fleet.functions and not fleet.processes:
+            print(f"seawall: No process has used the namespace {cache.namespace!r}. Is it misspelt?", file=sys.stderr)
         known = [*fleet.functions, *fleet.switches.rules, *fleet.switches.canaries]
-        if bounded(name) not in known:
+        if name is not None and bounded(name) not in known:
             close = difflib.get_close_matches(name, known, 1, 0.4)
             hint = f"Did you mean {close[0]!r}?" if close else "`seawall stats` lists them."
             raise ConfigError(f"No process has called a function {name!r}. {hint} Add --force to go ahead.")

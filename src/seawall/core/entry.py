@@ -24,16 +24,19 @@ IDENTITY = 16
 Fields = tuple[float, float, float, float, bool, bytes, dict[str, bytes], bytes]  # the arguments of `Entry`
 
 
-class Entry:
+class _Hit:
+    """What the local hit reads. In a class of their own these lie side by side, and cost fewer cache misses."""
+
+    __slots__ = ("copy", "gate", "hits", "types", "until", "value")
+
+
+class Entry(_Hit):
     __slots__ = (
         "alias",
-        "copy",
         "cost",
         "expires",
         "function",
-        "gate",
         "grace",
-        "hits",
         "key",
         "life",
         "name",
@@ -44,9 +47,6 @@ class Entry:
         "size",
         "spent",
         "stamp",
-        "types",
-        "until",
-        "value",
         "verified",
     )
 

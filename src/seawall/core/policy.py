@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
@@ -98,12 +99,19 @@ def refresh_time(expires: float, life: float, cost: float) -> float:
     XFetch draws an exponential lead on every hit. One draw per process keeps that work off the hit; the fixed part
     makes up for the draws that are lost, so that the new value is there before the old one expires.
     """
-    return expires - min(life / 2, 0.05 + cost * (1.5 + chance.expovariate(1)))
+    due = expires - min(life / 2, 0.05 + cost * (1.5 + chance.expovariate(1)))
+    return due if life < 30 else _shared_float(due - due % 0.125)
+
+
+@functools.lru_cache(4096)
+def _shared_float(time: float) -> float:
+    """Every hit reads its entry's refresh time. One that many entries share is in the processor's cache."""
+    return time
 
 
 def is_far_from_due(left: float, cost: float) -> bool:
     """Whether no draw of `refresh_time` would make an entry due that has this many seconds left."""
-    return left > 0.05 + 30 * cost
+    return left > 0.175 + 30 * cost
 
 
 def backoff(attempt: int, base: float, cap: float) -> float:

@@ -103,9 +103,11 @@ def _refuse_live(value: object) -> None:
     if inspect.isawaitable(value):
         if inspect.iscoroutine(value):
             value.close()
-        advice = "an awaitable cannot be cached. Make the loader an `async def` and await the result in it."
+        advice = "it holds an awaitable. Add the missing `await`, in a loader that is an `async def`."
     elif isinstance(value, Iterator) or inspect.isasyncgen(value):
         advice = "a generator or iterator can be read only once. Return a list."
+    elif hasattr(type(value), "_fetch_all"):  # pickling would run its query after the load has stopped tracking
+        advice = "a queryset is lazy. Return list(queryset.values(...))."
     elif is_orm_row(value):
         advice = f"{type(value).__name__} is an ORM row, tied to its session. Return a dataclass or dict of its fields."
     else:

@@ -134,6 +134,8 @@ def explain(watcher: Watcher, name: str) -> Steps[Explanation]:
     if newest is not None:
         ttl = next((a.ttl for a in answers if a.function == result.function and a.ttl is not None), None)
         result.expiry = _expiry(newest, capped_by, route, ttl)
+    if name.startswith(("page:", "/")) and "#" not in name and newest is None:
+        result.notes.append("A page is held under a longer name, page:/path#..., which `seawall top` shows.")
     result.notes += _switch_notes(switches, route, result.function, now)
     result.notes += dict.fromkeys(note for answer in answers for note in answer.notes)
     events = snapshot.events if snapshot else []
