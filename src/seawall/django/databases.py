@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,11 +15,14 @@ from django.db.backends.signals import connection_created
 from seawall.cache import Cache
 from seawall.core.errors import ConfigError
 from seawall.core.names import checked
+from seawall.django.options import configured
 from seawall.orm.link import Link, Replay, dialect_of
 from seawall.orm.tracker import Tracker
 from seawall.orm.watcher import Options, Watcher
 from seawall.outbox import table as outbox
 from seawall.outbox.relay import Opener
+from seawall.runtime import url
+from seawall.wiring import Wiring
 
 # A driver's own ways to run SQL, which Django's cursors pass on without calling `execute_wrappers`.
 _SIDE_DOORS = ("callproc", "executescript", "copy_from", "copy_expert")
@@ -63,11 +67,20 @@ def create_outbox(*, using: str, **_: object) -> None:
 
 def _connected(*, connection: Any, **_: object) -> None:
     if (watcher := _watchers.get(connection.alias)) is not None and not hasattr(connection, "_seawall_aside"):
+        _leave_the_site_if_testing(configured().cache)
         if hasattr(connection, "_seawall"):
             connection._seawall.tracker.end()
             connection._seawall.tracker = Tracker(watcher, _link(connection))
         else:
             connection._seawall = _Hooks(connection, Tracker(watcher, _link(connection)))
+
+
+def _leave_the_site_if_testing(cache: Cache) -> None:
+    """Test runners swap the database, and the site must not serve what tests load. Only they give mail an outbox."""
+    holder = cache._holder
+    if hasattr(sys.modules.get("django.core.mail"), "outbox") and holder.wiring.endpoint is holder.endpoint:
+        holder.wiring.close()
+        holder.wiring = Wiring(holder.settings, url.parse("memory://"))
 
 
 def _link(connection: Any) -> Link:

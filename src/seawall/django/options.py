@@ -32,6 +32,8 @@ def configured() -> Configured:
         raise ImproperlyConfigured(f"seawall.django needs a setting such as {_EXAMPLE}.")
     if unknown := [key for key in given if key not in _KEYS]:
         raise ImproperlyConfigured(f"SEAWALL has no key {unknown[0]!r}. Its keys are {', '.join(_KEYS)}.")
+    if not any(str(app).startswith("seawall.django") for app in settings.INSTALLED_APPS):
+        raise ImproperlyConfigured('Add "seawall.django" to INSTALLED_APPS, or no commit will invalidate anything.')
     aliases = given.get("DATABASES", list(settings.DATABASES))
     if not isinstance(aliases, list | tuple | set) or not all(alias in settings.DATABASES for alias in aliases):
         raise ImproperlyConfigured(f'SEAWALL["DATABASES"] must be a list out of {list(settings.DATABASES)}.')
