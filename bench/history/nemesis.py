@@ -172,9 +172,19 @@ class Nemesis:
 
     def _promote(self, new):
         if self._topology == "sentinel":
-            self._rig.fail_over()
+            eventually(lambda: self._ask_sentinel_for(new), 60)
         else:
             self._rig.cluster(new, "FAILOVER", "TAKEOVER")
+
+    def _ask_sentinel_for(self, new):
+        """Again and again, as Sentinel may accept a failover and then give it up."""
+        if self._rig.primaries() == [new]:
+            return True
+        if self._rig.info(new).get("role") == "slave":
+            with contextlib.suppress(redis.ResponseError):
+                self._rig.client(self._rig.sentinels[0]).execute_command("SENTINEL", "FAILOVER", "main")
+        time.sleep(0.05)
+        return False
 
     def _demote(self, old, new):
         if self._topology == "sentinel":  # which would get round to it in ten seconds

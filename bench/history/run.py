@@ -6,6 +6,7 @@ import random
 import shutil
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 import msgspec
@@ -58,9 +59,9 @@ def _strike(crew, nemesis, kinds, calm):
             nemesis.strike(kind)
     except Unsettled as error:
         ending.violate("errors", 0, f"{error} after {kind}")
-    except (redis.RedisError, AssertionError) as error:
+    except (redis.RedisError, AssertionError):
         if not nemesis.faults[1:]:
             raise
         ending.counts["runs cut short"] += 1
-        print(f"Redis did not do as the nemesis asked in {kind}: {error!r}", file=sys.stderr)
+        print(f"Redis did not do as the nemesis asked in {kind}:\n{traceback.format_exc()}", file=sys.stderr)
     return ending
