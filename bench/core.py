@@ -78,8 +78,11 @@ def serve(library, url, pipe, busy):
                     os._exit(0)
                 os.wait()
             else:
-                result = (invalidate if command == "invalidate" else get)(key)
-                result = await result if inspect.isawaitable(result) else result
+                try:
+                    result = (invalidate if command == "invalidate" else get)(key)
+                    result = await result if inspect.isawaitable(result) else result
+                except Exception:
+                    result = "failed"
                 pipe.send(result if command == "get" else None)
 
     async def answer(get, key):
@@ -140,14 +143,14 @@ def races(library):
         started = time.monotonic()
         reader.tell("get", "killed")
         if reader.pipe.poll(8):
-            yield duration((reader.pipe.recv() or time.monotonic()) - started)
+            yield "an error" if reader.pipe.recv() == "failed" else duration(time.monotonic() - started)
         else:
             yield "over 8 s"
             reader.process.kill()
             workers.append(reader := Worker(library, rig.url))
 
         def stale(worker, key, rounds, before=lambda: None, after=lambda: None):
-            count = 0
+            answers = []
             for number in range(rounds):
                 name = f"{key}{number}"
                 worker.ask("get", name), worker.ask("get", name), worker.ask("get", name)
@@ -156,8 +159,9 @@ def races(library):
                 writer.ask("invalidate", name)
                 worker.tell("get", name)
                 after()
-                count += worker.pipe.recv() == 0
-            return f"{count} in {rounds}"
+                answers.append(worker.pipe.recv())
+            failed = answers.count("failed")
+            return f"{answers.count(0)} in {rounds}" + f", and {failed} failed" * bool(failed)
 
         yield stale(reader, "idle", 300)
         workers.append(busy := Worker(library, rig.url, busy=True))

@@ -31,7 +31,8 @@ def cashews(url, *, local=True):
     import cashews
 
     cache = cashews.Cache()
-    cache.setup(url, client_side=local, suppress=False)
+    # Under RESP3, the default of redis-py 8, it does not hear of other processes' deletes.
+    cache.setup(f"{url}?protocol=2", client_side=local)
     return cache
 
 

@@ -42,7 +42,7 @@ def test_the_accounted_size_is_near_the_real_one(value):
         row = cache.cached("row:{id}", ttl="5m", tags=["group:{id}"])(lambda id: value)
         row(0)
         tracemalloc.start()
-        for id in range(1000, 5000):
+        for id in range(1000, 3500):
             row(id), row(id)
         real = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()

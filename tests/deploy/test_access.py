@@ -72,7 +72,7 @@ def test_the_documented_acl_is_enough_over_tls(secured, connect, source, caplog)
         assert elsewhere(1) == version
     here.close()
     there.close()
-    assert [server for server in secured.servers if secured.client(server).acl_log()] == []
+    assert [denial["object"] for server in secured.servers for denial in secured.client(server).acl_log()] == []
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 

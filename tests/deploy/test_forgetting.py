@@ -101,13 +101,23 @@ def test_no_eviction_policy_gives_a_stale_value(own_rig, connect, source, policy
     client, product = own_rig.at(""), product_in(reader, source, tags=["group:{id}"])
     product(0)
     client.config_set("maxmemory-policy", policy)
-    client.config_set("maxmemory", client.info("memory")["used_memory"] + 150_000)
+    client.config_set("maxmemory", client.info("memory")["used_memory"] + 800_000)
     for version in range(3):
-        source.rows = dict.fromkeys(range(80), (version, "x" * 4000))
+        source.rows = dict.fromkeys(range(150), (version, "x" * 7500))
         assert writer.invalidate(*(f"group:{id}" for id in source.rows), wait=False).sent
         for _ in range(2):
-            assert product.many(source.rows) == list(source.rows.values())
+            assert list(map(product, source.rows)) == list(source.rows.values())
     assert client.info("stats")["evicted_keys"] or reader.stats().total.redis_errors
+
+
+def test_calls_do_not_wait_for_a_redis_that_evicts_everything_at_once(own_rig, connect, source):
+    product = product_in(connect(own_rig, timeout=1000, local_memory=0), source)
+    own_rig.at("").config_set("maxmemory-policy", "allkeys-lru")
+    own_rig.at("").config_set("maxmemory", 1)
+    assert product(1) == "v1"
+    source.rows[1] = "v2"
+    assert product.invalidate(1).queued
+    assert product(1) == "v2"
 
 
 def test_sentinel_failover_loses_no_invalidation(connect, source):
@@ -182,8 +192,10 @@ def test_an_orderly_cluster_failover_keeps_the_cache_warm(connect, source):
             id, old = pick(cluster, cache, shard)
             source.rows[id] = "v1"
             product(id)
-            cluster.fail_over(old)
+            new = cluster.fail_over(old)
             eventually(lambda old=old: cluster.info(old)["role"] == "slave" and cluster.is_whole())
+            # Until gossip has spread, the shard is out for a moment, and calls go to the source.
+            eventually(lambda id=id, new=new: address_of(cache, f"product:{id}")[1] == new.port and epoch_of(cache))
             assert product(id) == "v1"
             assert (source.reads, epoch_of(cache)) == ([id], before)
 

@@ -1,6 +1,7 @@
 """The Bloom guard: it denies what does not exist, and never a row whose insert was invalidated."""
 
 import asyncio
+import itertools
 import subprocess
 import sys
 import threading
@@ -210,7 +211,8 @@ def test_inserts_during_an_outage_are_found_during_and_after_it(own_rig, connect
     assert writer.product(7) == "row 7"
     eventually(lambda: reader.product(7) == "row 7")
     own_rig.server.start()
-    eventually(lambda: reader.denies(ABSENT) and writer.denies(ABSENT))
+    absent = itertools.count(ABSENT)  # a new one each time, as one that got through is then cached
+    eventually(lambda: reader.denies(next(absent)) and writer.denies(next(absent)))
     assert reader.product(7) == writer.product(7) == "row 7"
 
 

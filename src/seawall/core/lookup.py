@@ -92,6 +92,8 @@ def miss(call: Call) -> Steps[None]:
                 if not call.trusted and not call.cut_off and (failure := (yield from engine.reader.renew())):
                     engine.fail(call, failure)
                 arrival = engine.ledger.tick
+                if flight.is_outdated():
+                    continue
             if call.scope is not None and (outer := call.scope.running()) is not None and outer.may_lend():
                 flight.lent.fire()  # or it might queue for the very permit that we hold
             yield Wait([flight.landed], call.deadline)

@@ -22,6 +22,7 @@ from seawall.runtime.url import Address, Endpoint
 
 SLOTS = 16384
 _RECOVERY = 10.0
+_MOST_SURVEYS = 2
 _ASKING = pack(("ASKING",))
 _OUTDATED = frozenset({"MOVED", "READONLY", "UNBLOCKED", "NOEPOCH"})
 _OUT = frozenset({"LOADING", "MISCONF", "BUSY", "CLUSTERDOWN", "MASTERDOWN", "NOREPLICAS", "NOAUTH"})
@@ -116,7 +117,7 @@ class Router:
         if tried is not None:
             pending = yield from self._judge(errand, tried[0], pending, tried[1])
         for attempt in count():
-            if not pending or (blocks and self.closing):
+            if not pending or (self.closing and (blocks or errand.wait)):  # the scout has ended
                 break
             if attempt > 2 and time.monotonic() > errand.deadline:
                 break
@@ -160,6 +161,8 @@ class Router:
             elif code == "NOSCRIPT":
                 scripts.add(loader_for(errand.commands[index]))
                 again.append(index)
+            elif code == "NOEPOCH" and errand.surveys >= _MOST_SURVEYS:
+                continue  # Redis evicts the state as fast as it is made, and waiting will not help
             elif code in _OUTDATED or code in ("ASK", "TRYAGAIN"):
                 errand.replies[index] = Unreachable(f"{node}: {reply}")
                 if self._redirect(errand, index, node, reply):
@@ -198,6 +201,7 @@ class Router:
             else:
                 self.slots[int(slot)] = target
         elif reply.code != "TRYAGAIN":
+            errand.surveys += errand.wait is None
             errand.wait = self.request_survey()
         return True
 
@@ -212,6 +216,7 @@ class _Errand:
         self.asking: dict[int, Node] = {}
         self.wait: Signal | None = None
         self.reconnected = False
+        self.surveys = 0
         self._may_have_run: set[int] = set()
 
     def part(self, node: Node, indexes: list[int]) -> tuple[Node, bytes, int]:
