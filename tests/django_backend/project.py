@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import warnings
 
 import django
 from django.conf import settings
@@ -38,6 +39,7 @@ def sessions():
     session.create()
     key = session.session_key
     assert SessionStore(key)["user"] == asyncio.run(SessionStore(key).aget("user")) == 7
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")
     if not (worker := os.fork()):
         SessionStore(key).flush()
         os._exit(0)
