@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import contextlib
+import functools
 import inspect
 import multiprocessing
 import os
@@ -15,10 +17,11 @@ from bench import peers, shop
 from bench.speed import HEADER, concurrent, contest, function, in_memory, in_redis, ours, row
 from bench.support import duration, race, rate, table, versus
 from seawall import Cache
-from tests.support.rigs import Single
+from tests.support.rigs import Single, eventually
 
 SPAWN = multiprocessing.get_context("spawn")
 LIBRARIES = ("Seawall", "cachekit", "cashews")
+PATIENCE = 8
 FLAT = dict(list(row(1).items())[:10])
 
 
@@ -53,6 +56,7 @@ def define(library, url, load):
 
 def serve(library, url, pipe, busy):
     """A process that does what the pipe says. Its database is a Redis key, which no cache knows of."""
+    os.setsid()
     database = redis.Redis.from_url(url, db=1)
 
     async def load(key):
@@ -113,79 +117,112 @@ class Worker:
 
     def ask(self, command, key):
         self.tell(command, key)
+        return self.answer()
+
+    def answer(self):
+        if not self.pipe.poll(PATIENCE):
+            raise TimeoutError
         return self.pipe.recv()
 
+    def kill(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
 
-def races(library):
-    with Single() as rig:
-        database = redis.Redis.from_url(rig.url, db=1)
-        workers = [Worker(library, rig.url) for _ in range(4)]
-        writer, reader, doomed, _ = workers
+
+class Race:
+    """One library on a server of its own. Each scene has new processes."""
+
+    def __init__(self, library, url):
+        self._library, self._url = library, url
+        self.database = redis.Redis.from_url(url, db=1)
+        self._workers = []
+        (self.writer,) = self.start(1)
+        self.writer.ask("invalidate", "warm")
+        self._workers = []
+
+    def start(self, count, busy=False):
+        workers = [Worker(self._library, self._url, busy) for _ in range(count)]
+        self._workers += workers
         for worker in workers:
-            worker.ask("get", "warm")
-        writer.ask("invalidate", "warm")
+            worker.tell("get", "warm")
+            worker.pipe.recv()
+        return workers
 
-        database.set("delay:cold", 0.2)
+    def play(self, scene):
+        try:
+            return scene(self)
+        except TimeoutError:
+            return f"no answer in {PATIENCE} s"
+        finally:
+            while self._workers:
+                self._workers.pop().kill()
+
+    def begin_load(self, worker, key, delay):
+        self.database.set(f"delay:{key}", delay)
+        worker.tell("get", key)
+        eventually(lambda: self.database.get(f"loads:{key}"))
+
+    def crowd(self):
+        workers = [self.writer, *self.start(3)]
+        self.database.set("delay:cold", 0.2)
         for worker in workers:
             worker.tell("crowd", "cold")
-        last = max(worker.pipe.recv() for worker in workers)
-        loads, loaded = database.mget("loads:cold", "loaded:cold")
-        yield f"{int(loads)} load(s); last answer {duration(last - float(loaded))} later"
+        last = max(worker.answer() for worker in workers)
+        loads, loaded = self.database.mget("loads:cold", "loaded:cold")
+        return f"{int(loads)} load(s); last answer {duration(last - float(loaded))} later"
 
-        def begin_load(worker, key, delay):
-            database.set(f"delay:{key}", delay)
-            worker.tell("get", key)
-            while not database.get(f"loads:{key}"):
-                time.sleep(0.001)
-
-        begin_load(doomed, "killed", 600)
-        doomed.process.kill()
+    def killed(self):
+        doomed, heir = self.start(2)
+        self.begin_load(doomed, "killed", 600)
+        doomed.kill()
         started = time.monotonic()
-        reader.tell("get", "killed")
-        if reader.pipe.poll(8):
-            yield "an error" if reader.pipe.recv() == "failed" else duration(time.monotonic() - started)
-        else:
-            yield "over 8 s"
-            reader.process.kill()
-            workers.append(reader := Worker(library, rig.url))
+        return "an error" if heir.ask("get", "killed") == "failed" else duration(time.monotonic() - started)
 
-        def stale(worker, key, rounds, before=lambda: None, after=lambda: None):
-            answers = []
-            for number in range(rounds):
-                name = f"{key}{number}"
-                worker.ask("get", name), worker.ask("get", name), worker.ask("get", name)
-                before(name) if key == "forked" else before()
-                database.set(name, 1)
-                writer.ask("invalidate", name)
-                worker.tell("get", name)
-                after()
-                answers.append(worker.pipe.recv())
-            failed = answers.count("failed")
-            return f"{answers.count(0)} in {rounds}" + f", and {failed} failed" * bool(failed)
+    def stale(self, state, rounds):
+        (reader,), answers = self.start(1, busy=state == "busy"), []
+        for name in (f"{state}{number}" for number in range(rounds)):
+            for _ in range(3):
+                reader.ask("get", name)
+            if state == "paused":
+                os.kill(reader.process.pid, signal.SIGSTOP)
+            elif state == "forked":
+                reader.ask("fork", name)
+            self.database.set(name, 1)
+            self.writer.ask("invalidate", name)
+            reader.tell("get", name)
+            os.kill(reader.process.pid, signal.SIGCONT)
+            answers.append(reader.answer())
+        failed = answers.count("failed")
+        return f"{answers.count(0)} in {rounds}" + f", and {failed} failed" * bool(failed)
 
-        yield stale(reader, "idle", 300)
-        workers.append(busy := Worker(library, rig.url, busy=True))
-        yield stale(busy, "busy", 30)
-        busy.process.kill()
-        pid = reader.process.pid
-        yield stale(reader, "paused", 5, lambda: os.kill(pid, signal.SIGSTOP), lambda: os.kill(pid, signal.SIGCONT))
-        yield stale(reader, "forked", 10, lambda name: reader.ask("fork", name))
-
-        begin_load(reader, "overlap", 0.3)
-        database.set("overlap", 1)
-        writer.ask("invalidate", "overlap")
-        reader.pipe.recv()
-        yield "kept" if 0 in (reader.ask("get", "overlap"), writer.ask("get", "overlap")) else "not kept"
-        for worker in workers:
-            worker.process.kill()
+    def overlap(self):
+        (reader,) = self.start(1)
+        self.begin_load(reader, "overlap", 0.3)
+        self.database.set("overlap", 1)
+        self.writer.ask("invalidate", "overlap")
+        reader.answer()
+        return "kept" if 0 in (reader.ask("get", "overlap"), self.writer.ask("get", "overlap")) else "not kept"
 
 
-RACES = [
-    "200 callers in 4 processes, one cold key",
-    "Loader's process killed: a value after",
-    *(f"Stale reads right after invalidating, reader {state}" for state in ("idle", "busy", "paused", "forked")),
-    "A load that overlaps an invalidation",
-]
+SCENES = {
+    "200 callers in 4 processes, one cold key": Race.crowd,
+    "Loader's process killed: a value after": Race.killed,
+    **{
+        f"Stale reads right after invalidating, reader {state}": functools.partial(
+            Race.stale, state=state, rounds=rounds
+        )
+        for state, rounds in (("idle", 300), ("busy", 10), ("paused", 5), ("forked", 5))
+    },
+    "A load that overlaps an invalidation": Race.overlap,
+}
+
+
+def races():
+    with contextlib.ExitStack() as stack:
+        entrants = [Race(library, stack.enter_context(Single()).url) for library in LIBRARIES]
+        for label, scene in SCENES.items():
+            yield label, *(entrant.play(scene) for entrant in entrants)
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -193,6 +230,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     with Single() as rig, asyncio.Runner() as runner:
         table(HEADER, speeds(rig, runner.get_loop()))
-    table(["", *LIBRARIES], zip(RACES, *[list(races(library)) for library in LIBRARIES], strict=True))
+    table(["", *LIBRARIES], races())
     if options.trace:
         shop.report(options.trace)

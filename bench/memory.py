@@ -1,8 +1,9 @@
-"""The real size of a full local tier, and the longest that its upkeep holds a caller: bench/run memory"""
+"""The real size of a full local tier, and the longest that its upkeep holds a caller: bench/run memory [pauses]"""
 
 import concurrent.futures
 import gc
 import multiprocessing
+import sys
 import time
 
 import psutil
@@ -96,5 +97,6 @@ def pauses():
 
 
 if __name__ == "__main__":
-    table(["resident size / local_memory", "never hit", "hit"], sizes())
+    if "pauses" not in sys.argv:
+        table(["resident size / local_memory", "never hit", "hit"], sizes())
     table(["", "longest call", "longest garbage collection"], pauses())

@@ -50,17 +50,17 @@ class S3Fifo:
             self._small[entry] = None
             self._small_size += entry.size
 
-    def remove(self, entry: Entry) -> None:
-        """A key that comes back soon keeps its standing, whether it was evicted, invalidated or replaced."""
+    def remove(self, entry: Entry, *, remember: bool = True) -> None:
+        """With `remember`, a key that comes back soon keeps its standing, be it evicted, invalidated or replaced."""
         self.size -= entry.size
         if entry in self._small:
             del self._small[entry]
             self._small_size -= entry.size
-            self._haunt(self._ghosts, entry, 0, len(self))
         else:
             del self._main[entry]
-            if entry.hits > entry.spent:
-                self._haunt(self._ghosts, entry, 0, len(self))
+            remember = remember and entry.hits > entry.spent
+        if remember:
+            self._haunt(self._ghosts, entry, 0, len(self))
 
     def resize(self, entry: Entry, growth: int) -> None:
         entry.size += growth

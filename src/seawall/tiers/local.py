@@ -72,7 +72,7 @@ class Local:
                 self.drop(entry)
             self._make_room()
 
-    def drop(self, entry: Entry) -> None:
+    def drop(self, entry: Entry, *, remember: bool = True) -> None:
         if self._entries.get(entry.key) is not entry:
             return
         entry.until = 0.0
@@ -80,7 +80,7 @@ class Local:
         if entry.types is not None and function.index.get(entry.alias) is entry:
             del function.index[entry.alias]
         del self._entries[entry.key]
-        self._queue(entry).remove(entry)
+        self._queue(entry).remove(entry, remember=remember)
         function.local_bytes -= entry.size
         if entry.place >= 0:
             function.engine.watcher.dropped(entry)
@@ -108,7 +108,7 @@ class Local:
             return True
         group = self._doomed[-1]
         for _ in range(min(len(group), _SWEPT_AT_ONCE)):
-            self.drop(group.pop())
+            self.drop(group.pop(), remember=False)  # a table for so many would pause as it grew
         if not group:
             self._doomed.pop()
         return not self._doomed
