@@ -4,7 +4,7 @@
 PATH="$PATH:/usr/sbin:/usr/local/sbin"
 
 install_packages() {
-  echo "Installing $*" >&2
+  echo "Installing ${*:-package lists}" >&2
   if command -v apt-get >/dev/null; then
     local as_root=()
     [ "$(id -u)" = 0 ] || as_root=(sudo)
@@ -27,6 +27,17 @@ need_programs() {
     if command -v apt-get >/dev/null; then missing+=("$debian"); else missing+=("$brew"); fi
   done
   [ ${#missing[@]} = 0 ] || install_packages "${missing[@]}"
+}
+
+# Debian has promtool in the package of the Prometheus server, which would start and listen. So only unpack it.
+need_promtool() {
+  local folder=$PWD/.venv/promtool
+  PATH="$PATH:$folder/usr/bin"
+  command -v promtool >/dev/null && return
+  command -v apt-get >/dev/null || { install_packages prometheus; return; }
+  install_packages
+  mkdir -p "$folder"
+  (cd "$folder" && { apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus; } && dpkg-deb -x ./*.deb .)
 }
 
 find_python() {
