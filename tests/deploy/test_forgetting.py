@@ -195,7 +195,9 @@ def test_an_orderly_cluster_failover_keeps_the_cache_warm(connect, source):
             new = cluster.fail_over(old)
             eventually(lambda old=old: cluster.info(old)["role"] == "slave" and cluster.is_whole())
             # Until gossip has spread, the shard is out for a moment, and calls go to the source.
-            eventually(lambda id=id, new=new: address_of(cache, f"product:{id}")[1] == new.port and epoch_of(cache))
+            redis = cache._holder.live().redis
+            key = redis.keys.log if shard == "log" else key_of(cache, f"product:{id}")
+            eventually(lambda r=redis.router, key=key, new=new: r.owner(key).address[1] == new.port and r.review())
             assert product(id) == "v1"
             assert (source.reads, epoch_of(cache)) == ([id], before)
 

@@ -86,7 +86,7 @@ class World:
     def _read(self, chance):
         model, form = chance.choice(self.models), chance.choice("ggeejjcaxut")
         found, relation = model.objects.filter(self._condition(model, chance)), self._relation(model, chance)
-        accessor = relation.get_accessor_name() if relation.auto_created else relation.name
+        accessor = relation.get_accessor_name() if hasattr(relation, "get_accessor_name") else relation.name
         if form == "g":
             found = model.objects.filter(pk=self._value(model._meta.pk, chance))
         if form == "e":
