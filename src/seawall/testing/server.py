@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
@@ -63,12 +64,19 @@ class RedisServer:
         if any(process.poll() is None for process in self._processes):
             raise SeawallError("The server is already running. Kill it first.")
         log = self.folder / "server.log"
-        with log.open("wb") as output:
-            # In a session of its own, so that Ctrl-C reaches its clients first and they can say goodbye.
-            process = subprocess.Popen(
-                self._command, cwd=self.folder, stdout=output, stderr=output, start_new_session=True
-            )
-        self._processes[:] = [process]
+
+        def launch() -> subprocess.Popen[bytes]:
+            with log.open("wb") as output:
+                # In a session of its own, so that Ctrl-C reaches its clients first and they can say goodbye.
+                process = subprocess.Popen(
+                    self._command, cwd=self.folder, stdout=output, stderr=output, start_new_session=True
+                )
+            self._processes[:] = [process]
+            return process
+
+        # Off the main thread, where a Ctrl-C could fall between starting it and noting it, and leave it running.
+        with ThreadPoolExecutor(1) as pool:
+            process = pool.submit(launch).result()
         deadline = time.monotonic() + _START_TIMEOUT
         # Its own log, not the port: that could be answered by another program.
         while not any(line in log.read_bytes() for line in (b"eady to accept connections", b"Sentinel ID")):
