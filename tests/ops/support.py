@@ -3,7 +3,7 @@ import sys
 import textwrap
 
 from seawall.ops.attach import watcher_of
-from seawall.ops.switches import is_among
+from seawall.ops.switching.switches import is_among
 from tests.support.rigs import eventually
 
 PRODUCT = "product:{id}"

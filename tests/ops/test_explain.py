@@ -1,6 +1,6 @@
 import pytest
 
-from seawall.ops.holdings import function_of
+from seawall.ops.observing.copies import function_of
 from seawall.testing import Sandbox
 from tests.ops.support import PRODUCT, product_in, report
 

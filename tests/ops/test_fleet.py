@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from seawall import ConfigError, Unreachable
-from seawall.ops.alerts import alerts
-from seawall.ops.board import Report
-from seawall.ops.hitlist import HitList
-from seawall.ops.tally import Tally
+from seawall.ops.observing.alerts import alerts
+from seawall.ops.observing.local_hits import LocalHits
+from seawall.ops.observing.top_counts import TopCounts
+from seawall.ops.store import Report
 from seawall.testing import Sandbox
 from tests.ops.support import PRODUCT, Worker, product_in, report, run, watcher
 from tests.support.rigs import RIGS, eventually
@@ -47,7 +47,7 @@ def test_a_report_that_arrives_twice_counts_once(cache, source):
     report(cache)
     own = watcher(cache)
     for _ in range(2):
-        run(cache, own.board.post(Report(10**6, {"loads f": 5}, []), None, own.time()))
+        run(cache, own.store.post(Report(10**6, {"loads f": 5}, []), None, own.time()))
     assert cache.fleet().functions["f"].loads == 5
 
 
@@ -116,20 +116,20 @@ def test_hot_keys_leave_the_window(memory, source):
             memory.top(**options)
 
 
-def test_a_tally_keeps_the_heavy_keys_in_bounded_memory():
-    chance, tally, exact = random.Random(1), Tally(200), Counter()
+def test_top_counts_keep_the_heavy_keys_in_bounded_memory():
+    chance, counts, exact = random.Random(1), TopCounts(200), Counter()
     for junk in range(50_000):
         key = str(int(chance.paretovariate(0.7))) if junk % 2 else f"junk{junk}"
         exact[key] += 1
-        tally.add(key, 1)
-        assert len(tally) <= 400
-    assert tally.take(10) == pytest.approx(dict(exact.most_common(10)), abs=3)
+        counts.add(key, 1)
+        assert len(counts) <= 400
+    assert counts.take(10) == pytest.approx(dict(exact.most_common(10)), abs=3)
 
 
 def test_a_long_hit_list_is_read_in_slices_and_favoured_entries_first():
     function, told = SimpleNamespace(counts=SimpleNamespace(local_hits=0)), []
     entries = [SimpleNamespace(hits=0, spent=0, place=-1, function=function) for _ in range(5000)]
-    hits = HitList(threading.Lock(), lambda entry, new, note: told.append((note, new)))
+    hits = LocalHits(threading.Lock(), lambda entry, new, note: told.append((note, new)))
     for number, entry in enumerate(entries):
         hits.add(entry, number)
     entries[7].hits, entries[4000].hits, entries[4999].hits = 1, 100, 2
@@ -154,7 +154,7 @@ def test_the_process_that_slows_a_confirmation_is_named(rig, process, source, na
         def named_alone():
             prompt(1)
             assert cache.invalidate("product:1")
-            run(cache, watcher(cache).stragglers.chore())
+            run(cache, watcher(cache).slow_readers.chore())
             events = (fleet := cache.fleet()).events
             return [event.time for event in events].count(events and events[0].time) == 1 and fleet
 

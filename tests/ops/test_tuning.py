@@ -5,7 +5,7 @@ import time
 import pytest
 
 from seawall import Cache, ConfigError
-from seawall.ops.elastic import container_memory
+from seawall.ops.tuning.memory import container_memory
 from seawall.testing import Sandbox
 from tests.ops.support import PRODUCT, product_in, run, watcher
 from tests.support.rigs import eventually

@@ -12,7 +12,7 @@ from typing import Any
 from seawall import Cache, ConfigError, Receipt
 from seawall.cli.options import Commands, add_connection
 from seawall.core.names import bounded
-from seawall.ops.edits import span
+from seawall.ops.words import span
 
 
 def command(

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from seawall.core.invalidation import Receipt
 from seawall.core.steps import Steps
 from seawall.core.units import Duration
-from seawall.ops import edits
 from seawall.ops.attach import watcher_of
-from seawall.ops.switches import Fault, Mode
-from seawall.ops.tuning import Tuning
+from seawall.ops.switching import edits
+from seawall.ops.switching.switches import Fault, Mode
+from seawall.ops.tuning.api import Tuning
 
 if TYPE_CHECKING:
-    from seawall.ops.explain import Explanation
-    from seawall.ops.fleet import Fleet, HotKey
+    from seawall.ops.observing.explain import Explanation
+    from seawall.ops.observing.fleet import Fleet, HotKey
 
 T = TypeVar("T")
 
@@ -156,26 +156,26 @@ class Operations(Tuning):
         return await self._holder.live().aio.run(job)
 
     def _change(self, edit: edits.Edit) -> Steps[Receipt]:
-        return watcher_of(self._holder).switchboard.change(edit)
+        return watcher_of(self._holder).switches.change(edit)
 
     # What only operators use is imported when they do, to keep `import seawall` quick.
 
     def _fleet(self) -> Steps[Fleet]:
-        from seawall.ops.fleet import read
+        from seawall.ops.observing.fleet import read
 
         return read(watcher_of(self._holder))
 
     def _top(self, count: int, window: Duration) -> Steps[list[HotKey]]:
-        from seawall.ops.fleet import top
+        from seawall.ops.observing.fleet import top
 
         return top(watcher_of(self._holder), count, window)
 
     def _explain(self, name: str) -> Steps[Explanation]:
-        from seawall.ops.explain import explain
+        from seawall.ops.observing.explain import explain
 
         return explain(watcher_of(self._holder), name)
 
     def _end_canary(self, function: Any, *, promote: bool) -> Steps[Receipt]:
-        from seawall.ops.canaries import end
+        from seawall.ops.switching.canaries import end
 
         return end(watcher_of(self._holder), edits.scope_of(function), promote=promote)

@@ -12,8 +12,8 @@ from seawall.core.calls import Call
 from seawall.core.counts import Counts
 from seawall.ops.attach import watcher_of
 from seawall.ops.metrics import COUNTERS, needing
+from seawall.ops.observing.reports import BOUNDS, Process
 from seawall.ops.plans import Plans
-from seawall.ops.reports import BOUNDS, Process
 
 with needing("opentelemetry"):
     from opentelemetry import metrics, trace

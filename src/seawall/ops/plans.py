@@ -13,7 +13,7 @@ from seawall.core.entry import Entry
 from seawall.core.steps import Steps, at_once
 
 if TYPE_CHECKING:
-    from seawall.ops.reports import Progress
+    from seawall.ops.observing.reports import Progress
     from seawall.ops.watcher import Watcher
 
 

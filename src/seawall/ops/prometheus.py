@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from seawall.core.errors import RedisError
 from seawall.ops.attach import watcher_of
-from seawall.ops.fleet import Fleet, Histogram
 from seawall.ops.metrics import COUNTERS, needing
-from seawall.ops.reports import BOUNDS
+from seawall.ops.observing.fleet import Fleet, Histogram
+from seawall.ops.observing.reports import BOUNDS
 
 with needing("prometheus"):
     from prometheus_client import Metric

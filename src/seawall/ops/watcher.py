@@ -16,15 +16,15 @@ from seawall.core.names import NOTICE
 from seawall.core.ports import Ticket
 from seawall.core.steps import Run, Signal, Steps, at_once
 from seawall.core.values import NONE
-from seawall.ops.board import RedisBoard, SolitaryBoard
-from seawall.ops.checks import Checks
-from seawall.ops.hitlist import HitList
+from seawall.ops.observing.local_hits import LocalHits
+from seawall.ops.observing.reporter import Reporter
+from seawall.ops.observing.reports import BOUNDS
+from seawall.ops.observing.slow_readers import SlowReaders
 from seawall.ops.plans import Plans, Tuner
-from seawall.ops.reporter import Reporter
-from seawall.ops.reports import BOUNDS
-from seawall.ops.steering import Steering
-from seawall.ops.stragglers import Stragglers
-from seawall.ops.switchboard import SWITCHES, Switchboard
+from seawall.ops.store import MemoryStore, RedisStore
+from seawall.ops.switching.checks import Checks
+from seawall.ops.switching.live import SWITCHES, LiveSwitches
+from seawall.ops.switching.steering import Steering
 
 if TYPE_CHECKING:
     from seawall.wiring import Wiring
@@ -41,19 +41,19 @@ class Watcher:
         self.wiring = wiring
         self.engine = engine = wiring.engine
         self.plans = Plans.of(engine.settings)
-        self.board = SolitaryBoard(engine.now) if wiring.redis is None else RedisBoard(wiring.redis)
-        self.switchboard = Switchboard(self)
+        self.store = MemoryStore(engine.now) if wiring.redis is None else RedisStore(wiring.redis)
+        self.switches = LiveSwitches(self)
         self.reporter = Reporter(self)
         self.checks = Checks(self)
-        self.stragglers = Stragglers(self)
+        self.slow_readers = SlowReaders(self)
         self.tuners: dict[tuple[str, str], Tuner] = {}
         self.ttls: dict[str, float] = {}  # as the code declares them, by function, for `explain`
-        self.hits = HitList(engine.lock, self._hit)
+        self.hits = LocalHits(engine.lock, self._hit)
         self._samples = 0
         self._awake = wiring.redis is not None  # without Redis, nothing else starts the keeper
         self._questions: list[str] = []
         self._slow: dict[Function, tuple[float, int]] = {}  # when one was last logged, and how many came since
-        self.dropped, self.count_hits, self.heard = self.hits.remove, self.hits.read_all, self.switchboard.heard
+        self.dropped, self.count_hits, self.heard = self.hits.remove, self.hits.read_all, self.switches.heard
         for key, build in self.plans.tuners.items():
             self.tuners[key] = build(self)
 
@@ -73,13 +73,13 @@ class Watcher:
         steering = Steering(self, function)
         function.lookup, function.lookup_many = steering.lookup, steering.lookup_many
         function.is_unsteered, function.note_calls = steering.is_unsteered, self.reporter.called.extend
-        self.switchboard.review(function)
+        self.switches.review(function)
 
     def listen(self, names: Sequence[str]) -> None:
         """Notices come alone."""
         if len(names) == 1 and names[0].startswith(NOTICE):
             if names[0].startswith(SWITCHES):
-                self.switchboard.take(names[0].removeprefix(SWITCHES).encode())
+                self.switches.take(names[0].removeprefix(SWITCHES).encode())
             elif names[0].startswith(QUESTION):
                 self._questions = [*self._questions[-19:], names[0].removeprefix(QUESTION)]
 
@@ -101,7 +101,7 @@ class Watcher:
         self.hits.add(entry, next(filter(None, marks), None) if marks else None)
         if not call.function.is_steered:
             return True
-        route = self.switchboard.route(call.function, call.name)
+        route = self.switches.route(call.function, call.name)
         return route.mode == "on" and not route.outage and entry.expires - entry.life >= route.cutoff
 
     def load(self, call: Call, step: Run) -> Steps[Any]:
@@ -121,7 +121,7 @@ class Watcher:
 
     def life(self, call: Call, payload: bytes, life: float) -> float:
         declared = self.ttls[call.function.name] = call.recipe.policy.ttl
-        if call.function.is_steered and (ttl := self.switchboard.route(call.function, call.name).ttl):
+        if call.function.is_steered and (ttl := self.switches.route(call.function, call.name).ttl):
             if payload == NONE:
                 return min(life, ttl)
             return ttl * min(life / declared, 1) if declared else ttl  # with its jitter
@@ -130,7 +130,7 @@ class Watcher:
         return life
 
     def await_readers(self, ticket: Ticket, bell: Signal, until: float) -> Steps[None]:
-        return self.stragglers.wait(ticket, bell, until)
+        return self.slow_readers.wait(ticket, bell, until)
 
     def invalidated(self, names: Sequence[str], seconds: float | None) -> None:
         if names[0].startswith(NOTICE):
@@ -144,25 +144,25 @@ class Watcher:
 
     def chore(self) -> Steps[None]:
         self._samples = 0 if self.hits.read_some(_READING) else _SAMPLES
-        jobs = [self.switchboard.chore, self._answer, self.checks.settle, self.stragglers.chore, self.reporter.chore]
+        jobs = [self.switches.chore, self._answer, self.checks.settle, self.slow_readers.chore, self.reporter.chore]
         yield from _each([*jobs, *(tuner.chore for tuner in self.tuners.values())])
 
     def farewell(self) -> Steps[None]:
         self.count_hits()
         tuners = [tuner.farewell for tuner in self.tuners.values()]
-        yield from _each([self.stragglers.chore, self.reporter.farewell, *tuners])
+        yield from _each([self.slow_readers.chore, self.reporter.farewell, *tuners])
 
     def _hit(self, entry: Entry, hits: int, mark: bytes | None) -> None:
         self.reporter.hot.add(entry.name, hits)
         if entry.function.is_steered:
-            self.checks.hit(entry, hits, self.switchboard.route(entry.function, entry.name))
+            self.checks.hit(entry, hits, self.switches.route(entry.function, entry.name))
         for tuner in self.tuners.values():
             tuner.hit(entry, hits, mark)
 
     def _answer(self) -> Steps[None]:
         if not self._questions:
             return at_once(None)
-        from seawall.ops.holdings import answer
+        from seawall.ops.observing.copies import answer
 
         questions, self._questions = self._questions, []
         return answer(self, questions)

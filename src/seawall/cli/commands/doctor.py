@@ -22,7 +22,7 @@ def register(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from seawall.atomics.checkup import examine
+    from seawall.ops.doctor import examine
 
     if not options.url:
         raise ConfigError("Give the Redis URL, or set SEAWALL_URL.")

@@ -6,7 +6,7 @@ import argparse
 
 from seawall.cli import terminal
 from seawall.cli.options import Commands, connect
-from seawall.ops import views
+from seawall.ops.observing import views
 
 NOT_HELD = 3
 

@@ -7,8 +7,8 @@ import argparse
 from seawall import ConfigError
 from seawall.cli import terminal
 from seawall.cli.options import Commands, connect
-from seawall.ops import views
-from seawall.ops.switches import MODES
+from seawall.ops.observing import views
+from seawall.ops.switching.switches import MODES
 
 
 def register(commands: Commands) -> None:

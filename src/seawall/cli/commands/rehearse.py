@@ -7,7 +7,7 @@ import argparse
 from seawall import ConfigError
 from seawall.cli import terminal
 from seawall.cli.options import Commands, connect
-from seawall.ops import views
+from seawall.ops.observing import views
 
 
 def register(commands: Commands) -> None:

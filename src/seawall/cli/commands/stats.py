@@ -11,10 +11,10 @@ from seawall.cli import terminal
 from seawall.cli.options import Commands, connect
 from seawall.cli.terminal import rate, size, table
 from seawall.core.units import seconds
-from seawall.ops import views
-from seawall.ops.alerts import alerts
-from seawall.ops.edits import span
-from seawall.ops.fleet import Fleet
+from seawall.ops.observing import views
+from seawall.ops.observing.alerts import alerts
+from seawall.ops.observing.fleet import Fleet
+from seawall.ops.words import span
 
 _COLUMNS = {
     "local": "local_hits",

@@ -16,7 +16,7 @@ import msgspec
 from seawall import Cache, ConfigError
 from seawall.cli import terminal
 from seawall.cli.options import Commands
-from seawall.ops.reports import Progress
+from seawall.ops.observing.reports import Progress
 
 
 def register(commands: Commands) -> None:

@@ -22,8 +22,8 @@ from urllib.parse import urlsplit
 
 from seawall import Cache, ConfigError, SeawallError
 from seawall.core.engine import log
-from seawall.ops import views
 from seawall.ops.console.state import State
+from seawall.ops.observing import views
 
 _FILES = {
     "/": ("index.html", "text/html"),

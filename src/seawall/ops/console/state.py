@@ -7,10 +7,10 @@ from dataclasses import asdict
 from typing import Any
 
 from seawall import Cache, Counts, SeawallError
-from seawall.ops import fleet, views
-from seawall.ops.alerts import Alert, alerts
 from seawall.ops.attach import watcher_of
-from seawall.ops.board import RedisBoard
+from seawall.ops.observing import fleet, views
+from seawall.ops.observing.alerts import Alert, alerts
+from seawall.ops.store import RedisStore
 
 _PLOTTED = 300
 _LISTED = 8
@@ -51,7 +51,7 @@ class State:
         }
 
     def _log(self, now: fleet.Fleet) -> list[dict[str, Any]]:
-        if not isinstance(board := watcher_of(self._cache._holder).board, RedisBoard):
+        if not isinstance(store := watcher_of(self._cache._holder).store, RedisStore):
             return []
         labels = {process.id: process.label for process in now.processes}
         return [
@@ -61,7 +61,7 @@ class State:
                 "time": e.time,
                 "by": labels.get(e.writer),
             }
-            for e in self._cache._operate(fleet.invalidations(board, 20))[0][:_LISTED]
+            for e in self._cache._operate(fleet.invalidations(store, 20))[0][:_LISTED]
         ]
 
 

@@ -12,13 +12,14 @@ from seawall.core.errors import RedisError
 from seawall.core.invalidation import invalidate
 from seawall.core.names import EVERYTHING, INTERNAL, checked
 from seawall.core.steps import Steps, Wait
-from seawall.ops import edits, fleet
-from seawall.ops.board import RedisBoard, pairs
-from seawall.ops.edits import span
-from seawall.ops.holdings import MOST_NEEDS, Answer, Copy, Question, copy_of, function_of, look
-from seawall.ops.reports import decoded
-from seawall.ops.switches import Route, Switches
+from seawall.ops.observing import fleet
+from seawall.ops.observing.copies import MOST_NEEDS, Answer, Copy, Question, copy_of, function_of, look
+from seawall.ops.observing.reports import decoded
+from seawall.ops.store import RedisStore, pairs
+from seawall.ops.switching import edits
+from seawall.ops.switching.switches import Route, Switches
 from seawall.ops.watcher import QUESTION, Watcher
+from seawall.ops.words import span
 from seawall.runtime import router
 from seawall.runtime.nodes import pack
 
@@ -30,7 +31,7 @@ _SAME_TIME = 0.02  # two readings of one expiry, each through a process's idea o
 
 
 @dataclass(frozen=True, slots=True)
-class Voiding:
+class LastInvalidation:
     name: str
     """The name itself, something that it depends on, "all of" its function, or "everything"."""
     ago: float
@@ -49,7 +50,7 @@ class Explanation:
     expiry: str = ""
     """Why the newest copy expires when it does."""
     depends_on: list[str] = field(default_factory=list)
-    last_invalidation: Voiding | None = None
+    last_invalidation: LastInvalidation | None = None
     """The latest that is still in the log."""
     notes: list[str] = field(default_factory=list)
 
@@ -96,16 +97,16 @@ def _shortened(items: list[str]) -> list[str]:
 def explain(watcher: Watcher, name: str) -> Steps[Explanation]:
     """It never raises for a fault of Redis, but says what this process knows."""
     (name,) = checked([name], "explain()")
-    board, result = watcher.board, Explanation(name, 0.0)
-    question = Question(board.id + os.urandom(4).hex(), name, [])
+    store, result = watcher.store, Explanation(name, 0.0)
+    question = Question(store.id + os.urandom(4).hex(), name, [])
     answers: list[Answer] = []
     snapshot, capped_by = None, ""
     try:
         snapshot = yield from fleet.read(watcher)
-        if isinstance(board, RedisBoard):
-            result.copies = yield from _in_redis(watcher, board, name, question.keys)
-            others = sum(process.id != board.id for process in snapshot.processes)
-            answers = yield from _ask(watcher, board, question, others)
+        if isinstance(store, RedisStore):
+            result.copies = yield from _in_redis(watcher, store, name, question.keys)
+            others = sum(process.id != store.id for process in snapshot.processes)
+            answers = yield from _ask(watcher, store, question, others)
             if len(answers) < others:
                 result.notes.append(f"{others - len(answers)} of {others} processes did not answer in time.")
     except RedisError as error:
@@ -121,14 +122,14 @@ def explain(watcher: Watcher, name: str) -> Steps[Explanation]:
     result.function = function_of(name, own or known) or (own[-1] if own else "")
     result.depends_on = [fleet.spelt(need) for need in needs if need != INTERNAL + result.function]
     try:
-        if isinstance(board, RedisBoard) and snapshot is not None:
+        if isinstance(store, RedisStore) and snapshot is not None:
             watched = {name, EVERYTHING, INTERNAL + result.function, *needs}
-            result.last_invalidation = yield from _last_invalidation(watcher, board, watched, snapshot)
+            result.last_invalidation = yield from _last_invalidation(watcher, store, watched, snapshot)
         capped_by = (yield from _capped_by(watcher, newest)) if newest and snapshot else ""
     except RedisError as error:
         result.notes.append(f"Redis stopped answering: {error}")
     result.time = now = watcher.time()
-    switches = snapshot.switches if snapshot else watcher.switchboard.switches
+    switches = snapshot.switches if snapshot else watcher.switches.current
     route = switches.route(result.function, name, now)
     result.mode = route.mode
     if newest is not None:
@@ -144,20 +145,20 @@ def explain(watcher: Watcher, name: str) -> Steps[Explanation]:
     return result
 
 
-def _in_redis(watcher: Watcher, board: RedisBoard, name: str, keys: list[str]) -> Steps[list[Copy]]:
+def _in_redis(watcher: Watcher, store: RedisStore, name: str, keys: list[str]) -> Steps[list[Copy]]:
     """The name's entries. Their keys are added to `keys`."""
-    key, copies = board.redis.keys.of(name), []
-    for field_name, data in pairs((yield from board.redis.router.call(key, pack(("HGETALL", key))))):
+    key, copies = store.redis.keys.of(name), []
+    for field_name, data in pairs((yield from store.redis.router.call(key, pack(("HGETALL", key))))):
         if field_name.startswith(b"e") and (entry := unpack(data, 0.0)) is not None:
             keys.append(field_name[1:].decode(errors="replace") + name)
             copies.append(copy := copy_of(entry, "redis", "", 0.0))
-            stamps = router.checked((yield from board.redis.read((), list(entry.needs)))) if entry.needs else []
+            stamps = router.checked((yield from store.redis.read((), list(entry.needs)))) if entry.needs else []
             changed = [need for (need, stamp), now in zip(entry.needs.items(), stamps, strict=True) if stamp != now]
             copy.voided_by = [fleet.spelt(need) for need in changed[:MOST_NEEDS]]
     return copies
 
 
-def _ask(watcher: Watcher, board: RedisBoard, question: Question, expected: int) -> Steps[list[Answer]]:
+def _ask(watcher: Watcher, store: RedisStore, question: Question, expected: int) -> Steps[list[Answer]]:
     engine = watcher.engine
     found: list[bytes] = []
     if expected:
@@ -165,22 +166,22 @@ def _ask(watcher: Watcher, board: RedisBoard, question: Question, expected: int)
     deadline = engine.now() + _PATIENCE
     while len(found) < expected and engine.now() < deadline:
         yield Wait([], engine.now() + 0.03)
-        (found,) = yield from board.send(pack(("LRANGE", board.key(f"answers:{question.token}"), 0, -1)))
+        (found,) = yield from store.send(pack(("LRANGE", store.key(f"answers:{question.token}"), 0, -1)))
     return sorted(decoded(found, Answer), key=lambda answer: answer.process)
 
 
 def _last_invalidation(
-    watcher: Watcher, board: RedisBoard, names: set[str], snapshot: fleet.Fleet
-) -> Steps[Voiding | None]:
+    watcher: Watcher, store: RedisStore, names: set[str], snapshot: fleet.Fleet
+) -> Steps[LastInvalidation | None]:
     start = b"+"
     while start:
-        page, start = yield from fleet.invalidations(board, _PAGE, start)
+        page, start = yield from fleet.invalidations(store, _PAGE, start)
         for event in page:
             if not names.isdisjoint(event.names):
-                labels = {board.id: watcher.reporter.label, **{p.id: p.label for p in snapshot.processes}}
+                labels = {store.id: watcher.reporter.label, **{p.id: p.label for p in snapshot.processes}}
                 writer = labels.get(event.writer, "a tool, or a process that has ended")
                 name = next(name for name in event.names if name in names)
-                return Voiding(fleet.spelt(name), watcher.time() - event.time, writer)
+                return LastInvalidation(fleet.spelt(name), watcher.time() - event.time, writer)
     return None
 
 
@@ -188,8 +189,8 @@ def _capped_by(watcher: Watcher, copy: Copy) -> Steps[str]:
     """The inner value that expires when this one does, if there is one."""
     for need in [need for need in copy.needs if not need.startswith(INTERNAL)][:50]:
         inner = look(watcher, Question("", need, [])).copies
-        if not inner and isinstance(watcher.board, RedisBoard):
-            inner = yield from _in_redis(watcher, watcher.board, need, [])
+        if not inner and isinstance(watcher.store, RedisStore):
+            inner = yield from _in_redis(watcher, watcher.store, need, [])
         if any(abs(other.expires - copy.expires) < _SAME_TIME for other in inner):
             return need
     return ""

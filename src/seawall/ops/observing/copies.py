@@ -12,7 +12,7 @@ from seawall.core.entry import Entry
 from seawall.core.names import INTERNAL, parse
 from seawall.core.steps import Steps
 from seawall.core.values import NONE
-from seawall.ops.board import RedisBoard
+from seawall.ops.store import RedisStore
 from seawall.runtime.nodes import pack
 
 if TYPE_CHECKING:
@@ -82,19 +82,19 @@ def look(watcher: Watcher, question: Question) -> Answer:
     templates = [function.name[1:] for function in list(watcher.wiring.functions)]
     function = entries[0].function.name[1:] if entries else function_of(name, templates)
     notes = [note for tuner in watcher.tuners.values() for note in tuner.explain(function, name)]
-    if override := watcher.switchboard.override:
+    if override := watcher.switches.override:
         notes.append(f"SEAWALL_MODE={override} overrides its mode in {label}.")
     live = [copy for copy in copies if copy.stale_until > watcher.time()]
     return Answer(label, live, function, watcher.ttls.get(INTERNAL + function), notes)
 
 
 def answer(watcher: Watcher, questions: Sequence[str]) -> Steps[None]:
-    if isinstance(board := watcher.board, RedisBoard) and watcher.wiring.functions:
+    if isinstance(store := watcher.store, RedisStore) and watcher.wiring.functions:
         for question in (msgspec.json.decode(text, type=Question) for text in questions):
-            if not question.token.startswith(board.id):
-                key = board.key(f"answers:{question.token}")
+            if not question.token.startswith(store.id):
+                key = store.key(f"answers:{question.token}")
                 data = msgspec.json.encode(look(watcher, question))
-                yield from board.send(pack(("RPUSH", key, data)), pack(("EXPIRE", key, 10)))
+                yield from store.send(pack(("RPUSH", key, data)), pack(("EXPIRE", key, 10)))
 
 
 def function_of(name: str, templates: Iterable[str]) -> str:

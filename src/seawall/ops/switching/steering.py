@@ -13,7 +13,7 @@ from seawall.core.ports import READER_LEASE
 from seawall.core.scope import Frame
 from seawall.core.steps import Steps
 from seawall.core.together import together
-from seawall.ops.switches import Route
+from seawall.ops.switching.switches import Route
 
 if TYPE_CHECKING:
     from seawall.ops.watcher import Watcher
@@ -24,7 +24,7 @@ class Steering:
         self._watcher = watcher
         self._engine = watcher.engine
         self._reader = watcher.engine.reader
-        self._switchboard = watcher.switchboard
+        self._switches = watcher.switches
         self._function = function
         self._now, self._local = watcher.engine.now, watcher.engine.local.get
         self._called = watcher.reporter.called
@@ -33,7 +33,7 @@ class Steering:
     def is_unsteered(self) -> bool:
         """Whether a call needs nothing of this front but to be counted."""
         reader = self._reader
-        known_until = reader.gate[0] if reader.holds else self._switchboard.known_until
+        known_until = reader.gate[0] if reader.holds else self._switches.known_until
         return self._now() < known_until and not self._function.is_steered and not self._watcher.tuners
 
     def lookup(self, call: Call) -> Steps[Any]:
@@ -67,10 +67,10 @@ class Steering:
             self._watcher.called(calls)
 
     def _knows_switches(self) -> bool:
-        if self._switchboard.override == "off":
+        if self._switches.override == "off":
             return True
         reader = self._reader
-        return reader.is_trusted() if reader.holds else self._engine.now() < self._switchboard.known_until
+        return reader.is_trusted() if reader.holds else self._engine.now() < self._switches.known_until
 
     def _learn_switches(self, calls: Sequence[Call]) -> Steps[None]:
         if _is_bypassed(calls[0]) or (failure := (yield from self._reader.renew())) is None:
@@ -80,12 +80,12 @@ class Steering:
                 call.cut_off = True
                 self._engine.fail(call, failure)
         else:  # it needs no log to read Redis, where the other shards of a Cluster may be well
-            self._switchboard.known_until = self._engine.now() + READER_LEASE
+            self._switches.known_until = self._engine.now() + READER_LEASE
 
     def _steer(self, calls: Sequence[Call], *, single: bool) -> Steps[None]:
         engine, checks = self._engine, self._watcher.checks
         born, started = engine.ledger.tick, engine.now()
-        routes = [(call, self._switchboard.route(self._function, call.name)) for call in calls]
+        routes = [(call, self._switches.route(self._function, call.name)) for call in calls]
         for call, route in routes:
             call.cutoff = max(call.cutoff, route.cutoff)
             if route.outage:

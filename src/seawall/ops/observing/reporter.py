@@ -18,9 +18,9 @@ from seawall.core.calls import Function
 from seawall.core.counts import Counts
 from seawall.core.errors import Refused
 from seawall.core.steps import Signal, Steps, Wait
-from seawall.ops.board import Report
-from seawall.ops.reports import Event, Process, counter
-from seawall.ops.tally import Tally
+from seawall.ops.observing.reports import Event, Process, counter
+from seawall.ops.observing.top_counts import TopCounts
+from seawall.ops.store import Report
 
 if TYPE_CHECKING:
     from seawall.ops.watcher import Watcher
@@ -44,7 +44,7 @@ class Reporter:
         self._watcher = watcher
         self._engine = watcher.engine
         self._started = watcher.engine.now()
-        self.hot: Tally[str] = Tally(_HOT_COUNTED)
+        self.hot: TopCounts[str] = TopCounts(_HOT_COUNTED)
         # The names of calls that were no local hit. Appending is all that a caller has time for.
         self.called: deque[str] = deque(maxlen=_MOST_CALLED if watcher.wiring.redis else _MOST_CALLED // 8)
         self._counters: dict[tuple[str, str], float] = defaultdict(
@@ -77,7 +77,7 @@ class Reporter:
         for function in list(watcher.wiring.functions):
             sizes[function.name[1:]] = sizes.get(function.name[1:], 0) + function.local_bytes
         return Process(
-            watcher.board.id,
+            watcher.store.id,
             self.label,
             self._started + self._engine.reader.clock_offset,
             len(local),
@@ -85,7 +85,7 @@ class Reporter:
             local.capacity,
             sizes,
             len(self._engine.backlog.names),
-            watcher.switchboard.override or "",
+            watcher.switches.override or "",
             [tuner.progress for tuner in watcher.tuners.values() if tuner.progress is not None],
         )
 
@@ -119,14 +119,14 @@ class Reporter:
         # A tool that only looks on is no part of the fleet.
         process = self.describe() if watcher.wiring.functions and not leaving else None
         if self._unsent is not None:
-            yield from watcher.board.post(self._unsent, process, watcher.time())
+            yield from watcher.store.post(self._unsent, process, watcher.time())
         report = self._unsent = self._report()
         if (
             report.growth
             or report.events
             or (watcher.wiring.functions and (leaving or now >= self._posted + HEARTBEAT))
         ):
-            yield from watcher.board.post(report, process, watcher.time())
+            yield from watcher.store.post(report, process, watcher.time())
             self._posted = now
         self._unsent = None
         self._count_called()
@@ -135,7 +135,7 @@ class Reporter:
                 self.hot.clear()  # the rest are from calls that have stopped
             bucket = f"hot:{int(watcher.time() // HOT_BUCKET)}"
             with contextlib.suppress(Refused):  # a full Redis has no room for hot keys
-                yield from watcher.board.rank(bucket, hot, HOT_KEPT, HOT_WINDOW + 2 * HOT_BUCKET)
+                yield from watcher.store.rank(bucket, hot, HOT_KEPT, HOT_WINDOW + 2 * HOT_BUCKET)
 
     def _count_called(self) -> None:
         counts: Counter[str] = Counter()

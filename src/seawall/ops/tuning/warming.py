@@ -18,10 +18,10 @@ from seawall.core.errors import ConfigError, RedisError
 from seawall.core.many import lookup_many
 from seawall.core.steps import Run, Spawn, Steps, Wait
 from seawall.core.units import Duration, seconds
-from seawall.ops.edits import span
+from seawall.ops.observing.reports import Progress
 from seawall.ops.plans import Tuner
-from seawall.ops.popularity import Popularity
-from seawall.ops.reports import Progress
+from seawall.ops.tuning.popularity import Popularity
+from seawall.ops.words import span
 
 if TYPE_CHECKING:
     from seawall.cached import Cached
@@ -103,13 +103,13 @@ class Warming(Tuner):
             yield from self._popularity.chore()
         if self.plan.every is None:
             return
-        board, job, loop = self._watcher.board, f"refresh:{self._name[1:]}", self.loop
+        store, job, loop = self._watcher.store, f"refresh:{self._name[1:]}", self.loop
         if self._is_refreshing():
-            yield from board.extend_turn(job, _TURN_MARGIN)  # a slow refresh must not be joined by the next
+            yield from store.extend_turn(job, _TURN_MARGIN)  # a slow refresh must not be joined by the next
         elif self._engine.now() >= self._next_turn and (
             self.plan.cached.recipe.blocking or (loop and loop.is_running())
         ):
-            left = yield from board.take_turn(job, self.plan.every)
+            left = yield from store.take_turn(job, self.plan.every)
             self._next_turn = self._engine.now() + (left or self.plan.every)
             if not left:
                 yield from self._start_refresh(loop)
@@ -172,7 +172,7 @@ class Warming(Tuner):
         while chunk:
             calls = []
             for call in (Call(function, recipe, arguments, None) for arguments in chunk):
-                route = self._watcher.switchboard.route(function, call.name)
+                route = self._watcher.switches.route(function, call.name)
                 call.cutoff = max(cutoff, route.cutoff)
                 calls += [call] if route.mode != "off" and not route.outage else []
             chunk, failed = [], 0

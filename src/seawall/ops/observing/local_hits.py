@@ -23,7 +23,7 @@ _VACANT: Any = SimpleNamespace(hits=0)
 _hits = attrgetter("hits")
 
 
-class HitList:
+class LocalHits:
     def __init__(self, lock: AbstractContextManager[Any], tell: Callable[[Entry, int, Any], None]) -> None:
         self._lock = lock
         self._tell = tell  # called under the lock with an entry, its new hits and its note

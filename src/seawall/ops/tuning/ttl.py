@@ -9,8 +9,8 @@ from xxhash import xxh3_64_intdigest
 
 from seawall.core.calls import Call
 from seawall.core.values import NONE
-from seawall.ops.edits import span
 from seawall.ops.plans import Tuner
+from seawall.ops.words import span
 
 if TYPE_CHECKING:
     from seawall.ops.watcher import Watcher
@@ -25,7 +25,7 @@ class _Record(NamedTuple):
     verdict: str
 
 
-class Lifetimes(Tuner):
+class DynamicTTL(Tuner):
     """Each process goes by its own loads, so this costs no round trip."""
 
     def __init__(self, watcher: Watcher, function: str, shortest: float, longest: float) -> None:

@@ -15,8 +15,8 @@ from seawall.core.engine import log
 from seawall.core.entry import Entry
 from seawall.core.policy import chance
 from seawall.core.steps import Steps
-from seawall.ops.reports import Event
-from seawall.ops.switches import Canary, Route
+from seawall.ops.observing.reports import Event
+from seawall.ops.switching.switches import Canary, Route
 
 if TYPE_CHECKING:
     from seawall.ops.watcher import Watcher
@@ -97,7 +97,7 @@ class Checks:
 
     def settle(self) -> Steps[None]:
         engine = self._engine
-        grace = self._watcher.switchboard.switches.grace + engine.settings.replica_lag
+        grace = self._watcher.switches.current.grace + engine.settings.replica_lag
         latest = engine.now() - grace
         with engine.lock:  # they stand in the order in which they were found
             keys = list(takewhile(lambda key: self._suspects[key].found <= latest, self._suspects))
@@ -112,7 +112,7 @@ class Checks:
                 for suspect in ripe:
                     del engine.ledger.pins[suspect]
         if self._doubted:
-            from seawall.ops.canaries import judge
+            from seawall.ops.switching.canaries import judge
 
             for canary in list(self._doubted.values()):
                 yield from judge(self._watcher, canary)

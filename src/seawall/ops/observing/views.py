@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from seawall.core.counts import Counts
-from seawall.ops.canaries import Side
-from seawall.ops.explain import Explanation
-from seawall.ops.fleet import Fleet, Histogram
+from seawall.ops.observing.explain import Explanation
+from seawall.ops.observing.fleet import Fleet, Histogram
+from seawall.ops.switching.canaries import Side
 
 
 def counts(of: Counts) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias, cast
 from seawall.core.errors import ConfigError
 from seawall.core.names import bounded
 from seawall.core.units import Duration, seconds
-from seawall.ops.switches import MODES, NAMESPACE, Canary, Fault, Mode, Rehearsal, Rule, Switches
+from seawall.ops.switching.switches import MODES, NAMESPACE, Canary, Fault, Mode, Rehearsal, Rule, Switches
+from seawall.ops.words import percent, span
 
 Edit: TypeAlias = Callable[[Switches, float], str | None]
 
@@ -29,10 +30,6 @@ def scope_of(function: object) -> str:
 
 def title(scope: str) -> str:
     return repr(scope) if scope else "the namespace"
-
-
-def percent(share: float) -> str:
-    return f"{share * 100:.4g}%"
 
 
 def set_mode(mode: str, function: object, share: float, check: float | None, grace: Duration | None) -> Edit:
@@ -140,14 +137,6 @@ def describe_rehearsal(rehearsal: Rehearsal, now: float) -> str:
         return f"{keys} pass over what a canary loaded before it was rolled back"
     fault = "the cache had been emptied" if rehearsal.fault == "cold" else "Redis were down"
     return f"{keys} behave as if {fault}, for {span(rehearsal.until - now)} more"
-
-
-def span(duration: float) -> str:
-    """A duration for people to read."""
-    for unit, size in ("d", 86400), ("h", 3600), ("min", 60):
-        if duration >= 2 * size or duration == size:
-            return f"{duration / size:.3g} {unit}"
-    return f"{duration:.3g} s" if duration >= 1 else f"{max(duration, 0) * 1000:.3g} ms"
 
 
 def _share(value: Any, option: str, *, zero: bool = False) -> float:

@@ -18,8 +18,8 @@ from seawall.core.invalidation import Receipt, invalidate
 from seawall.core.names import NOTICE
 from seawall.core.ports import READER_LEASE
 from seawall.core.steps import Steps
-from seawall.ops.reports import Event
-from seawall.ops.switches import MODES, Mode, Route, Switches, unpack
+from seawall.ops.observing.reports import Event
+from seawall.ops.switching.switches import MODES, Mode, Route, Switches, unpack
 
 if TYPE_CHECKING:
     from seawall.ops.watcher import Watcher
@@ -28,11 +28,11 @@ SWITCHES = NOTICE + "="
 MOST_BYTES = 64 * 1024  # they travel with every renewal of every lease
 
 
-class Switchboard:
+class LiveSwitches:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._engine = watcher.engine
-        self.switches = Switches()
+        self.current = Switches()
         self.override = _override()
         self.known_until = -math.inf  # a process that takes no lease asks again after this time
         self._data = b""
@@ -41,7 +41,7 @@ class Switchboard:
 
     def route(self, function: Function, name: str) -> Route:
         """With its `cutoff` on this process's clock."""
-        route = self.switches.route(function.name[1:], name, self._watcher.time())
+        route = self.current.route(function.name[1:], name, self._watcher.time())
         route.cutoff -= self._engine.reader.clock_offset
         if self.override:
             route.mode, route.canary = self.override, None
@@ -59,9 +59,9 @@ class Switchboard:
         except SeawallError as error:
             self._engine.warn_once("switches", f"{error} This process keeps those that it had.")
             return True
-        if switches.revision <= self.switches.revision:
-            return switches.revision == self.switches.revision
-        before, self.switches, self._data = self.switches, switches, data
+        if switches.revision <= self.current.revision:
+            return switches.revision == self.current.revision
+        before, self.current, self._data = self.current, switches, data
         for function in self._watcher.wiring.functions:
             self.review(function)
             if function.is_steered and _concerning(before, function) != _concerning(switches, function):
@@ -71,7 +71,7 @@ class Switchboard:
         return True
 
     def review(self, function: Function) -> None:
-        touched = self.switches.touch(function.name[1:], self._watcher.time())
+        touched = self.current.touch(function.name[1:], self._watcher.time())
         function.is_steered = touched or self.override in ("off", "shadow")
 
     def change(self, edit: Callable[[Switches, float], str | None], *, wait: bool = True) -> Steps[Receipt]:
@@ -80,9 +80,9 @@ class Switchboard:
         watcher.wake()
         yield from self._engine.reader.catch_up()
         while True:
-            stored = yield from watcher.board.switches()
+            stored = yield from watcher.store.switches()
             switches, now = unpack(stored), watcher.time()
-            if switches.revision < self.switches.revision:
+            if switches.revision < self.current.revision:
                 switches = unpack(self._data)
             switches.rehearsals = [rehearsal for rehearsal in switches.rehearsals if rehearsal.until > now]
             if (text := edit(switches, now)) is None:
@@ -91,7 +91,7 @@ class Switchboard:
             switches.revision = max(switches.revision + 1, int(now * 1000))
             if len(data := switches.pack()) > MOST_BYTES:
                 raise ConfigError('Too many functions have switches of their own. Set some back to "default".')
-            if (yield from watcher.board.swap_switches(stored, data)):
+            if (yield from watcher.store.swap_switches(stored, data)):
                 break
         log.info("%s", text)
         watcher.reporter.tell(Event("switch", now, watcher.reporter.label, text))
@@ -101,15 +101,15 @@ class Switchboard:
         watcher = self._watcher
         if (now := watcher.time()) >= self._next_end:
             with self._engine.lock:
-                self._next_end = min((r.until for r in self.switches.rehearsals if r.until > now), default=math.inf)
+                self._next_end = min((r.until for r in self.current.rehearsals if r.until > now), default=math.inf)
                 for function in watcher.wiring.functions:
                     self.review(function)
         if self._lost:
             # A flush or a failover must not turn a cache back on for the workers that start next.
-            self._lost, data, revision = False, self._data, self.switches.revision
-            stored = yield from watcher.board.switches()
+            self._lost, data, revision = False, self._data, self.current.revision
+            stored = yield from watcher.store.switches()
             if not stored or _revision(stored) < revision:
-                yield from watcher.board.swap_switches(stored, data)
+                yield from watcher.store.swap_switches(stored, data)
 
 
 def _revision(data: bytes) -> float:

@@ -23,7 +23,7 @@ import msgspec
 
 from seawall.core.steps import Steps, at_once
 from seawall.core.units import milliseconds
-from seawall.ops.reports import EVENT_KINDS, Event, Process, decoded
+from seawall.ops.observing.reports import EVENT_KINDS, Event, Process, decoded
 from seawall.runtime.nodes import pack
 from seawall.runtime.router import checked
 from seawall.runtime.scripts import Script
@@ -44,13 +44,13 @@ class Report:
 
 
 @dataclass(slots=True)
-class Postings:
+class Posted:
     totals: dict[str, float] = field(default_factory=dict)
     processes: list[Process] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
 
 
-class RedisBoard:
+class RedisStore:
     """Every method raises `RedisError`."""
 
     def __init__(self, redis: RedisTier) -> None:
@@ -91,22 +91,22 @@ class RedisBoard:
         (found,) = yield from self.send(pack(("HMGET", self._processes, *(f"d{id}" for id in ids))))
         return decoded(filter(None, found), Process)
 
-    def read(self) -> Steps[Postings]:
+    def read(self) -> Steps[Posted]:
         totals, processes, heard, *events = yield from self.send(
             pack(("HGETALL", self._totals)),
             pack(("HGETALL", self._processes)),
             pack(("ZRANGE", self._heard, 0, -1, "WITHSCORES")),
             *(pack(("LRANGE", self.key(f"events:{kind}"), 0, -1)) for kind in EVENT_KINDS),
         )
-        postings = Postings(
+        posted = Posted(
             {name.decode(errors="replace"): float(value) for name, value in pairs(totals)},
             decoded((data for name, data in pairs(processes) if name.startswith(b"d")), Process),
             decoded(chain.from_iterable(events), Event),
         )
         times = dict(pairs(heard))
-        for process in postings.processes:
+        for process in posted.processes:
             process.heard = float(times.get(process.id.encode(), 0))
-        return postings
+        return posted
 
     def rank(self, ranking: str, counts: dict[bytes, int], most: int, keep: int) -> Steps[None]:
         items: list[Any] = [*chain.from_iterable(counts.items())]
@@ -130,7 +130,7 @@ class RedisBoard:
         yield from self.send(pack(("PEXPIRE", self.key(f"turn:{job}"), milliseconds(seconds), "GT")))
 
 
-class SolitaryBoard:
+class MemoryStore:
     """The same for `memory://`, where the fleet is one process."""
 
     id = "self"
@@ -167,9 +167,9 @@ class SolitaryBoard:
             self._totals.pop(name, None)
         return at_once(None)
 
-    def read(self) -> Steps[Postings]:
+    def read(self) -> Steps[Posted]:
         events = [event for kind in self._events.values() for event in list(kind)]
-        return at_once(Postings(self._totals.copy(), self._process, events))
+        return at_once(Posted(self._totals.copy(), self._process, events))
 
     def rank(self, ranking: str, counts: dict[bytes, int], most: int, keep: int) -> Steps[None]:
         now = self._now()

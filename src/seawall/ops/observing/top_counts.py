@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 K = TypeVar("K", str, bytes)
 
 
-class Tally(Generic[K]):
+class TopCounts(Generic[K]):
     """Keeps the `most` largest counts, and between trims up to twice as many.
 
     It takes no lock: threads that race can lose a count, which no ranking would notice.

@@ -11,7 +11,7 @@ from seawall.core.errors import Refused, UnsupportedValue
 from seawall.core.names import digest
 from seawall.core.steps import Steps
 from seawall.core.values import TooBig, Unreadable
-from seawall.ops.tally import Tally
+from seawall.ops.observing.top_counts import TopCounts
 
 if TYPE_CHECKING:
     from seawall.ops.watcher import Watcher
@@ -32,9 +32,9 @@ class Popularity:
         self._watcher = watcher
         self._function = function
         self._most = most
-        self._tally: Tally[bytes] = Tally(_HEADROOM * most)
+        self._counts: TopCounts[bytes] = TopCounts(_HEADROOM * most)
         self._sent = watcher.engine.now()
-        self.add = self._tally.add
+        self.add = self._counts.add
 
     def mark(self, call: Call) -> bytes | None:
         """The call's arguments, as they are recorded."""
@@ -45,15 +45,15 @@ class Popularity:
         return data if len(data) <= _LONGEST_ARGUMENTS else None
 
     def chore(self) -> Steps[None]:
-        self._tally.trim()
+        self._counts.trim()
         if self._watcher.engine.now() >= self._sent + _INTERVAL:
             yield from self.send(_SENT)
 
     def send(self, most: int | None = None) -> Steps[None]:
-        self._sent, board = self._watcher.engine.now(), self._watcher.board
-        if counts := self._tally.take(most or len(self._tally)):
-            yield from board.rank(self._ranking(0), counts, _HEADROOM * self._most, _KEPT)
-            yield from board.rank(self._ranking(1), {}, self._most, _KEPT)
+        self._sent, store = self._watcher.engine.now(), self._watcher.store
+        if counts := self._counts.take(most or len(self._counts)):
+            yield from store.rank(self._ranking(0), counts, _HEADROOM * self._most, _KEPT)
+            yield from store.rank(self._ranking(1), {}, self._most, _KEPT)
 
     def predict(self) -> Steps[list[tuple[Any, ...]]]:
         """The arguments of the likeliest calls, likeliest first."""
@@ -61,7 +61,7 @@ class Popularity:
             yield from self.send()
         scores: Counter[bytes] = Counter()
         for ago, weight in WEIGHTS.items():
-            (hour,) = yield from self._watcher.board.ranked([self._ranking(ago)], self._most)
+            (hour,) = yield from self._watcher.store.ranked([self._ranking(ago)], self._most)
             scores.update({mark: count * weight for mark, count in hour.items()})
         predicted = []
         for mark, _ in scores.most_common(self._most):

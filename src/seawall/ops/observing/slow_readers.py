@@ -11,8 +11,8 @@ from seawall.core.engine import log
 from seawall.core.errors import RedisError
 from seawall.core.ports import Ticket
 from seawall.core.steps import Signal, Steps, Wait
-from seawall.ops.board import RedisBoard
-from seawall.ops.reports import Event
+from seawall.ops.observing.reports import Event
+from seawall.ops.store import RedisStore
 from seawall.runtime.nodes import pack
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _LOGGED_FROM = 0.25
 _LOG_GAP = 60.0
 
 
-class Stragglers:
+class SlowReaders:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._engine = watcher.engine
@@ -33,29 +33,29 @@ class Stragglers:
         self._next_log = -math.inf
 
     def wait(self, ticket: Ticket, bell: Signal, until: float) -> Steps[None]:
-        now, board = self._engine.now, self._watcher.board
+        now, store = self._engine.now, self._watcher.store
         started = now()
         behind: list[str] = []
         for look in _LOOKS:
             yield Wait([bell], min(started + look, until))
-            if bell.fired or now() >= until or not isinstance(board, RedisBoard):
+            if bell.fired or now() >= until or not isinstance(store, RedisStore):
                 break
             if now() >= self._next_look[look]:
                 self._next_look[look] = now() + _GAP
                 with contextlib.suppress(RedisError):
                     below = ("-inf", f"({ticket.position}", "BYSCORE", "LIMIT", 0, 4)
-                    (ids,) = yield from board.send(pack(("ZRANGE", board.redis.keys.readers, *below)))
-                    behind = [id.decode(errors="replace") for id in ids if id != board.redis.id] or behind
+                    (ids,) = yield from store.send(pack(("ZRANGE", store.redis.keys.readers, *below)))
+                    behind = [id.decode(errors="replace") for id in ids if id != store.redis.id] or behind
         if not bell.fired:
             yield Wait([bell], until)
         if behind:
             self._found.append((behind, now() - started, self._watcher.time()))
 
     def chore(self) -> Steps[None]:
-        board = self._watcher.board
-        while self._found and isinstance(board, RedisBoard):
+        store = self._watcher.store
+        while self._found and isinstance(store, RedisStore):
             ids, seconds, time = self._found.popleft()
-            labels = {process.id: process.label for process in (yield from board.processes(ids))}
+            labels = {process.id: process.label for process in (yield from store.processes(ids))}
             for id in ids:
                 label = labels.get(id, f"the reader {id}")
                 text = f"A confirmation waited {seconds * 1000:.0f} ms for {label}, which is busy, paused or dead."

@@ -11,11 +11,11 @@ from seawall.core.errors import ConfigError
 from seawall.core.names import EVERYTHING, INTERNAL, NOTICE
 from seawall.core.steps import Steps
 from seawall.core.units import Duration, seconds
-from seawall.ops import canaries, edits
-from seawall.ops.board import RedisBoard, pairs
-from seawall.ops.reporter import HEARTBEAT, HOT_BUCKET, HOT_KEPT, HOT_WINDOW, METRICS
-from seawall.ops.reports import BOUNDS, Event, Process, counter
-from seawall.ops.switches import Switches, unpack
+from seawall.ops.observing.reporter import HEARTBEAT, HOT_BUCKET, HOT_KEPT, HOT_WINDOW, METRICS
+from seawall.ops.observing.reports import BOUNDS, Event, Process, counter
+from seawall.ops.store import RedisStore, pairs
+from seawall.ops.switching import canaries, edits
+from seawall.ops.switching.switches import Switches, unpack
 from seawall.ops.watcher import Watcher
 from seawall.runtime.nodes import pack, parse_info
 from seawall.runtime.router import checked
@@ -103,10 +103,10 @@ class Invalidation:
 
 def read(watcher: Watcher) -> Steps[Fleet]:
     yield from _report_first(watcher)
-    postings = yield from watcher.board.read()
-    switches = unpack((yield from watcher.board.switches()))
+    posted = yield from watcher.store.read()
+    switches = unpack((yield from watcher.store.switches()))
     used, fullness = yield from _redis_memory(watcher)
-    totals, now = postings.totals, watcher.time()
+    totals, now = posted.totals, watcher.time()
 
     def histogram(metric: str, total: str, function: str = "") -> Histogram:
         buckets = [int(totals.get(counter(f"{metric}.{i}", function), 0)) for i in range(len(BOUNDS) + 1)]
@@ -123,8 +123,8 @@ def read(watcher: Watcher) -> Steps[Fleet]:
         {function: histogram("loads", "load_seconds", function) for function in functions},
         int(totals.get(counter("invalidations"), 0)),
         histogram("confirmations", "confirmation_seconds"),
-        sorted((p for p in postings.processes if now - p.heard < SILENT_AFTER), key=lambda p: (p.label, p.id)),
-        sorted(postings.events, key=lambda event: -event.time),
+        sorted((p for p in posted.processes if now - p.heard < SILENT_AFTER), key=lambda p: (p.label, p.id)),
+        sorted(posted.events, key=lambda event: -event.time),
         switches,
         {scope: canaries.compare(canary, totals, now) for scope, canary in switches.canaries.items()},
         used,
@@ -143,16 +143,16 @@ def top(watcher: Watcher, count: int, window: Duration) -> Steps[list[HotKey]]:
     first = int((now - length) // HOT_BUCKET)
     calls: Counter[bytes] = Counter()
     for bucket in (
-        yield from watcher.board.ranked([f"hot:{i}" for i in range(first, int(now // HOT_BUCKET) + 1)], HOT_KEPT)
+        yield from watcher.store.ranked([f"hot:{i}" for i in range(first, int(now // HOT_BUCKET) + 1)], HOT_KEPT)
     ):
         calls.update(bucket)
     covered = now - first * HOT_BUCKET
     return [HotKey(name.decode(errors="replace"), int(n), n / covered) for name, n in calls.most_common(count)]
 
 
-def invalidations(board: RedisBoard, count: int, before: bytes = b"+") -> Steps[tuple[list[Invalidation], bytes]]:
+def invalidations(store: RedisStore, count: int, before: bytes = b"+") -> Steps[tuple[list[Invalidation], bytes]]:
     """A page of the log, newest first, and where the next page starts, if there is one."""
-    (entries,) = yield from board.send(pack(("XREVRANGE", board.redis.keys.log, before, "-", "COUNT", count)))
+    (entries,) = yield from store.send(pack(("XREVRANGE", store.redis.keys.log, before, "-", "COUNT", count)))
     found = []
     for (_, names), (_, fields) in zip(events(entries), entries, strict=True):
         if names and not names[0].startswith(NOTICE):

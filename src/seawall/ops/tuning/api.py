@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from seawall.core.errors import ConfigError
 from seawall.core.units import Duration, seconds, size
 from seawall.ops.attach import watcher_of
-from seawall.ops.reports import Progress
+from seawall.ops.observing.reports import Progress
 
 if TYPE_CHECKING:
     from seawall.cached import Cached
-    from seawall.ops.warming import Warming
+    from seawall.ops.tuning.warming import Warming
     from seawall.wiring import Holder
 
 N = TypeVar("N", int, float)
@@ -39,7 +39,7 @@ class Tuning:
             every: Load them all again this often, in one process of the fleet.
             rate: The most loads a second.
         """
-        from seawall.ops.warming import Plan, Warming
+        from seawall.ops.tuning.warming import Plan, Warming
 
         plan = Plan.make(self._own(function), keys, predict, every, rate)
         if not plan.keys and not plan.predict:
@@ -71,25 +71,25 @@ class Tuning:
 
     def tune_ttl(self, function: Callable[..., Any], shortest: Duration, longest: Duration) -> None:
         """Let each value's ttl grow while it reloads unchanged, and shrink when it changes."""
-        from seawall.ops.lifetimes import Lifetimes
+        from seawall.ops.tuning.ttl import DynamicTTL
 
         cached, bounds = self._own(function), _ordered(seconds(shortest, "shortest"), seconds(longest, "longest"))
         if not cached.recipe.policy.ttl:
             raise ConfigError(
                 f"The ttl of {cached.name[1:]!r} is a function already. Give it a duration to start from."
             )
-        watcher_of(self._holder).tune(("ttl", cached.name), lambda w: Lifetimes(w, cached.name[1:], *bounds))
+        watcher_of(self._holder).tune(("ttl", cached.name), lambda w: DynamicTTL(w, cached.name[1:], *bounds))
 
     def tune_memory(self, least: int | str, most: int | str) -> None:
         """Let the local tier grow while that buys hits, and shrink when idle or near the container's limit."""
-        from seawall.ops.elastic import Elastic
+        from seawall.ops.tuning.memory import ElasticMemory
 
         bounds = _ordered(size(least, "least"), size(most, "most"))
         if not bounds[0] or not self._holder.live().local.capacity:
             raise ConfigError(
                 "tune_memory cannot turn the local tier on or off: least and local_memory must be above 0."
             )
-        watcher_of(self._holder).tune(("memory", ""), lambda watcher: Elastic(watcher, *bounds))
+        watcher_of(self._holder).tune(("memory", ""), lambda watcher: ElasticMemory(watcher, *bounds))
 
     def log_slow_loads(self, threshold: Duration) -> None:
         """Log a warning for a load that takes longer, at most every 10 seconds per function. 1 second at first."""
@@ -102,7 +102,7 @@ class Tuning:
         return cached
 
     def _warmings(self, function: object) -> list[Warming]:
-        from seawall.ops.warming import Warming
+        from seawall.ops.tuning.warming import Warming
 
         warmings = [tuner for tuner in watcher_of(self._holder).tuners.values() if isinstance(tuner, Warming)]
         return [warming for warming in warmings if function is None or warming.plan.cached is self._own(function)]

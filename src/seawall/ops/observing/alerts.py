@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from seawall.core.counts import Counts
-from seawall.ops.edits import percent, span
-from seawall.ops.fleet import Fleet
+from seawall.ops.observing.fleet import Fleet
+from seawall.ops.words import percent, span
 
 _LEAST_HIT_RATE = 0.5
 _SLOW_LOAD = 1.0

@@ -10,9 +10,9 @@ from seawall.core.engine import log
 from seawall.core.errors import RedisError
 from seawall.core.invalidation import Receipt
 from seawall.core.steps import Steps
-from seawall.ops import edits
-from seawall.ops.reports import counter
-from seawall.ops.switches import Canary, Switches, side_of
+from seawall.ops.observing.reports import counter
+from seawall.ops.switching import edits
+from seawall.ops.switching.switches import Canary, Switches, side_of
 
 if TYPE_CHECKING:
     from seawall.ops.watcher import Watcher
@@ -60,7 +60,7 @@ def end(watcher: Watcher, scope: str, *, promote: bool) -> Steps[Receipt]:
         verb = "Promoted" if promote else "Rolled back"
         return f"{verb} the canary on {edits.title(scope)}: {edits.describe_canary(ended[0])}."
 
-    receipt = yield from watcher.switchboard.change(edit)
+    receipt = yield from watcher.switches.change(edit)
     yield from _forget(watcher, ended[0])
     return receipt
 
@@ -68,7 +68,7 @@ def end(watcher: Watcher, scope: str, *, promote: bool) -> Steps[Receipt]:
 def judge(watcher: Watcher, canary: Canary) -> Steps[None]:
     """This process has found a mismatch on the canary's side. Roll it back if the fleet has found too many."""
     yield from watcher.reporter.flush()
-    side = Side(*(yield from watcher.board.totals(counters(canary, True))))
+    side = Side(*(yield from watcher.store.totals(counters(canary, True))))
     if canary.tolerate and side.mismatches <= canary.tolerate * max(side.checks, 1 / canary.tolerate):
         return
 
@@ -85,11 +85,11 @@ def judge(watcher: Watcher, canary: Canary) -> Steps[None]:
         return None
 
     # The keeper has leases to renew, so it cannot wait for the readers.
-    yield from watcher.switchboard.change(edit, wait=False)
+    yield from watcher.switches.change(edit, wait=False)
     yield from _forget(watcher, canary)
 
 
 def _forget(watcher: Watcher, canary: Canary) -> Steps[None]:
     with contextlib.suppress(RedisError):
         yield from watcher.reporter.flush()
-        yield from watcher.board.forget([*counters(canary, True), *counters(canary, False)])
+        yield from watcher.store.forget([*counters(canary, True), *counters(canary, False)])

@@ -53,7 +53,7 @@ def container_memory(root: Path = Path("/")) -> tuple[int, int] | None:
     return min(found, key=lambda group: group[1] - group[0], default=None)
 
 
-class Elastic(Tuner):
+class ElasticMemory(Tuner):
     def __init__(
         self,
         watcher: Watcher,

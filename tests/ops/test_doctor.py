@@ -6,7 +6,7 @@ from seawall import Cache
 from seawall.cli import main
 from seawall.testing.server import free_port
 from tests.support.proxy import Proxy
-from tests.support.rigs import Single
+from tests.support.rigs import RIGS, Single
 
 
 @pytest.fixture
@@ -22,7 +22,9 @@ def says(output, level, topic, text=""):
     return bool(re.search(rf"^{level} +{topic} ", output, re.MULTILINE)) and text in output
 
 
-def test_a_working_deployment_passes_and_is_left_as_it_was(rig, doctor):
+@pytest.mark.parametrize("topology", RIGS)
+def test_a_working_deployment_passes_and_is_left_as_it_was(shared_rig, topology, doctor):
+    rig = shared_rig(topology)
     status, output = doctor(rig.url)
     assert status == 0, output
     assert all(says(output, "ok", topic) for topic in ("version", "scripts", "permissions", "trial"))
@@ -84,15 +86,15 @@ def test_a_url_of_the_wrong_kind(shared_rig, doctor):
         assert status == 1 and says(output, "FAIL", "version", advice)
 
 
-def test_no_server_a_wrong_password_and_no_url(single, doctor, monkeypatch):
-    for url in (f"redis://127.0.0.1:{free_port()}", single.url.replace("//", "//app:hunter2@")):
+def test_no_server_a_wrong_password_and_no_url(rig, doctor, monkeypatch):
+    for url in (f"redis://127.0.0.1:{free_port()}", rig.url.replace("//", "//app:hunter2@")):
         status, output = doctor(url)
         assert status == 1 and says(output, "FAIL", "connection") and "hunter2" not in output
     monkeypatch.delenv("SEAWALL_URL", raising=False)
     assert (main(["doctor"]), main(["doctor", "memory://"])) == (2, 2)
 
 
-def test_a_slow_network(single, doctor):
-    with Proxy(single.server.port) as proxy:
+def test_a_slow_network(rig, doctor):
+    with Proxy(rig.server.port) as proxy:
         proxy.delay = 0.003
         assert says(doctor(proxy.url)[1], "warn", "round trip")

@@ -1,0 +1,1 @@
+"""What each process counts and posts, and what operators read from that."""

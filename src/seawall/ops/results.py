@@ -1,0 +1,21 @@
+"""What the methods for operating a cache return."""
+
+from seawall.ops.observing.copies import Copy
+from seawall.ops.observing.explain import Explanation, LastInvalidation
+from seawall.ops.observing.fleet import Fleet, Histogram, HotKey
+from seawall.ops.observing.reports import Event, Process, Progress
+from seawall.ops.switching.canaries import Comparison, Side
+
+__all__ = [
+    "Comparison",
+    "Copy",
+    "Event",
+    "Explanation",
+    "Fleet",
+    "Histogram",
+    "HotKey",
+    "LastInvalidation",
+    "Process",
+    "Progress",
+    "Side",
+]

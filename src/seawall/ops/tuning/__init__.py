@@ -1,0 +1,1 @@
+"""What a cache may adjust by itself, within the user's bounds."""
