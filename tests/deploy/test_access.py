@@ -2,9 +2,12 @@
 
 import logging
 import re
+import socket
+import socketserver
 import tempfile
 from urllib.parse import quote
 
+import hiredis
 import pytest
 import trustme
 
@@ -163,3 +166,34 @@ def test_resharding_is_invisible(connect, source, caplog):
         assert len(source.reads) == next(versions)
         assert cache.stats().total.redis_errors == 0
         assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+class Redis6(socketserver.BaseRequestHandler):
+    """Answers INFO as Redis 6.2 does, which refuses more than one section."""
+
+    def handle(self):
+        parser, info = hiredis.Reader(), b"redis_version:6.2.16\r\nredis_mode:standalone\r\nrole:master\r\n"
+        while data := self.request.recv(4096):
+            parser.feed(data)
+            while command := parser.gets():
+                fits = command[0] == b"INFO" and len(command) <= 2
+                self.request.sendall(b"$%d\r\n%b\r\n" % (len(info), info) if fits else b"-ERR syntax error\r\n")
+
+
+def test_redis_6_is_named_as_the_cause(styled, source, caplog):
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Redis6) as server:
+        start(server.serve_forever, 0.01)
+        with Cache(f"redis://127.0.0.1:{server.server_address[1]}?timeout=10", namespace="n") as cache:
+            assert product_in(styled(cache), source)(1) == "v1"
+        server.shutdown()
+    assert caplog.text.count("runs Redis 6.2.16, and Seawall needs Redis 7 or later") == 1
+
+
+def test_idle_connections_are_kept_alive(own_rig, connect, source):
+    cache = connect(own_rig)
+    product_in(cache, source)(1)
+    wiring = cache._holder.live()
+    sockets = [connection.socket for connection in wiring.redis.router.only.pool._open.copy()]
+    for state in wiring.aio._states.values():
+        sockets += [stream._transport.get_extra_info("socket") for stream in state.streams.values()]
+    assert sockets and all(each.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE) for each in sockets)

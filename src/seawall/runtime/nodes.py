@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,8 @@ from seawall.runtime.url import Address, Endpoint, Login, show
 
 pack: Callable[[tuple[bytes | str | int | float, ...]], bytes] = hiredis.pack_command  # type: ignore[assignment]
 
-INFO = pack(("INFO", "server", "replication"))
+INFO = pack(("INFO",))  # with no sections: Redis 6 takes only one, and must still tell us its version
+_KEEPIDLE: int = getattr(socket, "TCP_KEEPIDLE", None) or vars(socket)["TCP_KEEPALIVE"]  # Linux, or macOS
 NOT_YET: Any = False  # what a parser gives while a reply is incomplete
 
 
@@ -78,6 +80,12 @@ class Node:
         if isinstance(error, TimeoutError | BlockingIOError):
             return TimedOut(f"{self} did not answer within {self.timeout:g} s", outcome_unknown=sent)
         return (Broken if sent else Unreachable)(f"{self}: {error or type(error).__name__}", outcome_unknown=sent)
+
+
+def keep_alive(sock: Any) -> None:
+    """Load balancers and NAT forget an idle connection without a word, and its next command would time out."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, _KEEPIDLE, 30)
 
 
 def new_parser() -> Any:

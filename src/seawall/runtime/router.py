@@ -86,6 +86,8 @@ class Router:
         if not was_out:
             node.era += 1
             self.survey_wanted.fire()
+            if isinstance(failure, TimedOut) and node.pool is not None:
+                node.pool.interrupt()  # each signal restarts a socket's timeout, so under a profiler it never comes
         if not self._out:
             self._out = True
             log.warning("Redis is unreachable, so calls go to the source: %s", failure)

@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from seawall.core.errors import Unreachable
-from seawall.runtime.nodes import NOT_YET, Node, new_parser
+from seawall.runtime.nodes import NOT_YET, Node, keep_alive, new_parser
 
 MOST_CONNECTIONS = 64  # per node; a connection is held for one round trip only
 
@@ -30,6 +30,7 @@ class Connection:
                 self.socket.connect(node.address)
             else:
                 self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                keep_alive(self.socket)
                 if (tls := node.endpoint.tls_context) is not None:
                     self.socket = tls.wrap_socket(self.socket, server_hostname=node.address[0])
             greeting, count = node.greeting()

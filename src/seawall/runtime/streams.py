@@ -8,7 +8,7 @@ from collections import deque
 from typing import Any
 
 from seawall.core.errors import Unreachable
-from seawall.runtime.nodes import NOT_YET, Node, new_parser
+from seawall.runtime.nodes import NOT_YET, Node, keep_alive, new_parser
 
 _AT_ONCE = 32  # requests; Redis then works on these while the loop makes the next
 
@@ -37,8 +37,9 @@ class Stream(asyncio.Protocol):
         self._watchdog: asyncio.TimerHandle | None = None
         self._retired = False
         self._context = contextvars.Context()  # so that no request's context lives on in a callback
-        # A task of its own, since the caller that happens to be first may be cancelled.
-        self.opening = loop.create_task(self._open(), context=self._context)
+        # A task of its own, since the caller that happens to be first may be cancelled. Not from the loop's task
+        # factory: an eager one would let it fail before any request is there to be told.
+        self.opening = asyncio.Task(self._open(), loop=loop, context=self._context)
 
     def request(self, commands: bytes, count: int, shareable: bool) -> Reply:
         reply: Reply = self._loop.create_future()
@@ -115,7 +116,9 @@ class Stream(asyncio.Protocol):
             if isinstance(node.address, str):
                 await loop.create_unix_connection(lambda: self, node.address)
             else:
-                await loop.create_connection(lambda: self, *node.address, ssl=node.endpoint.tls_context)
+                transport, _ = await loop.create_connection(lambda: self, *node.address, ssl=node.endpoint.tls_context)
+                if (sock := transport.get_extra_info("socket")) is not None:  # or it has ended already
+                    keep_alive(sock)
             greeting, count = node.greeting()
             reply: Reply = loop.create_future()
             self._waiting.appendleft((count, [reply]))
