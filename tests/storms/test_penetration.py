@@ -572,3 +572,37 @@ def test_a_guard_must_fit_its_function_and_cache(plain):
         plain.cached("product:{number}", ttl=1, guard=bloom)(lambda number: None)
     with pytest.raises(ConfigError, match="this cache's bloom"):
         Cache("memory://", namespace="other").cached(ttl=1, guard=bloom)
+
+
+@pytest.mark.parametrize("pattern", ["user:{name}", "User of the Café:{name}"])
+@pytest.mark.parametrize("through", ["scan", "insert"])
+def test_a_row_that_the_database_finds_by_another_spelling_is_not_denied(memory, pattern, through):
+    rows = ["Zoë Strauß", "Søren"]
+    bloom = memory.bloom(pattern, source=lambda: rows if through == "scan" else [], capacity=100, error_rate=1e-6)
+    user = memory.cached(pattern, ttl="5m", guard=bloom)(lambda name: "found")
+    assert bloom.wait_ready(30)
+    for name in rows if through == "insert" else ():
+        user.invalidate(name)
+    assert [user("Zoey") for _ in range(3)] == [None] * 3
+    assert user.many(["zoe strauss", "SOREN"]) == ["found"] * 2
+    assert [user(name) for name in ("ZOE\u0308 STRAUSS ", "søren", "Soren")] == ["found"] * 3
+
+
+def test_ints_are_found_and_denied_under_a_pattern_with_capitals(plain):
+    bloom = plain.bloom("Order No. {id}", source=lambda: [1], capacity=100, error_rate=1e-6)
+    order = plain.cached("Order No. {id}", ttl="5m", guard=bloom)(lambda id: "found")
+    assert bloom.wait_ready(30) and order.invalidate(2)
+    assert [order(id) for id in (3, 3, 3, 1, 2)] == [None, None, None, "found", "found"]
+
+
+def test_a_rebuild_does_not_read_through_the_last_scans_transaction(plain, table):
+    session = threading.local()  # as a scoped session, which keeps its snapshot until somebody ends it
+
+    def ids():
+        return vars(session).setdefault("snapshot", table.ids())
+
+    worker = Worker(plain, table, source=ids)
+    table.rows[4] = "row 4"
+    worker.product.invalidate_all()
+    assert worker.bloom.wait_ready(30)
+    assert worker.product(4) == "row 4" and worker.denies(ABSENT)

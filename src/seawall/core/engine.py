@@ -37,7 +37,13 @@ class Settings:
     host_memory: int = 0
     guards: list[str] = field(default_factory=list)  # the patterns of its Bloom filters
     starters: list[Callable[[Any], None]] = field(default_factory=list)  # told of each wiring whose threads start
+    tidiers: list[Callable[[], None]] = field(default_factory=list)  # run as a thread of ours leaves the user's code
     extras: dict[object, Any] = field(default_factory=dict)  # what other parts are told after the cache is made
+
+    def tidy_thread(self) -> None:
+        """Let frameworks give back the connections that they opened for this thread."""
+        for tidy in self.tidiers:
+            tidy()
 
 
 class Engine:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unicodedata import combining, normalize
 from uuid import UUID
 
 import msgspec
@@ -25,6 +26,8 @@ from seawall.core.steps import Signal, Steps
 
 _OVERFULL = 1.05  # of its capacity; the error rate has then risen by a third
 _BIG = 2**64
+# Letters that collations count as plain ones, but Unicode does not take apart.
+_STROKED = str.maketrans({"æ": "ae", "ð": "d", "đ": "d", "ħ": "h", "ı": "i", "ł": "l", "ø": "o", "œ": "oe"})
 _MOST_HEARD = 1_000_000  # names; a scan that outlasts them is void, so that a hung source cannot fill the memory
 SAMPLE_EVERY = 2000  # rejections, so sampling lets through half as many as a 0.1% error rate does
 
@@ -62,7 +65,7 @@ class Filter:
         return cls(facts, Bits.load_bytes(data, xxh3_64_intdigest))
 
     def add_names(self, names: Iterable[str]) -> None:
-        for name in map(str.encode, names):
+        for name in map(_folded, names):
             if name not in self.bits:
                 self.bits.add(name)
                 self.facts.count += 1
@@ -76,7 +79,7 @@ class Filter:
         else:
             ids = [_ids(row, pattern) for row in rows]
             shapes = {tuple(map(type, values)) for values in ids}
-            self.bits.update([(pattern.quick(values) or pattern.render(values)[1]).encode() for values in ids])
+            self.bits.update([_folded(pattern.quick(values) or pattern.render(values)[1]) for values in ids])
         self.facts.count += len(rows)
         self.facts.types.update(tuple(cls.__name__ for cls in shape) for shape in shapes)
 
@@ -84,11 +87,21 @@ class Filter:
         return self.facts.count > self.facts.capacity * _OVERFULL
 
 
+def _folded(name: str) -> bytes:
+    """A name as the filter holds it: without case, accents or spaces.
+
+    A database may find the row "Zoë" by "zoe ", as MySQL does by default, so the filter must not tell them apart.
+    """
+    if not name.isascii():
+        name = "".join([c for c in normalize("NFKD", name.casefold()) if not combining(c)]).translate(_STROKED)
+    return name.lower().replace(" ", "").encode()
+
+
 def _int_format(pattern: Template) -> bytes:
     """One int is the usual id. This makes its name in one step, and is empty if the pattern does not allow that."""
     if len(pattern.fields) != 1 or pattern.quick((-_BIG,)) is None:
         return b""
-    return "%d".join(literal.replace("%", "%%") for literal in pattern.literals).encode()
+    return b"%d".join(_folded(literal).replace(b"%", b"%%") for literal in pattern.literals)
 
 
 def _ids(row: Any, pattern: Template) -> tuple[Any, ...]:
@@ -178,27 +191,29 @@ class BloomGuard:
         # Most guards have one whole argument after a prefix. Its name is then made here, with no call.
         is_plain = len(pattern.fields) == 1 and pattern.fields[0] in pattern.parameters and prefix[:1] > INTERNAL
         # A type that a filter has compared, by its facts: the filter itself must be freed once it is replaced.
-        compared: tuple[Facts | None, type | None] = None, None
+        compared: tuple[Facts | None, type | None, bool] = None, None, False
 
         def rejects(arguments: tuple[Any, ...]) -> bool:
             nonlocal compared, position
             if now() >= gate[0] or scope() is not None or function.is_steered or replica.rejections >= SAMPLE_EVERY:
                 return False
-            current, (facts, kind) = replica.filter, compared
+            current, (facts, kind, is_folded) = replica.filter, compared
             if current is None:
                 return False
             if current.facts is facts and type(id := arguments[position]) is kind:
                 try:
-                    name = f"{prefix}{id}{suffix}".encode()
+                    name = f"{prefix}{id}{suffix}"
+                    if len(name) > MAX_LENGTH or (name.encode() if is_folded else _folded(name)) in current.bits:
+                        return False
                 except ValueError:  # an int too long to print, or text that is no valid Unicode
-                    return False
-                if len(name) > MAX_LENGTH or name in current.bits:
                     return False
             elif not self.denies(arguments):
                 return False
             elif is_plain and replica.filter is current:
                 (position,) = pattern.values(tuple(range(len(arguments))))
-                compared = current.facts, type(arguments[position])
+                kind = type(arguments[position])
+                is_folded = kind in (int, UUID) and _folded(prefix + suffix) == (prefix + suffix).encode()
+                compared = current.facts, kind, is_folded
             replica.rejections += 1
             counts.rejections += 1
             return True
@@ -210,8 +225,8 @@ class BloomGuard:
         if current is None or not self._compares(current.facts, values := pattern.values(arguments)):
             return False
         if (name := pattern.quick(values)) is not None:
-            return name.encode() not in current.bits
-        return not any(name.encode() in current.bits for name in pattern.render(values)[:2])
+            return _folded(name) not in current.bits
+        return not any(_folded(name) in current.bits for name in pattern.render(values)[:2])
 
     def wants_sample(self) -> bool:
         replica = self._replica

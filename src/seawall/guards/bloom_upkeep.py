@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import inspect
+import threading
 import time
 from collections.abc import AsyncIterable, Callable, Iterable
 from itertools import islice
@@ -181,10 +182,28 @@ class Upkeep:
                     raise _Abandoned
                 new.add_rows(rows, design.pattern)
 
-            self._scan(add)
+            self._scan_afresh(add)
             done = new
         finally:
             replica.finish(era, done)
+
+    def _scan_afresh(self, add: Callable[[list[Any]], None]) -> None:
+        """On a new thread: an old one's session may still be in the last scan's transaction, and miss newer rows."""
+        failures: list[BaseException] = []
+
+        def run() -> None:
+            try:
+                self._scan(add)
+            except BaseException as error:
+                failures.append(error)
+            finally:
+                self._engine.settings.tidy_thread()
+
+        thread = threading.Thread(target=run, name="seawall-scan", daemon=True)
+        thread.start()
+        thread.join()
+        if failures:
+            raise failures.pop()
 
     def _scan(self, add: Callable[[list[Any]], None]) -> None:
         rows = self._replica.design.source()
@@ -193,9 +212,13 @@ class Upkeep:
         if isinstance(rows, str | bytes) or not isinstance(rows, Iterable):
             raise TypeError(f"the source must give an iterable of ids, not a {type(rows).__name__}")
         rest = iter(rows)
-        while chunk := list(islice(rest, _CHUNK)):
-            add(chunk)
-            time.sleep(0)  # hands the interpreter to a waiting thread
+        try:
+            while chunk := list(islice(rest, _CHUNK)):
+                add(chunk)
+                time.sleep(0)  # hands the interpreter to a waiting thread
+        finally:
+            if inspect.isgenerator(rest):
+                rest.close()  # it may hold a connection, which belongs to this thread
 
     def _on_loop(self, scan: Any) -> Any:
         loop = self.loop

@@ -21,7 +21,7 @@ from seawall.tiers.keys import script
 from seawall.tiers.redis import LOG_LENGTH, RedisTier, events
 
 _HOLD = script("hold")
-_FORMAT = 1
+_FORMAT = 2
 _PIECE = 32 * 1024  # in one piece, a large filter would hold Redis up and outlast the timeout
 _decode = msgspec.msgpack.Decoder(Head).decode
 
