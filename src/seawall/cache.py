@@ -6,7 +6,7 @@ import asyncio
 import os
 import re
 import weakref
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
@@ -26,7 +26,7 @@ from seawall.named import Named
 from seawall.ops.api import Operations
 from seawall.recipes import Registry, make_recipe
 from seawall.runtime import url as urls
-from seawall.signatures import ABSENT, Signature
+from seawall.signatures import ABSENT, Signature, returns_coroutine
 from seawall.tiers.host import SMALLEST
 from seawall.typed import Decorator, IgnoringDecorator
 from seawall.wiring import DEFAULT_MEMORY, Holder
@@ -217,20 +217,22 @@ class Cache(Atomics, Operations):
         wiring = self._holder.live()
         return wiring.blocking.run(invalidate(wiring.engine, checked(names, "invalidate()"), wait=wait))
 
-    async def ainvalidate(self, *names: str, wait: bool = True) -> Receipt:
-        """Like `invalidate`."""
-        wiring = self._holder.live()
-        return await wiring.aio.run(invalidate(wiring.engine, checked(names, "ainvalidate()"), wait=wait))
+    @returns_coroutine
+    def ainvalidate(self, *names: str, wait: bool = True) -> Coroutine[Any, Any, Receipt]:
+        """Like `invalidate`, to be awaited."""
+        wiring, ready = self._holder.live(), checked(names, "ainvalidate()")
+        return wiring.owing(ready, invalidate(wiring.engine, ready, wait=wait), "Cache.ainvalidate")
 
     def clear(self, *, wait: bool = True) -> Receipt:
         """Invalidate every cached value of the namespace, in constant time."""
         wiring = self._holder.live()
         return wiring.blocking.run(invalidate(wiring.engine, [EVERYTHING], wait=wait))
 
-    async def aclear(self, *, wait: bool = True) -> Receipt:
-        """Like `clear`."""
+    @returns_coroutine
+    def aclear(self, *, wait: bool = True) -> Coroutine[Any, Any, Receipt]:
+        """Like `clear`, to be awaited."""
         wiring = self._holder.live()
-        return await wiring.aio.run(invalidate(wiring.engine, [EVERYTHING], wait=wait))
+        return wiring.owing([EVERYTHING], invalidate(wiring.engine, [EVERYTHING], wait=wait), "Cache.aclear")
 
     def bypass(self) -> AbstractContextManager[None]:
         """Within this block, calls go straight to the source and nothing is stored."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from seawall.core.batches import approach
 from seawall.core.calls import Call, Function, Recipe
 from seawall.core.errors import ConfigError, UnstableArgument
-from seawall.core.invalidation import Receipt, invalidate
+from seawall.core.invalidation import invalidate
 from seawall.core.lookup import lookup
 from seawall.core.many import lookup_many
 from seawall.core.names import Template, function_name
@@ -20,7 +20,7 @@ from seawall.core.steps import Steps
 from seawall.guards.limit import LoadLimit
 from seawall.recipes import label, make_batch_loader, receiver_of
 from seawall.runtime.forks import ALIVE
-from seawall.signatures import ABSENT, Signature, hit_globals
+from seawall.signatures import ABSENT, Signature, hit_globals, returns_coroutine
 from seawall.wiring import Wiring
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class Cached(Site):
         self.compile_hit = functools.partial(compile_hit, otherwise, awaits=not recipe.blocking, guarded=bool(bloom))
         self.hit = functools.update_wrapper(self.compile_hit(), plain)
         self._peek = compile_hit("    return _sw_absent", awaits=False, flat=True)
-        vars(self.hit).update({name: getattr(self, name) for name in (*HELPERS, "batch")}, _seawall=self)
+        vars(self.hit).update({name: self._helper(name) for name in HELPERS}, batch=self.batch, _seawall=self)
 
     def key(self, /, *args: Any, **kwargs: Any) -> str:
         name, *others = self._names(args, kwargs)
@@ -99,20 +99,22 @@ class Cached(Site):
     def invalidate(self, /, *args: Any, **kwargs: Any) -> Any:
         # The row may be new, and the guard hears only names of its own pattern.
         guarded = self._names(args, kwargs, self._pattern) if self._pattern else []
-        return self._run(self._invalidate(self._names(args, kwargs) + guarded))
+        return self._invalidate("invalidate", self._names(args, kwargs) + guarded)
 
     def invalidate_all(self) -> Any:
         # Whoever needs this has changed rows without saying which, and may have added some.
-        return self._run(self._invalidate([self.name, *([self._bloom._design.name] if self._bloom else [])]))
+        return self._invalidate("invalidate_all", [self.name, *([self._bloom._design.name] if self._bloom else [])])
 
     def refresh(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._refresh(self._signature.bind(args, kwargs)))
+        arguments = self._signature.bind(args, kwargs)
+        names = [self.recipe.identify(arguments)[0], *([self._pattern.tag(arguments)] if self._pattern else [])]
+        return self._run("refresh", self._refresh(names, arguments), names)
 
     def many(self, /, *items: Any, **shared: Any) -> Any:
-        return self._run(self._many(self._spread(items, shared)))
+        return self._run("many", self._many(self._spread(items, shared)))
 
     def warm(self, /, *items: Any, **shared: Any) -> Any:
-        return self._run(self._warm(self._spread(items, shared)))
+        return self._run("warm", self._warm(self._spread(items, shared)))
 
     def batch(self, loader: Callable[..., Any]) -> Callable[..., Any]:
         self.recipe.batch = make_batch_loader(loader, self.recipe, self._signature)
@@ -145,20 +147,24 @@ class Cached(Site):
         call.batches, call.is_single = self.bind()[0].aio.state().batches, True
         return approach(call, call.function.lookup(call))
 
-    def _run(self, job: Steps[Any]) -> Any:
+    def _helper(self, name: str) -> Any:
+        method = getattr(self, name)
+        if self.recipe.blocking or name == "key":
+            return method
+        return returns_coroutine(functools.wraps(method)(lambda *args, **kwargs: method(*args, **kwargs)))
+
+    def _run(self, helper: str, job: Steps[Any], invalidates: Sequence[str] = ()) -> Any:
+        wiring = self.bind()[0]
         if self.recipe.blocking:
-            return self.bind()[0].blocking.run(job)
-        pending = self.bind()[0].aio.run(job)
-        # A forgotten await is then reported under a name that the user knows.
-        pending.__qualname__ = f"{self._label[:-2]}.{job.__name__.lstrip('_')}"  # type: ignore[attr-defined]
-        return pending
+            return wiring.blocking.run(job)
+        return wiring.owing(invalidates, job, f"{self._label[:-2]}.{helper}")
 
-    def _invalidate(self, names: list[str]) -> Steps[Receipt]:
-        return (yield from invalidate(self.bind()[0].engine, names))
+    def _invalidate(self, helper: str, names: list[str]) -> Any:
+        return self._run(helper, invalidate(self.bind()[0].engine, names), names)
 
-    def _refresh(self, arguments: tuple[Any, ...]) -> Steps[Any]:
+    def _refresh(self, names: list[str], arguments: tuple[Any, ...]) -> Steps[Any]:
         call = Call(self.bind()[1], self.recipe, arguments, current.get())
-        yield from invalidate(call.engine, [call.name, *([self._pattern.tag(arguments)] if self._pattern else [])])
+        yield from invalidate(call.engine, names)
         return (yield from call.function.lookup(call))
 
     def _many(self, calls: Iterable[tuple[Any, ...]]) -> Steps[list[Any]]:

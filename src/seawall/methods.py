@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
-import inspect
+from types import MethodType
 from typing import Any
 
 from seawall.cached import HELPERS, Cached
+from seawall.signatures import signature_of
+
+_new = object.__new__
 
 
 class Method:
@@ -18,7 +21,7 @@ class Method:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self._hit
-        bound = self._bound()
+        bound = _new(self._bound)
         bound.__self__ = instance
         return bound
 
@@ -34,13 +37,15 @@ class ClassMethod(Method):
 def _bound_class(cached: Cached) -> Any:
     """A class whose `__call__` is the local hit itself, since every layer in between would cost as much again."""
     hit = cached.hit
-    signature = inspect.signature(hit)
+    signature = signature_of(hit)
 
     def helper(name: str) -> property:
-        return property(lambda bound: functools.partial(getattr(cached, name), bound.__self__))
+        return property(lambda bound: MethodType(getattr(hit, name), bound.__self__))
 
     members = {
         "__slots__": ("__self__",),
+        # As for Python's own bound methods. `weakref.WeakMethod`, and so Django's signals, make one this way.
+        "__init__": lambda bound, _, instance: setattr(bound, "__self__", instance),
         "__call__": functools.update_wrapper(cached.compile_hit(bound=True), hit.__wrapped__),
         "__eq__": lambda bound, other: type(other) is type(bound) and other.__self__ is bound.__self__,
         "__hash__": lambda bound: id(bound.__self__),
@@ -53,7 +58,7 @@ def _bound_class(cached: Cached) -> Any:
             name: getattr(hit, name) for name in ("__code__", "__defaults__", "__kwdefaults__", "__doc__", "__module__")
         },
         **{name: helper(name) for name in HELPERS},
-        "invalidate_all": cached.invalidate_all,
+        "invalidate_all": staticmethod(vars(hit)["invalidate_all"]),
         "batch": cached.batch,
         "_seawall": cached,
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -50,6 +51,8 @@ class Named(Site):
         # A function or a fallback value is often new in each call, and not worth remembering.
         plain = not options and isinstance(ttl, str | int | float)
         recipe = _plain_recipe(ttl) if plain else _recipe(ttl, options)
+        if names:
+            recipe = dataclasses.replace(recipe, tagging=tuple(sorted(names)), variants={})
         wiring, function = self.bind()
         call = Call(function, recipe, (name, loader), current.get())
         call.blocking = blocking
@@ -60,6 +63,7 @@ class Named(Site):
 def _recipe(ttl: Any, options: LoadOptions) -> Recipe:
     recipe = Recipe(_TEMPLATE, Policy(ttl, options), _load, lambda fallback, *_: fallback())
     recipe.indexed = "version" not in options  # the index goes by name alone
+    recipe.tagging = recipe.policy.tagging()
     return recipe
 
 

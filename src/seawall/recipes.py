@@ -14,7 +14,7 @@ from seawall.core.errors import ConfigError
 from seawall.core.names import Template
 from seawall.core.policy import Policy
 from seawall.core.records import qualified
-from seawall.signatures import Signature
+from seawall.signatures import Signature, signature_of
 
 
 def label(function: Any) -> str:
@@ -77,6 +77,7 @@ def make_recipe(
         # Subclasses inherit the method, and may well give other results.
         None if receiver is None else class_of,
         blocking=not is_async(function),
+        tagging=policy.tagging(),
     )
 
 
@@ -89,7 +90,7 @@ def make_batch_loader(loader: Callable[..., Any], recipe: Recipe, signature: Sig
     owner, receiver = label(loader), receiver_of(signature)
     if is_async(loader) == recipe.blocking:
         raise ConfigError(f"{owner} must be {'a plain def' if recipe.blocking else 'async'}, like its function.")
-    own = list(inspect.signature(loader).parameters)
+    own = list(signature_of(loader).parameters)
     bound = receiver is not None and own[:1] == [receiver]
     shared = own[1 + bound :]
     varying = [name for name in signature.names if name in recipe.template.parameters - {receiver, *shared}]

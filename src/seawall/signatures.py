@@ -5,12 +5,16 @@ Python then binds arguments and fills in defaults at its own speed, and the loca
 
 from __future__ import annotations
 
+import asyncio
 import inspect
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from seawall.core.calls import ABSENT as ABSENT
 from seawall.core.scope import current
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _P = inspect.Parameter
 
@@ -48,11 +52,29 @@ def hit_globals() -> dict[str, Any]:
     }
 
 
+def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        # Annotations are lazy there, and may name a class that is not defined yet.
+        return inspect.signature(function, follow_wrapped=follow_wrapped, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function, follow_wrapped=follow_wrapped)
+
+
+def returns_coroutine(function: F) -> F:
+    """Mark a plain `def` so that frameworks await its result, as they do for an `async def`."""
+    if sys.version_info >= (3, 12):
+        inspect.markcoroutinefunction(function)
+    else:
+        vars(function)["_is_coroutine"] = vars(asyncio.coroutines)["_is_coroutine"]
+    return function
+
+
 class Signature:
     """A function's parameters. Inside Seawall, a call's arguments are one tuple with an item for each of them."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.signature = inspect.signature(function)
+        self.signature = signature_of(function)
         self.parameters = list(self.signature.parameters.values())
         self.names = [parameter.name for parameter in self.parameters]
 

@@ -9,15 +9,16 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from seawall.core.calls import Function
 from seawall.core.engine import Engine, Settings, log
 from seawall.core.errors import RedisError
 from seawall.core.fills import tend_leases
-from seawall.core.invalidation import deliver_backlog
-from seawall.core.steps import Signal, Steps
+from seawall.core.invalidation import deliver_backlog, queue
+from seawall.core.policy import chance
+from seawall.core.steps import Pause, Signal, Steps
 from seawall.guards.limit import LoadLimit
 from seawall.ops.attach import attach
 from seawall.runtime import workers
@@ -91,6 +92,7 @@ class Wiring:
             fresh.engine.backlog = self.engine.backlog
         else:
             _inherited.append(self)
+            chance.seed()  # or all workers would refresh and retry in step
         return self._successor.setdefault(None, fresh)
 
     def start(self) -> None:
@@ -118,6 +120,27 @@ class Wiring:
         self.start()
         with contextlib.suppress(RuntimeError):  # the interpreter is exiting
             self._threads.append(self.blocking.spawn(job, role))
+
+    def owing(self, names: Sequence[str], job: Steps[T], called: str) -> Coroutine[Any, Any, T]:
+        """A coroutine for a job that invalidates `names`. If it is dropped before it runs, they are queued.
+
+        The write is committed by then, so neither a forgotten `await` nor an early `cancel` may lose them.
+        """
+
+        def guarded() -> Steps[T]:
+            try:
+                yield Pause()
+            except GeneratorExit as dropped:
+                if names:
+                    queue(self.engine, names, dropped)
+                    self.start()
+                raise
+            return (yield from job)
+
+        next(steps := guarded())
+        pending = self.aio.run(steps)
+        pending.__qualname__ = called  # type: ignore[attr-defined]  # for Python's warning of a forgotten await
+        return pending
 
     def close(self, *, wait: bool = True) -> None:
         """The keeper does the work, so that a finaliser can ask for it from any thread and at any moment."""

@@ -329,3 +329,17 @@ def test_a_closed_cache_reopens_without_its_old_values(process, source):
     source.rows[1] = "v2"
     process().invalidate("product:1")
     assert product(1) == "v2"
+
+
+@pytest.mark.parametrize("tiers", [{}, {"local_memory": 0, "host_memory": "1MB"}], ids=["local", "host"])
+@pytest.mark.parametrize("tags", [["all"], lambda _: ["all"]], ids=["list", "function"])
+def test_a_tag_that_a_deploy_adds_is_not_passed_by_an_older_entry(process, source, tags, tiers):
+    def read(cache, **options):
+        product = product_in(cache, source, **options)
+        return lambda: [product(1), cache.get_or_load("row", lambda: source.read(1), ttl="5m", **options)]
+
+    old, new = read(process(**tiers)), read(cache := process(**tiers), tags=tags)
+    assert old() == new() == ["v1", "v1"]
+    source.rows[1] = "v2"
+    assert cache.invalidate("all")
+    assert new() == ["v2", "v2"]

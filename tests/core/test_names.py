@@ -7,11 +7,14 @@ import inspect
 import os
 import subprocess
 import sys
+import weakref
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from uuid import UUID
 
 import pytest
+from asyncpg.pgproto import pgproto
+from django.utils.safestring import SafeString
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -337,3 +340,38 @@ def test_any_text_gives_a_bounded_name_that_invalidates_it(a, b):
             assert cached(a, b) == (a, b)
             assert cache.stats().total.loads == loads
             cache.invalidate(name)
+
+
+def test_a_bound_method_can_be_held_weakly():
+    cache = Cache("memory://", namespace="n")
+
+    class Repo:
+        @cache.cached(ttl=1, ignore=["self"])
+        def get(self, id):
+            return id
+
+    repo = Repo()
+    assert weakref.WeakMethod(repo.get)() == repo.get
+
+
+def test_annotations_may_name_what_is_not_defined_yet():
+    later = "Later" if sys.version_info >= (3, 14) else "'Later'"
+    code = f"""
+class Repo:
+    @cache.cached(ttl=1, ignore=["self"])
+    def get(self, id: {later}) -> {later}: ...
+
+    @get.batch
+    def get_all(self, ids: {later}) -> {later}:
+        return dict.fromkeys(ids, "row")
+"""
+    exec(code, scope := {"cache": Cache("memory://", namespace="n"), "__name__": "later"})
+    assert scope["Repo"]().get.many([1]) == ["row"]
+
+
+@pytest.mark.parametrize(
+    ("plain", "handed_out"), [(UUID(int=7), pgproto.UUID(str(UUID(int=7)))), ("a:b", SafeString("a:b"))]
+)
+def test_an_id_as_a_library_hands_it_out_has_the_name_of_the_plain_one(memory, plain, handed_out):
+    kind = memory.cached("kind:{id}:{page}", ttl="5m")(lambda id, page=1: type(id).__module__)
+    assert kind(handed_out) != kind(plain) and kind.key(handed_out) == kind.key(plain)

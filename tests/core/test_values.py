@@ -17,10 +17,13 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import attrs
+import markupsafe
 import msgspec
 import pydantic
 import pytest
 import sqlalchemy.orm
+from asyncpg.pgproto import pgproto
+from django.utils.safestring import SafeString
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -28,7 +31,7 @@ from seawall import Cache, UnsupportedValue, depends_on
 from seawall.core import entry, values
 from seawall.core.copies import Plan
 from seawall.core.fills import MAX_DEPENDENCIES
-from tests.support.staging import key_of
+from tests.support.staging import key_of, results, start, until_waiting
 
 SECRET = "a secret of enough length"
 
@@ -154,6 +157,8 @@ def zoo():
         ),
         Order(UUID(int=1), Decimal("9.90"), datetime(2020, 1, 1, tzinfo=ZoneInfo("Asia/Tokyo")), b"\xff", [{"n": 1}]),
         *(Box([1]), Model(when="2020-01-01T00:00+02:00", site="https://example.com/a", more=[1]), Struct(items=[[1]])),
+        *(pgproto.UUID(str(UUID(int=7))), SafeString("<b>é"), markupsafe.Markup("<i>")),
+        *(ipaddress.ip_interface("10.0.0.1/8"), ipaddress.ip_interface("::1/64")),
     ]
 
 
@@ -188,7 +193,7 @@ def test_every_tier_gives_the_same_types_and_a_copy_of_its_own(process, tmp_path
         got = [
             cache.get_or_load(f"v{number}", lambda n=number: zoo()[n], ttl="5m") for cache in caches for _ in range(3)
         ]
-        assert [(value, repr(value)) for value in got] == [(expected, repr(expected))] * 9
+        assert [(value, type(value), repr(value)) for value in got] == [(expected, type(expected), repr(expected))] * 9
         parts = [part for value in got for part in set(mutable_parts(value))]
         assert len(parts) == len(set(parts)), expected
     assert [cache.stats().total.loads for cache in caches] == [len(zoo()), 0, 0]
@@ -395,3 +400,23 @@ def test_any_entry_comes_back(expires, payload, needs):
 
 def test_the_cache_shows_no_secret():
     assert SECRET not in repr(Cache(f"redis://user:{SECRET.replace(' ', '')}@localhost", namespace="n", secret=SECRET))
+
+
+class OneWay(Exception):
+    """It pickles, but its pickle does not load."""
+
+    def __init__(self, first, second):
+        super().__init__(first)
+
+
+def test_a_pickle_that_does_not_load_is_reported_and_every_caller_gets_a_value(process, source, caplog):
+    cache = process(secret=SECRET)
+    value = cache.cached("value", ttl="5m")(lambda: OneWay(source.read(1), 2))
+    hold = source.hold_next()
+    calls = [start(value)]
+    hold.reached()
+    calls += [start(value), start(value)]
+    until_waiting(cache, 2)
+    hold.release()
+    assert [each.args for each in [*results(calls), value()]] == [("v1",)] * 4
+    assert caplog.text.count("cannot be rebuilt") == 1 and "'second'" in caplog.text

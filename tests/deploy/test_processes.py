@@ -226,3 +226,32 @@ def check_workers(stage, server, answers, leaves=True):
     assert "Traceback" not in server.communicate(timeout=25)[1]
     assert server.returncode in (0, -signal.SIGTERM)
     assert not leaves or stage.readers() == 0
+
+
+def test_a_stream_of_signals_does_not_keep_a_call_waiting_for_a_hung_redis(stage, own_rig):
+    stage.environment["SERVICE_URL"] = f"{own_rig.url}?timeout=2"
+    code = """
+    import signal
+    read()
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    for _ in sys.stdin:
+        print(cache.get_or_load(os.urandom(4).hex(), lambda: "answered", ttl=60))
+        signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+    """
+    child = stage.script(code)
+    assert ask(child) == "answered"
+    own_rig.server.pause()
+    assert start(ask, child).result(30) == "answered"
+
+
+def test_forked_workers_do_not_draw_the_same_jitter(stage):
+    code = """
+    from seawall.core.policy import chance
+    for _ in range(2):
+        if not os.fork():
+            cache.stats()
+            print(chance.random())
+            os._exit(0)
+        os.wait()
+    """
+    assert len(set(stage.script(code).communicate()[0].split())) == 2

@@ -18,7 +18,7 @@ MAX_PARTS = 1_000_000
 
 # Where two of these are equal and of one type, their text is equal, and the other way round.
 SIMPLE = frozenset({str, int, bool, type(None), UUID, date})
-_PRINTED = (float, Decimal, PurePath, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
+_PRINTED = (str, UUID, float, Decimal, PurePath, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 
 
 class Intricate(Exception):

@@ -69,6 +69,8 @@ class Recipe:
     batch: BatchLoader | None = None
     blocking: bool = True
     indexed: bool = True
+    # Part of the variant: once a deploy has added a tag, an entry that was stored without it must not be served.
+    tagging: tuple[str, ...] = ()
     variants: dict[tuple[type, ...], str] = field(default_factory=dict)
 
     def identify(self, arguments: tuple[Any, ...]) -> tuple[str, str, str]:
@@ -79,7 +81,7 @@ class Recipe:
         if quick is not None and (variant := self.variants.get(types + owner)) is not None:
             return quick, quick, variant
         name, written, shape = template.render(template.values(arguments))
-        variant = digest(repr((template.text, self.policy.version, shape, *map(identity, owner))), 12)
+        variant = digest(repr((template.text, self.policy.version, shape, *map(identity, owner), *self.tagging)), 12)
         if quick is not None and len(self.variants) < _MOST_VARIANTS:
             self.variants[types + owner] = variant
         return name, written, variant

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from seawall.core.calls import Call
+from seawall.core.calls import ABSENT, Call
 from seawall.core.copies import Plan
 from seawall.core.engine import log
 from seawall.core.entry import Entry
@@ -69,9 +69,7 @@ def from_held(call: Call) -> bool:
     ):
         call.held = None
         return False
-    try:
-        value = value_of(call, entry)
-    except Unreadable:
+    if (value := value_of(call, entry)) is ABSENT:
         call.held = None
         return False
     counts = call.function.counts
@@ -105,7 +103,8 @@ def from_flight(call: Call, flight: Flight, arrival: int) -> Steps[None]:
         call.function.counts.misses += 1
         call.function.counts.shared_loads += 1
     if flight.entry is not None:
-        from_load(call, flight, value_of(call, flight.entry))
+        if (value := value_of(call, flight.entry)) is not ABSENT:
+            from_load(call, flight, value)
     elif flight.error is not None and flight.frame is not None:
         # From the load's own traceback, or each waiter would add to the last one's.
         yield from despite(call, flight.error.with_traceback(flight.traceback), flight.frame)
@@ -192,9 +191,20 @@ def _outage_ttl(call: Call) -> float:
 
 
 def value_of(call: Call, entry: Entry) -> Any:
-    if payload := entry.payload:
+    """The caller's own copy of the value. `ABSENT` if it cannot be rebuilt, as from a pickle that does not load."""
+    if not (payload := entry.payload):
+        return entry.value if entry.copy is None else entry.copy()
+    try:
         return call.engine.codec.decode(payload, call.key)
-    return entry.value if entry.copy is None else entry.copy()
+    except Unreadable as error:
+        call.function.counts.corrupt += 1
+        call.engine.flights.mark_pass(call.key)
+        call.engine.warn_once(
+            f"unreadable {call.function.name}",
+            f"The value of {call.name!r} is not cached, as it cannot be rebuilt: {error.__cause__!r}. "
+            "Return plain data.",
+        )
+        return ABSENT
 
 
 def _open(call: Call, entry: Entry) -> bool:
@@ -202,16 +212,15 @@ def _open(call: Call, entry: Entry) -> bool:
     engine, size = call.engine, None
     if payload := entry.payload:
         codec, key = engine.codec, call.key
+        if (value := value_of(call, entry)) is ABSENT:
+            return False
         try:
-            value = codec.decode(payload, key)
             plan = Plan(value)
             if plan.size > engine.local.capacity // 4:
                 raise Unsupported(value)
             entry.value, entry.copy, size = value, plan.copy, plan.size
         except Unsupported:  # a pickle, or a value that fits only as bytes
             entry.value, entry.copy, size = None, lambda: codec.decode(payload, key), len(payload)
-        except Unreadable:
-            return False
     elif entry.types is not None and call.function.index.get(entry.alias) is entry:
         return True
     alias = call.recipe.alias(call.arguments)

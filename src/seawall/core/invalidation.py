@@ -49,7 +49,7 @@ def invalidate(engine: Engine, names: Sequence[str], *, wait: bool = True) -> St
                 ticket = yield from _announce(engine, names[start : start + _PER_EVENT], topic if last else "")
         except BaseException as error:
             # Also when the caller is cancelled: its write is committed, so the invalidation must not be lost.
-            _queue(engine, names, error)
+            queue(engine, names, error)
             if not isinstance(error, RedisError):
                 raise
             return Receipt(confirmed=False, sent=False)
@@ -92,7 +92,7 @@ def _announce(engine: Engine, names: Sequence[str], topic: str) -> Steps[Ticket]
     return ticket
 
 
-def _queue(engine: Engine, names: Sequence[str], cause: BaseException) -> None:
+def queue(engine: Engine, names: Sequence[str], cause: BaseException) -> None:
     with engine.lock:
         first = not engine.backlog.names
         engine.backlog.add(names)

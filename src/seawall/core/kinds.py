@@ -76,8 +76,9 @@ def _textual(code: int, cls: Callable[[str], Any]) -> Kind:
     return Kind(code, lambda value: [str(value)], lambda parts: cls(parts[0]))
 
 
-def _pydantic(name: str, argument: Any) -> Any:
-    return getattr(sys.modules["pydantic_core"], name)(argument)
+def _foreign(code: int, place: str, part: Callable[[Any], Any]) -> tuple[str, Kind]:
+    module, _, name = place.rpartition(".")
+    return place, Kind(code, lambda value: [part(value)], lambda parts: vars(sys.modules[module])[name](parts[0]))
 
 
 KINDS: dict[type, Kind] = {
@@ -116,14 +117,19 @@ KINDS: dict[type, Kind] = {
     ipaddress.IPv6Address: _textual(27, ipaddress.IPv6Address),
     ipaddress.IPv4Network: _textual(28, ipaddress.IPv4Network),
     ipaddress.IPv6Network: _textual(29, ipaddress.IPv6Network),
+    ipaddress.IPv4Interface: _textual(32, ipaddress.IPv4Interface),
+    ipaddress.IPv6Interface: _textual(33, ipaddress.IPv6Interface),
 }
 
-# Pydantic puts these into the models that it parses. They go by name, so that Seawall need not import it.
-FOREIGN: dict[str, Kind] = {
-    "pydantic_core._pydantic_core.TzInfo": Kind(
-        30, lambda v: [v.utcoffset(None).total_seconds()], lambda p: _pydantic("TzInfo", p[0])
-    ),
-    "pydantic_core._pydantic_core.Url": _textual(31, lambda text: _pydantic("Url", text)),
-}
+# What common libraries hand out in place of a standard type. They go by name, so that Seawall need not import them.
+FOREIGN = dict(
+    [
+        _foreign(30, "pydantic_core._pydantic_core.TzInfo", lambda zone: zone.utcoffset(None).total_seconds()),
+        _foreign(31, "pydantic_core._pydantic_core.Url", str),
+        _foreign(34, "asyncpg.pgproto.pgproto.UUID", str),
+        _foreign(35, "django.utils.safestring.SafeString", str.__str__),
+        _foreign(36, "markupsafe.Markup", str.__str__),
+    ]
+)
 
 BY_CODE = {kind.code: kind for kind in (*KINDS.values(), *FOREIGN.values())}

@@ -13,7 +13,7 @@ from typing import Any
 
 from seawall.core import fills, hits, source, stored
 from seawall.core.batches import NoTurn
-from seawall.core.calls import Call
+from seawall.core.calls import ABSENT, Call
 from seawall.core.engine import log
 from seawall.core.errors import RedisError
 from seawall.core.flights import Flight
@@ -182,8 +182,8 @@ def _load(call: Call, flight: Flight, claim: Claim) -> Steps[None]:
         yield from hits.despite(call, error, frame)
     else:
         # The values of one batch may have parts in common, and go to different callers.
-        if call.batches is not None and flight.entry is not None:
-            value = hits.value_of(call, flight.entry)
+        if call.batches is not None and flight.entry and (own := hits.value_of(call, flight.entry)) is not ABSENT:
+            value = own
         call.loaded = True
         hits.from_load(call, flight, value)
 
@@ -205,3 +205,6 @@ def _in_background(flight: Flight) -> Steps[None]:
         yield from lead(flight.call, flight)
     except Exception:
         log.warning("The background refresh of %r failed.", flight.call.name, exc_info=True)
+    finally:
+        if flight.call.blocking:
+            flight.call.engine.settings.tidy_thread()

@@ -160,7 +160,8 @@ class Template:
             problem = f"is nested more than {MAX_NESTING} deep or has more than {MAX_PARTS:,} parts"
         raise UnstableArgument(
             f"The argument {field!r} of {self._owner} {problem}. If the result does not depend on it, add "
-            f"ignore=[{parameter!r}]. Otherwise put what identifies it in the key, as in {{{field}.id}}."
+            f"ignore=[{parameter!r}]. Otherwise pass an int or str, or put what identifies it in the key, as in "
+            f"{{{field}.id}}."
         )
 
 

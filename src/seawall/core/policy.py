@@ -87,6 +87,10 @@ class Policy:
         """What of a value has to agree with the source, when the two are compared."""
         return value
 
+    def tagging(self) -> tuple[str, ...]:
+        """What can be said of the tags before there is a call."""
+        return tuple(sorted(self.tags)) if self._tags_of is None else ("",)
+
     def tags_of(self, value: object) -> list[str]:
         if self._tags_of is None or value is None:
             return []

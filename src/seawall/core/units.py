@@ -33,7 +33,7 @@ def seconds(value: object, option: str, *, zero: bool = False) -> float:
         return 0.0
     if not 0 < result <= LONGEST:
         least = "0 or more" if zero else "above 0"
-        raise ConfigError(f'{option}={value!r} must be {least} and at most 10 years, such as "5m". None is endless.')
+        raise ConfigError(f'{option}={value!r} must be {least} and at most 10 years, such as "5m".')
     return max(float(result), 0.001)
 
 

@@ -46,7 +46,7 @@ class Host:
         ring, reader, history = self.ring, self._engine.reader, self._history
         # The epoch first and last: the history is of one epoch only.
         epoch = reader.epoch
-        if ring is None or (found := ring.get(place := b"%b%b\xff" % (epoch, key.encode()))) is None:
+        if ring is None or (found := ring.get(place := _place(epoch, key))) is None:
             return None
         data, offset = found
         position, now_at = int.from_bytes(data[:8]), reader.position
@@ -63,12 +63,12 @@ class Host:
 
     def put(self, call: Call, data: bytes, epoch: bytes, position: int) -> None:
         if self.ring is not None:
-            self.ring.put(b"%b%b\xff" % (epoch, call.key.encode()), position.to_bytes(8) + data)
+            self.ring.put(_place(epoch, call.key), position.to_bytes(8) + data)
 
     def peek(self, key: str) -> Entry | None:
         """The entry under a call's key, if it is valid, without counting as a use."""
         ring, reader = self.ring, self._engine.reader
-        found = ring and ring.get(b"%b%b\xff" % (reader.epoch, key.encode()))
+        found = ring and ring.get(_place(reader.epoch, key))
         entry = found and unpack(found[0][8:], reader.clock_offset)
         if not found or not entry or self._history.changed((key[VARIANT:], *entry.needs), int.from_bytes(found[0][:8])):
             return None
@@ -98,3 +98,8 @@ class Host:
                 history.exhausted = True
         finally:
             self._recalling = False
+
+
+def _place(epoch: bytes, key: str) -> bytes:
+    """An entry's key in the ring. It ends in a byte that UTF-8 never uses, so none is the start of another."""
+    return b"%b%b\xff" % (epoch, key.encode())
