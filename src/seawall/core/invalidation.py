@@ -84,12 +84,16 @@ def deliver_backlog(engine: Engine) -> Steps[None]:
 
 def _announce(engine: Engine, names: Sequence[str], topic: str) -> Steps[Ticket]:
     ticket = yield from engine.shared.announce(names, topic)
-    # Apply the event now. Left to the follower, it would land on the caller's next load and refuse it.
+    yield from apply_own(engine, ticket, names)
+    return ticket
+
+
+def apply_own(engine: Engine, ticket: Ticket, names: Sequence[str]) -> Steps[None]:
+    """Apply our event now. Left to the follower, it would land on the caller's next load and refuse it."""
     with engine.lock:
         applied = ticket.epoch == engine.reader.epoch and engine.reader.apply(ticket.position, names)
     if not applied:
         yield from engine.reader.catch_up()
-    return ticket
 
 
 def queue(engine: Engine, names: Sequence[str], cause: BaseException) -> None:

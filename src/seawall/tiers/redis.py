@@ -146,20 +146,14 @@ class RedisTier:
     def leave(self) -> Steps[None]:
         yield from self.router.call(self.keys.log, _LEAVE(self.keys.shared, self.id))
 
+    def event(self, names: Sequence[str], bell: str) -> tuple[bytes | int, ...]:
+        """The first arguments of a script that includes `_announce.lua`."""
+        return self.id, bell.encode(), _encode_names(names), len(names), LOG_LENGTH
+
     def _log(self, names: Sequence[str], doomed: tuple[bytes, ...], bell: str) -> Steps[Ticket]:
         functions = [self.keys.stamp(n)[1] for n in names if n.startswith(INTERNAL) and not n.startswith(NOTICE)]
-        command = _ANNOUNCE(
-            self.keys.shared + doomed,
-            self.id,
-            bell,
-            _encode_names(names),
-            len(names),
-            LOG_LENGTH,
-            self._lag,
-            *functions,
-        )
-        epoch, position, awaited, unsettled = yield from self.router.call(self.keys.log, command)
-        return Ticket(epoch, position, bool(awaited), unsettled / 1000)
+        command = _ANNOUNCE(self.keys.shared + doomed, *self.event(names, bell), self._lag, *functions)
+        return ticket_of(*(yield from self.router.call(self.keys.log, command)))
 
     def _signing(self, names: Sequence[str], keep: float) -> tuple[list[bytes], list[bytes]]:
         keys, commands = [], []
@@ -183,6 +177,10 @@ class RedisTier:
         """If this fails, they find out by polling."""
         inboxes = tuple(self.keys.inbox + waiter for waiter in waiters.split())
         yield from self.router.send(inboxes[:1], [_RING(inboxes, topic)])
+
+
+def ticket_of(epoch: bytes, position: int, awaited: int, unsettled: int) -> Ticket:
+    return Ticket(epoch, position, bool(awaited), unsettled / 1000)
 
 
 def _stamp_read(keys: Keys, name: str) -> tuple[bytes, bytes]:
