@@ -9,10 +9,11 @@ import redis
 import trustme
 
 from seawall import Cache, ConfigError
-from seawall.testing import RedisServer
+from seawall.testing import RedisServer, Sandbox
 from seawall.testing.server import free_port
 from tests.support.proxy import Proxy
 from tests.support.rigs import Sentinel, eventually
+from tests.support.staging import start
 
 
 @pytest.fixture
@@ -153,3 +154,47 @@ cache.client()
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.stdout, "seawall[client]" in done.stderr) == ("1\n", True)
+
+
+def test_a_client_that_was_kept_follows_the_cache_into_a_sandbox(rig, on):
+    cache = on(rig)
+    kept, key = cache.client(), cache.key("n")
+    script = kept.register_script("return redis.call('INCR', KEYS[1])")
+    kept.set(key, 10)
+    with Sandbox():
+        assert [kept.incr(key), *kept.pipeline().incr(key).execute(), script(keys=[key])] == [1, 2, 3]
+        made_inside = cache.client(decode_responses=True)
+    with Sandbox():
+        assert made_inside.get(key) is None
+    assert kept.get(key) == b"10"
+
+
+def test_an_async_client_that_was_kept_follows_the_loop_and_the_sandbox(rig, on):
+    cache = on(rig)
+
+    async def ask():
+        return cache.aclient()
+
+    kept, key = asyncio.run(ask()), cache.key("n")
+    assert [asyncio.run(kept.incr(key)) for _ in range(2)] == [1, 2]
+    with Sandbox():
+        assert asyncio.run(kept.get(key)) is None
+
+
+@pytest.mark.parametrize("topology", ["single", "cluster"])
+def test_one_user_cannot_close_the_client_under_another(shared_rig, topology, on, run, styled):
+    rig = shared_rig(topology)
+    cache = on(rig)
+    key = cache.key("queue")
+    waiting = start(run, cache, "blpop", key, 4)
+    eventually(lambda: any(each["cmd"] == "blpop" for each in rig.at(key).client_list()))
+    run(cache, "close" if styled(cache) is cache else "aclose")
+    rig.at(key).rpush(key, "job")
+    assert waiting.result()[1] == b"job"
+
+
+def test_options_that_differ_with_each_call_are_refused_before_connections_run_out(single, on):
+    cache = on(single)
+    with pytest.raises(ConfigError, match="the same options"):
+        for seconds in range(1, 100):
+            cache.client(socket_timeout=seconds)

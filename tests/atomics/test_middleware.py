@@ -113,3 +113,14 @@ def test_an_ipv6_client_cannot_escape_by_changing_its_address():
 def test_a_cache_is_no_quota(boxed):
     with pytest.raises(ConfigError, match=r"cache\.quota"):
         WSGIQuota(wsgi_app, boxed)
+
+
+def test_requests_without_an_address_share_a_quota_and_the_log_says_so(boxed, serve, caplog):
+    get = serve({"quota": boxed.quota("web", limit=1, per="1h")})
+    assert [get(address="").status_code for _ in range(2)] == [200, 429]
+    assert caplog.text.count("pass subject=") == 1
+
+
+def test_a_wrong_cost_is_named_before_the_first_request(boxed, serve):
+    with pytest.raises(ConfigError, match="cost must be a whole number"):
+        serve({"quota": boxed.quota("web", limit=1, per="1h"), "cost": 0.5})

@@ -92,3 +92,13 @@ def test_a_value_that_cannot_be_read_is_a_conflict_and_stays(single, on, styled)
     with pytest.raises(Conflict, match="another secret"):
         styled(on(single, secret="b" * 16).atomic("v")).update(lambda old: 1)
     assert ours.get().share == Fraction(1, 3)
+
+
+def test_a_change_made_in_place_does_not_replace_the_value_with_none(anywhere, styled):
+    value = styled(anywhere.atomic("v"))
+    value.set({1})
+    with pytest.raises(TypeError, match="return the changed set"):
+        value.update(lambda items: items.add(2))
+    assert value.get() == {1}
+    value.set("owner")
+    assert value.update(lambda owner: None) is value.get("absent") is None

@@ -95,12 +95,12 @@ class Atomics:
 
         On a Cluster it is a `RedisCluster`. `options`, such as `decode_responses`, go to redis-py.
         """
-        from seawall.atomics.clients import Clients
+        from seawall.atomics.clients import shared_client
 
-        return self._holder.live().part(Clients, Clients).blocking(options)  # type: ignore[no-any-return]
+        return shared_client(self._holder, options, blocking=True)  # type: ignore[no-any-return]
 
     def aclient(self, **options: Any) -> redis.asyncio.Redis:
-        """Like `client`, for the running event loop. Ask for it where you use it, and do not keep it."""
-        from seawall.atomics.clients import Clients
+        """Like `client`, for the running event loop."""
+        from seawall.atomics.clients import shared_client
 
-        return self._holder.live().part(Clients, Clients).for_loop(options)  # type: ignore[no-any-return]
+        return shared_client(self._holder, options, blocking=False)  # type: ignore[no-any-return]

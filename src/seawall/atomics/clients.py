@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Iterator
+from functools import partial
 from typing import Any
 
 from seawall.core.errors import ConfigError
-from seawall.runtime.forks import ALIVE
 from seawall.runtime.url import Login
-from seawall.wiring import Wiring
+from seawall.wiring import Holder, Wiring
 
 try:
     import redis.asyncio.retry
@@ -20,43 +20,74 @@ except ModuleNotFoundError as error:
     raise ConfigError("client() and aclient() need redis-py. Install it with: pip install 'seawall[client]'") from error
 
 _CONNECTIONS = 100  # further callers wait for one
+_MOST_CLIENTS = 50
 _LEAST_TIMEOUT = 5.0  # users' commands may take longer than ours
 
 
-class Clients:
+def shared_client(holder: Holder, options: dict[str, Any], *, blocking: bool) -> Any:
+    which = repr(sorted(options.items()))
+
+    def current() -> Any:
+        clients = holder.live().part(_Clients, _Clients)
+        made = clients.blocking if blocking else clients.of_loop()
+        if which not in made:
+            if len(made) >= _MOST_CLIENTS:
+                raise ConfigError(
+                    f"There are {_MOST_CLIENTS} clients already, each with its own connections. Pass the same options "
+                    "each time: make an object such as a Retry once, and keep it."
+                )
+            client = clients.connect(redis if blocking else redis.asyncio, options)
+            _share(client, current, blocking=blocking)
+            made.setdefault(which, client)
+        return made[which]
+
+    return current()
+
+
+def _share(client: Any, current: Callable[[], Any], *, blocking: bool) -> None:
+    """Make a client safe to keep and to close.
+
+    One that is kept across a fork, a close, an event loop or the edge of a test's sandbox passes its commands to the
+    `current` one. Closing it would cut the connections of its other users, so only the cache does that.
+    """
+
+    def forward(method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(type(target := current()), method)(target, *args, **kwargs)
+
+    async def execute_command(*args: Any, **kwargs: Any) -> Any:  # the loop is only known once this is awaited
+        return await forward("execute_command", *args, **kwargs)
+
+    client.pipeline, client.pubsub = partial(forward, "pipeline"), partial(forward, "pubsub")
+    if blocking:
+        client.execute_command, client.close = partial(forward, "execute_command"), lambda: None
+    else:
+        client.execute_command, client.aclose = execute_command, lambda *_, **__: asyncio.sleep(0)
+
+
+class _Clients:
     def __init__(self, wiring: Wiring) -> None:
         self._wiring = wiring
-        self._blocking: dict[object, Any] = {}
+        self.blocking: dict[str, Any] = {}
         self._loops: dict[asyncio.AbstractEventLoop, _LoopClients] = {}
         wiring.closing.wakers.add(self._close)
 
-    def blocking(self, options: dict[str, Any]) -> Any:
-        which = _identity(options)
-        if which not in self._blocking:
-            self._blocking.setdefault(which, self._connect(redis, options))
-        return self._blocking[which]
-
-    def for_loop(self, options: dict[str, Any]) -> Any:
+    def of_loop(self) -> dict[str, Any]:
         if (loop := asyncio._get_running_loop()) is None:
-            raise ConfigError("aclient() belongs to one event loop, so call it inside the coroutine that uses it.")
+            raise ConfigError("aclient() needs a running event loop, so call it inside the coroutine that uses it.")
         if loop not in self._loops:
             for closed in [other for other in self._loops.copy() if other.is_closed()]:
                 self._loops.pop(closed, None)
             self._loops[loop] = _LoopClients()
-        clients, which = self._loops[loop].clients, _identity(options)
-        if which not in clients:
-            clients[which] = self._connect(redis.asyncio, options)
-        return clients[which]
+        return self._loops[loop].clients
 
     def _close(self) -> None:
-        for client in list(self._blocking.values()):
-            for each in (client, *_sentinels(client)):
-                each.close()
+        for client in _with_sentinels(self.blocking):
+            type(client).close(client)
         for loop, held in self._loops.copy().items():
             with contextlib.suppress(RuntimeError):  # the loop is closed
                 loop.call_soon_threadsafe(held.close)
 
-    def _connect(self, library: Any, options: dict[str, Any]) -> Any:
+    def connect(self, library: Any, options: dict[str, Any]) -> Any:
         """`library` is `redis` or `redis.asyncio`, which have the same names."""
         endpoint = self._wiring.endpoint
         if endpoint.topology == "memory":
@@ -94,7 +125,7 @@ class Clients:
 
 class _LoopClients:
     def __init__(self) -> None:
-        self.clients: dict[object, Any] = {}
+        self.clients: dict[str, Any] = {}
         self._closing: asyncio.Task[None] | None = None
         # A loop closes unfinished async generators before it ends, and gives no other notice.
         self._notice = self._until_shutdown()
@@ -111,9 +142,8 @@ class _LoopClients:
             await self._disconnect()
 
     async def _disconnect(self) -> None:
-        for client in list(self.clients.values()):
-            for each in (client, *_sentinels(client)):
-                await each.aclose()
+        for client in _with_sentinels(self.clients):
+            await type(client).aclose(client)
 
 
 class _FollowsFailovers:
@@ -123,9 +153,6 @@ class _FollowsFailovers:
     master_address: Any
 
     def is_outdated(self) -> bool:
-        while not self.wiring.gate[ALIVE]:  # the client was kept across a fork or a close
-            self.wiring = self.wiring.successor()
-            self.wiring.start()
         node = None if self.wiring.redis is None else self.wiring.redis.router.only
         return node is not None and node.ready and self.master_address not in (None, node.address)
 
@@ -144,14 +171,12 @@ class _AsyncPool(_FollowsFailovers, redis.asyncio.SentinelConnectionPool, redis.
         return await super().get_connection(*args, **kwargs)  # type: ignore[no-untyped-call]
 
 
-def _sentinels(client: Any) -> list[Any]:
-    manager = getattr(getattr(client, "connection_pool", None), "sentinel_manager", None)
-    return [] if manager is None else list(manager.sentinels)
+def _with_sentinels(clients: dict[str, Any]) -> Iterator[Any]:
+    for client in list(clients.values()):
+        yield client
+        if manager := getattr(getattr(client, "connection_pool", None), "sentinel_manager", None):
+            yield from manager.sentinels
 
 
 def _login(login: Login) -> dict[str, str | None]:
     return {"username": login.username or None, "password": login.password or None}
-
-
-def _identity(options: dict[str, Any]) -> object:
-    return repr(sorted(options.items())) if options else ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import struct
 import threading
 from collections.abc import Callable
@@ -40,7 +41,7 @@ class Lock(Stored):
         self.ttl = seconds(ttl, "ttl")
         self.timeout = seconds(timeout, "timeout", zero=True)
         self.renew = renew
-        if on_lost is not None and (not callable(on_lost) or asyncio.iscoroutinefunction(on_lost)):
+        if on_lost is not None and (not callable(on_lost) or inspect.iscoroutinefunction(on_lost)):
             raise ConfigError("on_lost must be a plain function. It is called on another thread, and not awaited.")
         self.on_lost = on_lost
         self._key = key_prefix(self._holder.settings.namespace, "lock") + spelt(name, "name")

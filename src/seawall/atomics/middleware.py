@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from http import HTTPStatus
 from typing import Any, TypeAlias
 
-from seawall.atomics.quota import Decision, Quota
-from seawall.atomics.store import Text
+from seawall.atomics.quota import MOST_UNITS, Decision, Quota
+from seawall.atomics.store import Text, whole
 from seawall.core.errors import ConfigError, RedisError
 
 Request: TypeAlias = MutableMapping[str, Any]  # an ASGI scope or a WSGI environ
@@ -45,22 +45,34 @@ class _Middleware:
             raise ConfigError(f"quota must come from cache.quota(), and is a {type(quota).__name__}.")
         if subject is not None and not callable(subject):
             raise ConfigError("subject must be a function of the request.")
+        if not callable(cost):
+            whole(cost, "cost", 0, MOST_UNITS, ConfigError)
         self.app = app
         self.quota = quota
         self._subject: Callable[[Any], Any] = subject or self._client
         self._cost: Callable[[Any], Any] = cost if callable(cost) else lambda request: cost
 
-    def _client(self, request: Request) -> str:
+    def _address(self, request: Request) -> str | None:
         raise NotImplementedError
+
+    def _client(self, request: Request) -> str:
+        if not (address := self._address(request)):
+            self._warn(
+                "address",
+                f"Requests come with no client address, as on a Unix socket, so all share one {self.quota.name!r} "
+                "quota. Have the server take the address from the proxy, or pass subject=.",
+            )
+        return by_address(address)
+
+    def _warn(self, topic: str, text: str) -> None:
+        self.quota._live().wiring.engine.warn_once(f"{topic} {self.quota.name}", text)
 
     def _refusal(self, outcome: Decision | RedisError, method: str) -> tuple[HTTPStatus, Headers, bytes]:
         if isinstance(outcome, Decision):
             status, headers = HTTPStatus.TOO_MANY_REQUESTS, outcome.headers()
         else:
             status, headers = HTTPStatus.SERVICE_UNAVAILABLE, {"Retry-After": "1"}
-            self.quota._live().wiring.engine.warn_once(
-                f"refuse {self.quota.name}", f"Requests get 503, as the quota {self.quota.name!r} failed: {outcome}"
-            )
+            self._warn("refuse", f"Requests get 503, as the quota {self.quota.name!r} failed: {outcome}")
         body = f"{status.phrase}\n".encode()
         headers |= {"Content-Type": "text/plain", "Content-Length": str(len(body)), "Cache-Control": "no-store"}
         return status, list(headers.items()), b"" if method == "HEAD" else body
@@ -74,8 +86,8 @@ def _added(decision: Decision, present: Iterable[str]) -> Headers:
 class ASGIQuota(_Middleware):
     """Answers 429 once the quota is used up. `subject` and `cost` are given the scope, and may be async."""
 
-    def _client(self, request: Request) -> str:
-        return by_address((request.get("client") or ("",))[0])
+    def _address(self, request: Request) -> str | None:
+        return (request.get("client") or (None,))[0]
 
     async def __call__(self, scope: Request, receive: Callable[..., Any], send: Callable[..., Any]) -> None:
         if scope["type"] != "http" or (subject := await _result(self._subject(scope))) is None:
@@ -105,8 +117,8 @@ class ASGIQuota(_Middleware):
 class WSGIQuota(_Middleware):
     """Answers 429 once the quota is used up. `subject` and `cost` are given the environ."""
 
-    def _client(self, request: Request) -> str:
-        return by_address(request.get("REMOTE_ADDR"))
+    def _address(self, request: Request) -> str | None:
+        return request.get("REMOTE_ADDR")
 
     def __call__(self, environ: dict[str, Any], start_response: Callable[..., Any]) -> Iterable[bytes]:
         if (subject := self._subject(environ)) is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from seawall.atomics.errors import Conflict, Contended
@@ -64,9 +64,11 @@ class Atomic(Stored):
         return await self._await(self._update, change, default, attempts)  # type: ignore[no-any-return]
 
     def get(self, default: Any = None) -> Any:
+        """The value, or `default` if there is none."""
         return self._block(self._read, default)[1]
 
     async def aget(self, default: Any = None) -> Any:
+        """Like `get`."""
         return (await self._await(self._read, default))[1]
 
     def set(self, value: object) -> None:
@@ -91,8 +93,13 @@ class Atomic(Stored):
         for attempt in range(whole(attempts, "attempts", 1, 10_000)):
             if attempt:
                 yield Wait([], store.wiring.engine.now() + backoff(attempt, 0.0005, 0.05))
-            revision, value = yield from self._read(store, default)
-            value = yield Run(change, (value if revision else copy.deepcopy(default),), current.get())
+            revision, old = yield from self._read(store, default)
+            value = yield Run(change, (old if revision else copy.deepcopy(default),), current.get())
+            if value is None and not isinstance(old, Hashable):  # as from `lambda items: items.append(1)`
+                raise TypeError(
+                    f"The function that updates {self.name!r} returned None, which would replace the value. Nothing "
+                    f"was changed. Have it return the changed {type(old).__name__}, or call delete()."
+                )
             if (yield from self._write(store, b"u", revision, value)):
                 return value
         raise Contended(
