@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 
 import pytest
@@ -120,16 +121,51 @@ async def inverse(n):
     return 1 / n
 
 cache.keep_warm(inverse, keys=[1, 2])
+alone = Cache("memory://", namespace="alone")
 """)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert seawall("warm", f"{namespace}:cache", "--json")[0]["loaded"] == 2
     assert "ZeroDivisionError" in seawall("warm", f"{namespace}:inverse", "0", "4", code=1)
     assert seawall("explain", "inverse:4", "--json")["tiers"] == ["redis"]
+    assert "memory://" in seawall("warm", f"{namespace}:alone", code=2)
     assert "cannot be imported" in seawall("warm", f"{namespace}:nothing", code=2)
 
 
-@pytest.mark.parametrize("command", [["stats"], ["top"], ["explain", "a"], ["mode", "off"], ["clear", "--yes"]])
-def test_without_redis_a_command_fails(seawall, command):
+@pytest.mark.parametrize("command", ["stats", "top", "explain a", "mode off", "clear --yes", "console --port 0"])
+def test_without_redis_a_command_fails_with_one_message(seawall, caplog, command):
+    command = command.split()
     output = seawall(*command, "--url", f"redis://127.0.0.1:{free_port()}", code=1)
-    assert "refused" in output or "Not confirmed" in output
+    assert output.startswith("seawall: Redis is unreachable") and output.count("\n") == 1
+    assert not caplog.records
+    assert "Give the --url of a Redis" in seawall(*command, "--url", "memory://", code=2)
+
+
+def test_a_misspelt_namespace_is_pointed_out_and_fails_a_check(seawall, namespace):
+    for *command, code in [("top", 0), ("explain", "a", 3), ("invalidate", "a", 0), ("stats", "--check", "1ms", 1)]:
+        assert f"No process has used the namespace {namespace!r}" in seawall(*command, code=code)
+
+
+def test_invalidate_takes_no_patterns(seawall, product):
+    for pattern in "product:*", PRODUCT:
+        assert "seawall clear --function" in seawall("invalidate", pattern, "--replica-lag", "0")
+    assert "empty" in seawall("invalidate", "", code=2)
+    assert seawall("invalidate", "product:1", "--json") == {"confirmed": True}
+
+
+@pytest.mark.parametrize("command", [["invalidate", "product:1"], ["clear", "--function", PRODUCT], ["clear", "--yes"]])
+def test_an_invalidation_allows_for_the_replica_lag_of_the_service(seawall, process, source, command):
+    lagging = process(replica_lag="1m")
+    product = product_in(lagging, source)
+    product(1)
+    report(lagging)
+    seawall(*command)
+    product(1)
+    assert "(replica_lag)" in lagging.explain("product:1").expiry
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback(seawall, product):
+    command = [sys.executable, "-m", "seawall", "stats"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)

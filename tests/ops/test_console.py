@@ -139,10 +139,17 @@ def test_only_its_own_page_with_the_token_is_answered(console, cache):
             ("close", "{}", 404),
         ]:
             assert client.post(f"api/{path}", content=body, headers=token).status_code == status
+        assert client.get("api/state").headers["WWW-Authenticate"].startswith("Bearer")
         assert client.get("server.py", headers=token).status_code == 404
     assert cache.fleet().settings() == []
     with pytest.raises(ConfigError, match="at least 16"):
         Console(cache, token="short")
+
+
+def test_its_link_works_where_the_host_is_another_name_of_loopback(cache):
+    with Console(cache, "127.1") as console:
+        token = {"Authorization": f"Bearer {console.token}"}
+        assert httpx.get(f"{console.address}api/state", headers=token, trust_env=False).status_code == 200
 
 
 def test_an_outage_is_an_alert(own_rig, connect):

@@ -13,6 +13,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from seawall import Cache, ConfigError
 from seawall.ops.opentelemetry import instrument
 from seawall.ops.prometheus import Collector
 from tests.ops.support import PRODUCT, product_in, report
@@ -57,7 +58,13 @@ def test_an_outage_shows(own_rig, connect, source, namespace):
     own_rig.server.kill()
     cache.invalidate("a", "b")
     assert (value("seawall_redis_up", labels), value("seawall_queued_invalidations", labels)) == (0, 2)
-    assert value("seawall_loads_total", {**labels, "function": PRODUCT}) == 1
+    # Each worker saw other totals last. Their scrapes in turn would go down, which Prometheus takes for a restart.
+    assert value("seawall_loads_total", {**labels, "function": PRODUCT}) is None
+
+
+def test_two_caches_of_one_name_would_give_each_series_twice():
+    with pytest.raises(ConfigError, match="'shop'"):
+        Collector(Cache("memory://", namespace="shop"), Cache("memory://", namespace="shop"))
 
 
 def test_promtool_accepts_the_metrics_and_the_rules_use_only_those(memory):
@@ -122,6 +129,18 @@ def test_counts_reach_opentelemetry(cache, source, telemetry):
     assert points["seawall.load.duration"][0].count == points["seawall.confirmation.duration"][0].count == 1
     assert points["seawall.invalidations"][0].value == 2 and points["seawall.local.usage"][0].value > 0
     assert "the-key" not in data.to_json()
+
+
+def test_caches_may_be_instrumented_one_by_one_and_again(source):
+    reader = InMemoryMetricReader()
+    meters = MeterProvider([reader], shutdown_on_exit=False)
+    caches = [Cache("memory://", namespace=name) for name in "ab"]
+    for cache in caches * 2:
+        instrument(cache, meter_provider=meters)
+        cache.get_or_load("k", lambda: 1, ttl=60)
+    (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    (loads,) = [metric.data.data_points for metric in scope.metrics if metric.name == "seawall.loads"]
+    assert {point.attributes["seawall.cache"]: point.value for point in loads} == {"a": 1, "b": 1}
 
 
 def test_the_exporters_are_optional():

@@ -52,6 +52,7 @@ def test_a_failed_load_is_counted_and_the_rest_go_on(memory, caplog):
     memory.keep_warm(inverse, keys=[1, 0, 2])
     (progress,) = memory.warm_up()
     assert (progress.loaded, progress.failed) == (2, 1) and "ZeroDivisionError" in progress.error in caplog.text
+    assert "Error" not in repr(memory.fleet().processes[0].warming[0])  # it could hold a query's values
 
 
 def test_a_source_that_is_down_ends_the_warm_up(memory, source):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
 
 from seawall.cli import commands
-from seawall.core.errors import ConfigError, SeawallError
+from seawall.core.errors import ConfigError, SeawallError, Unreachable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,9 +20,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         importlib.import_module(f"{commands.__name__}.{module.name}").register(subparsers)
     options = parser.parse_args(arguments)
     try:
-        return int(options.run(options) or 0)
+        code = int(options.run(options) or 0)
+        sys.stdout.flush()
+        return code
     except SeawallError as error:
-        print(f"seawall: {error}", file=sys.stderr)
+        print(f"seawall: {'Redis is unreachable: ' * isinstance(error, Unreachable)}{error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
+    except BrokenPipeError:  # as in `seawall top | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit
+        return 141
     except KeyboardInterrupt:
         return 130

@@ -4,11 +4,33 @@ from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Callable
 from typing import TypeAlias
 
 from seawall import Cache, ConfigError
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def add_command(
+    commands: Commands, name: str, summary: str, run: Callable[[argparse.Namespace], int], *, connects: bool = True
+) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+    if connects:
+        add_connection(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_function(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--function", metavar="KEY", help='a function\'s key, such as "product:{id}" (default: all)')
+    parser.add_argument("--force", action="store_true", help="accept a function that no process has called yet")
+
+
+def add_replica_lag(parser: argparse.ArgumentParser) -> None:
+    about = "the service's replica_lag (default: the longest that a running process has)"
+    parser.add_argument("--replica-lag", type=duration, default=0, metavar="DURATION", help=about)
 
 
 def add_connection(parser: argparse.ArgumentParser) -> None:
@@ -23,4 +45,19 @@ def connect(options: argparse.Namespace, *, local_memory: int | str = 0, replica
     for option in ("url", "namespace"):
         if not getattr(options, option):
             raise ConfigError(f"Give --{option}, or set SEAWALL_{option.upper()}.")
+    if options.url.startswith("memory:") and not local_memory:
+        raise ConfigError("A memory:// cache lives inside its own process. Give the --url of a Redis server.")
     return Cache(options.url, namespace=options.namespace, local_memory=local_memory, replica_lag=replica_lag)
+
+
+def duration(text: str) -> float | str:
+    """A bare number is seconds, as in Python."""
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def share(text: str) -> float:
+    """0.1 or 10%."""
+    return float(text[:-1]) / 100 if text.endswith("%") else float(text)

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from seawall.core.calls import Call
-from seawall.core.counts import Counts
 from seawall.ops.attach import watcher_of
 from seawall.ops.metrics import COUNTERS, needing
 from seawall.ops.observing.reports import BOUNDS, Process
@@ -22,6 +22,9 @@ with needing("opentelemetry"):
 if TYPE_CHECKING:
     from seawall import Cache
 
+# The caches of each meter provider, with the module for the global one. A meter ignores an instrument that is
+# made again, and its callbacks with it.
+_exported: WeakKeyDictionary[object, list[Cache]] = WeakKeyDictionary()
 _GAUGES: dict[str, tuple[str, str, Callable[[Process], int]]] = {
     "local.entries": ("{entry}", "The entries of the local tier.", lambda process: process.local_entries),
     "local.capacity": ("By", "What the local tier may hold.", lambda process: process.local_capacity),
@@ -34,22 +37,27 @@ def instrument(
     tracer_provider: trace.TracerProvider | None = None,
     meter_provider: metrics.MeterProvider | None = None,
 ) -> None:
-    """Give each load and each confirmed invalidation a span, and export the counts. Name all caches in one call."""
+    """Give each load and each confirmed invalidation a span, and export the counts."""
     tracer = trace.get_tracer("seawall", tracer_provider=tracer_provider)
     meter = metrics.get_meter("seawall", meter_provider=meter_provider)
+    if (exported := _exported.get(meter_provider or metrics)) is None:
+        exported = _exported[meter_provider or metrics] = []
+        _observe(meter, exported)
+    for cache in caches:
+        if cache not in exported:
+            exported.append(cache)
+        Plans.of(cache._holder.settings).observer = _Observer(cache.namespace, tracer, meter)
+
+
+def _observe(meter: metrics.Meter, caches: Sequence[Cache]) -> None:
     for name, (about, label, series) in COUNTERS.items():
         observe = functools.partial(_counts, caches, label, series)
         meter.create_observable_counter(f"seawall.{name}", [observe], "{call}", about)
     for name, (unit, about, read) in _GAUGES.items():
-        meter.create_observable_up_down_counter(
-            f"seawall.{name}", [functools.partial(_gauge, caches, read)], unit, about
-        )
-    memory = functools.partial(_memory, caches)
-    meter.create_observable_up_down_counter("seawall.local.usage", [memory], "By", "The memory of the local tier.")
-    for cache in caches:
-        plans = Plans.of(cache._holder.settings)
-        others = [observer for observer in plans.observers if not isinstance(observer, _Observer)]
-        plans.observers = [*others, _Observer(cache.namespace, tracer, meter)]
+        observe = functools.partial(_gauge, caches, read)
+        meter.create_observable_up_down_counter(f"seawall.{name}", [observe], unit, about)
+    observe = functools.partial(_memory, caches)
+    meter.create_observable_up_down_counter("seawall.local.usage", [observe], "By", "The memory of the local tier.")
 
 
 class _Observer:
@@ -73,7 +81,8 @@ class _Observer:
                 yield
             except Exception as error:
                 span.set_status(trace.StatusCode.ERROR)
-                span.set_attribute("error.type", type(error).__qualname__)
+                kind = f"{type(error).__module__}.{type(error).__qualname__}"
+                span.set_attribute("error.type", kind.removeprefix("builtins."))
                 raise
             finally:
                 self._loads.record(time.perf_counter() - started, labels)
@@ -88,17 +97,11 @@ class _Observer:
 
 def _counts(caches: Sequence[Cache], label: str, series: dict[str, str], _: CallbackOptions) -> Iterator[Observation]:
     for cache in caches:
-        watcher = watcher_of(cache._holder)
-        if "local" in series:
-            watcher.count_hits()
-        functions: dict[str, list[Counts]] = {}
-        for function in list(watcher.wiring.functions):
-            functions.setdefault(function.name[1:], []).append(function.counts)
-        for name, counts in functions.items():
+        for name, counts in cache.stats().functions.items():
             for value, field in series.items():
                 labels = {"seawall.cache": cache.namespace, "seawall.function": name}
                 labels |= {f"seawall.{label}": value} if label else {}
-                yield Observation(sum(getattr(own, field) for own in counts), labels)
+                yield Observation(getattr(counts, field), labels)
 
 
 def _gauge(caches: Sequence[Cache], read: Callable[[Process], int], _: CallbackOptions) -> Iterator[Observation]:

@@ -57,7 +57,7 @@ class Tuner:
 @dataclass(slots=True)
 class Plans:
     slow_load: float = 1.0
-    observers: list[Observer] = field(default_factory=list)
+    observer: Observer | None = None
     # By feature and function, so that asking again replaces what was asked before.
     tuners: dict[tuple[str, str], Callable[[Watcher], Tuner]] = field(default_factory=dict)
 

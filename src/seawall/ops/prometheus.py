@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from seawall.core.errors import RedisError
+from seawall.core.errors import ConfigError, RedisError
 from seawall.ops.attach import watcher_of
 from seawall.ops.metrics import COUNTERS, needing
-from seawall.ops.observing.fleet import Fleet, Histogram
+from seawall.ops.observing.fleet import Histogram
 from seawall.ops.observing.reports import BOUNDS
 
 with needing("prometheus"):
@@ -24,11 +24,14 @@ if TYPE_CHECKING:
 class Collector(_Collector):
     """Register it, as in `REGISTRY.register(Collector(cache))`. Each scrape reads the fleet's totals from Redis.
 
-    While Redis is unreachable it repeats the last totals, with `seawall_redis_up` at 0.
+    Give all caches to one collector. While Redis is unreachable there are no totals, and `seawall_redis_up` is 0.
     """
 
     def __init__(self, *caches: Cache) -> None:
-        self._last: dict[Cache, Fleet | None] = dict.fromkeys(caches)
+        self._caches: dict[str, Cache] = {}
+        for cache in caches:
+            if self._caches.setdefault(cache.namespace, cache) is not cache:
+                raise ConfigError(f"Two caches have the namespace {cache.namespace!r}, their only label. Give one.")
 
     def describe(self) -> list[Metric]:
         """Without this, registering would scrape, and so do I/O before a fork."""
@@ -36,7 +39,7 @@ class Collector(_Collector):
 
     def collect(self) -> Iterator[Metric]:
         metrics: dict[str, Metric] = {}
-        for cache in list(self._last):
+        for cache in self._caches.values():
             for name, kind, about, suffix, labels, value in self._samples(cache):
                 if name not in metrics:
                     metrics[name] = Metric(f"seawall_{name}", about, kind)
@@ -46,14 +49,14 @@ class Collector(_Collector):
     def _samples(self, cache: Cache) -> Iterator[tuple[Any, ...]]:
         fleet, own = None, watcher_of(cache._holder).reporter.describe()
         with contextlib.suppress(RedisError):
-            fleet = self._last[cache] = cache.fleet()
+            fleet = cache.fleet()
         yield _gauge("redis_up", "Whether this process can reach Redis.", fleet is not None)
         queued = own.queued_invalidations + sum(
             p.queued_invalidations for p in (fleet.processes if fleet else ()) if p.id != own.id
         )
         yield _gauge("queued_invalidations", "Invalidations that have not reached Redis.", queued)
-        if (fleet := self._last[cache]) is None:
-            return
+        if fleet is None:
+            return  # workers last saw different totals, and Prometheus would take each fall for a restart from 0
         for function, counts in fleet.functions.items():
             labels = {"function": function}
             for name, (about, label, series) in COUNTERS.items():

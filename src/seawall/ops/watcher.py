@@ -107,11 +107,9 @@ class Watcher:
     def load(self, call: Call, step: Run) -> Steps[Any]:
         started = self.engine.now()
         try:
-            if not self.plans.observers:
+            if self.plans.observer is None:
                 return (yield step)
-            with contextlib.ExitStack() as stack:
-                for observer in self.plans.observers:
-                    stack.enter_context(observer.loading(call))
+            with self.plans.observer.loading(call):
                 return (yield step)
         finally:
             seconds = self.engine.now() - started
@@ -139,8 +137,8 @@ class Watcher:
         if seconds is not None:
             self.reporter.add("confirmation_seconds", "", seconds)
             self.reporter.add(f"confirmations.{bisect_left(BOUNDS, seconds)}", "")
-        for observer in self.plans.observers:
-            observer.invalidated(len(names), seconds)
+        if self.plans.observer is not None:
+            self.plans.observer.invalidated(len(names), seconds)
 
     def chore(self) -> Steps[None]:
         self._samples = 0 if self.hits.read_some(_READING) else _SAMPLES

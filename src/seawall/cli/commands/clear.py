@@ -6,30 +6,27 @@ import argparse
 import sys
 
 from seawall import ConfigError
-from seawall.cli import terminal
-from seawall.cli.options import Commands, connect
-from seawall.core.invalidation import invalidate
+from seawall.cli import service, terminal
+from seawall.cli.options import Commands, add_command, add_function, add_replica_lag
 from seawall.core.names import EVERYTHING, function_name
 
 
 def register(commands: Commands) -> None:
-    parser = terminal.command(commands, "clear", "invalidate every value of the namespace, or of one function", run)
-    terminal.add_function(parser)
+    parser = add_command(commands, "clear", "invalidate every value of the namespace, or of one function", run)
+    add_function(parser)
     parser.add_argument("--yes", action="store_true", help="clear the whole namespace without asking")
-    parser.add_argument("--replica-lag", type=terminal.duration, default=0, help="the service's replica_lag")
+    add_replica_lag(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    with connect(options, replica_lag=options.replica_lag) as cache:
-        if options.function == "":
-            raise ConfigError("--function is empty. Leave it out to clear the whole namespace.")
-        function = terminal.function(cache, options)
-        if function is None and not options.yes:
-            warning = f"Every value of {cache.namespace!r} will have to be loaded again."
-            if not sys.stdin.isatty() or options.json:
-                raise ConfigError(f"{warning} Add --yes to go ahead.")
-            if input(f"{warning} Go ahead? [y/N] ").strip().lower() not in ("y", "yes"):
-                return 1
-        name = EVERYTHING if function is None else function_name(function)
-        receipt = cache._operate(invalidate(cache._holder.live().engine, [name]))
-    return terminal.show_receipt(options, receipt, {}, [])
+    with service.reach(options) as (cache, fleet):
+        function = service.function(options, fleet)
+    if function is None and not options.yes:
+        warning = f"Every value of {cache.namespace!r} will have to be loaded again."
+        if not sys.stdin.isatty() or options.json:
+            raise ConfigError(f"{warning} Add --yes to go ahead.")
+        print(f"{warning} Go ahead? [y/N] ", end="", flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            return 1
+    receipt = service.invalidate(options, fleet, [EVERYTHING if function is None else function_name(function)])
+    return terminal.show_change(options, receipt, {}, [])

@@ -6,7 +6,8 @@ import argparse
 import os
 import sys
 
-from seawall.cli.options import Commands, add_connection, connect
+from seawall.cli import service
+from seawall.cli.options import Commands, add_connection
 
 
 def register(commands: Commands) -> None:
@@ -23,7 +24,7 @@ def run(options: argparse.Namespace) -> int:
     from seawall.ops.console.server import Console
 
     token = os.environ.get("SEAWALL_CONSOLE_TOKEN") or None
-    with connect(options) as cache, Console(cache, options.host, options.port, token) as console:
+    with service.reach(options) as (cache, _), Console(cache, options.host, options.port, token) as console:
         # A token that was given may be meant to last, so it is kept out of logs.
         print(f"The console of {cache.namespace!r} is at {console.address if token else console.url}", flush=True)
         if not console.is_private:

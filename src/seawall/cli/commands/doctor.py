@@ -16,7 +16,8 @@ def register(commands: Commands) -> None:
         help="check a Redis deployment and say what to change",
         description="Check a Redis deployment. It writes only under a key prefix of its own, and removes that.",
     )
-    parser.add_argument("url", nargs="?", default=os.environ.get("SEAWALL_URL"), help="default: $SEAWALL_URL")
+    parser.add_argument("url", nargs="?", default=argparse.SUPPRESS, help="the Redis URL (default: $SEAWALL_URL)")
+    parser.add_argument("--url", default=os.environ.get("SEAWALL_URL"), help="the same, as the other commands take it")
     parser.add_argument("--strict", action="store_true", help="exit with 1 on warnings too")
     parser.set_defaults(run=run)
 

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from seawall import ConfigError, SeawallError
-from seawall.cli.options import Commands
+from seawall.cli.options import Commands, duration
 from seawall.core.units import seconds
 
 _STORMS = ("penetration", "breakdown", "avalanche", "outage")
@@ -25,7 +25,7 @@ def register(commands: Commands) -> None:
         "server and a database of its own, and touches no other.",
     )
     parser.add_argument("--storm", action="append", choices=_STORMS, help="run only this one; may be repeated")
-    parser.add_argument("--duration", default="5s", help="of each run, from 500ms to 1m (default: %(default)s)")
+    parser.add_argument("--duration", type=duration, default="5s", help="of each run, 500ms to 1m (default: 5s)")
     parser.add_argument("--rate", type=int, default=2000, help="requests a second, 100 to 10000 (default: %(default)s)")
     parser.add_argument("--report", type=Path, default="seawall-drill.html", help="default: %(default)s")
     parser.set_defaults(run=run)
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> None:
     from seawall.drill.report import as_html
     from seawall.drill.storms import STORMS
 
-    plan = Plan(seconds(options.duration + "s" * options.duration[-1:].isdigit(), "--duration"), options.rate)
+    plan = Plan(seconds(options.duration, "--duration"), options.rate)
     if not 0.5 <= plan.seconds <= 60:
         raise ConfigError(f"--duration {options.duration} must be from 500ms to 1m.")
     if not 100 <= plan.rate <= 10_000:

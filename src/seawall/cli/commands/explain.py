@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from seawall.cli import terminal
-from seawall.cli.options import Commands, connect
+from seawall.cli import service, terminal
+from seawall.cli.options import Commands, add_command
 from seawall.ops.observing import views
 
 NOT_HELD = 3
@@ -13,12 +13,11 @@ NOT_HELD = 3
 
 def register(commands: Commands) -> None:
     summary = f"say who holds a name, until when and why; exit with {NOT_HELD} if no tier does"
-    terminal.command(commands, "explain", summary, run).add_argument("name", help='such as "product:42"')
+    add_command(commands, "explain", summary, run).add_argument("name", help='such as "product:42"')
 
 
 def run(options: argparse.Namespace) -> int:
-    with connect(options) as cache:
-        cache.fleet()  # without Redis this process knows nothing, which is a failure and not a finding
+    with service.reach(options) as (cache, _):
         explanation = cache.explain(options.name)
     terminal.show(options, views.explanation(explanation), explanation.lines())
     return 0 if explanation.tiers else NOT_HELD

@@ -4,33 +4,36 @@ from __future__ import annotations
 
 import argparse
 
-from seawall.cli.options import Commands, add_connection, connect
-from seawall.core.errors import ConfigError, SeawallError
+from seawall import ConfigError, SeawallError, Unreachable
+from seawall.cli import service, terminal
+from seawall.cli.options import Commands, add_command, add_replica_lag
+from seawall.core.names import checked
+
+_UNCONFIRMED = "Redis did not confirm the invalidation. Run the command again once it is reachable."
 
 
 def register(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "invalidate",
-        help="invalidate names, or purge pages by URL",
-        description="Invalidate names, and wait until no process serves them or anything built from them.",
-    )
+    parser = add_command(commands, "invalidate", "invalidate names and pages, and wait until nobody serves them", run)
     parser.add_argument("names", nargs="*", metavar="NAME", help="a key or a tag, such as product:42")
     parser.add_argument("--page", action="append", default=[], metavar="URL", help="also purge this URL or path")
-    parser.add_argument("--replica-lag", default=0, metavar="DURATION", help="as the application's Cache has it")
-    add_connection(parser)
-    parser.set_defaults(run=run)
+    add_replica_lag(parser)
 
 
-def run(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace) -> int:
     from seawall.web import page_name
 
     names = list(dict.fromkeys([*options.names, *map(page_name, options.page)]))
-    if not names:
-        raise ConfigError("Give a name to invalidate, such as product:42, or a --page.")
-    if (options.url or "").startswith("memory:"):
-        raise ConfigError("A memory:// cache lives inside its own process. Give the --url of a Redis server.")
-    with connect(options, replica_lag=options.replica_lag) as cache:
-        receipt = cache.invalidate(*names)
+    if not names or "" in names:  # as from a shell variable that is not set
+        raise ConfigError("Give names to invalidate, such as product:42, or a --page. None may be empty.")
+    try:
+        with service.reach(options) as (_, fleet):
+            receipt = service.invalidate(options, fleet, checked(names, "seawall invalidate"))
+    except Unreachable as error:
+        raise SeawallError(f"{_UNCONFIRMED} {error}") from None
     if not receipt:
-        raise SeawallError("Redis did not confirm the invalidation. Run the command again once it is reachable.")
-    print(f"Invalidated {len(names)} name{'s' * (len(names) > 1)}.")
+        raise SeawallError(_UNCONFIRMED)
+    for name in options.names:
+        if name.endswith("*") or ("{" in name and name in fleet.functions):
+            terminal.warn(f"{name!r} is one name, not a pattern. For a whole function, use `seawall clear --function`.")
+    terminal.show(options, {"confirmed": True}, [f"Invalidated {len(names)} name{'s' * (len(names) > 1)}."])
+    return 0

@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from seawall.cli import terminal
-from seawall.cli.options import Commands, connect
+from seawall.cli import service, terminal
+from seawall.cli.options import Commands, add_command, duration
 from seawall.cli.terminal import rate, size, table
 from seawall.core.units import seconds
 from seawall.ops.observing import views
@@ -30,23 +30,23 @@ _COLUMNS = {
 
 
 def register(commands: Commands) -> None:
-    parser = terminal.command(commands, "stats", "show the counts of all processes, by function and tier", run)
+    parser = add_command(commands, "stats", "show the counts of all processes, by function and tier", run)
     parser.add_argument(
-        "--check", type=terminal.duration, metavar="DURATION", help="watch for this long, and exit with 1 on an alert"
+        "--check", type=duration, metavar="DURATION", help="watch for this long, and exit with 1 on an alert"
     )
 
 
 def run(options: argparse.Namespace) -> int:
     watch = None if options.check is None else seconds(options.check, "--check")
-    with connect(options) as cache:
-        fleet = earlier = cache.fleet()
+    with service.reach(options) as (cache, earlier):
+        fleet = earlier
         if watch:
             time.sleep(watch)
             fleet = cache.fleet()
     found = list(alerts(fleet, earlier))
     lines = [*_lines(fleet), *(f"ALERT {alert.name}: {alert.text}" for alert in found)]
     terminal.show(options, {**views.overview(fleet), "alerts": list(map(asdict, found))}, lines)
-    return 1 if watch and found else 0
+    return 1 if watch and (found or service.is_unused(fleet)) else 0
 
 
 def _lines(fleet: Fleet) -> Iterator[str]:
@@ -63,7 +63,7 @@ def _lines(fleet: Fleet) -> Iterator[str]:
         for name, counts in fleet.functions.items()
     ]
     header = ["function", "hit rate", *_COLUMNS, "errors", "load time", "memory", "consistent"]
-    yield from table(header, rows) if rows else ["No process has reported a call in this namespace."]
+    yield from table(header, rows) if rows else ["No call has been reported."]
     if fleet.processes:
         yield ""
         rows = [

@@ -5,18 +5,18 @@ from __future__ import annotations
 import argparse
 from dataclasses import asdict
 
-from seawall.cli import terminal
-from seawall.cli.options import Commands, connect
+from seawall.cli import service, terminal
+from seawall.cli.options import Commands, add_command, duration
 
 
 def register(commands: Commands) -> None:
-    parser = terminal.command(commands, "top", "show the names that are called for most, across all processes", run)
+    parser = add_command(commands, "top", "show the names that are called for most, across all processes", run)
     parser.add_argument("-n", "--count", type=int, default=20, help="how many (default: 20)")
-    parser.add_argument("--window", type=terminal.duration, default="10s", help="up to 2m (default: 10s)")
+    parser.add_argument("--window", type=duration, default="10s", help="up to 2m (default: 10s)")
 
 
 def run(options: argparse.Namespace) -> int:
-    with connect(options) as cache:
+    with service.reach(options) as (cache, _):
         keys = cache.top(options.count, window=options.window)
     rows = [[key.name, f"{key.calls:,}", f"{key.per_second:,.1f}"] for key in keys]
     lines = terminal.table(["name", "calls", "a second"], rows) if keys else ["No calls in that time."]

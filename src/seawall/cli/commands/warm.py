@@ -15,12 +15,12 @@ import msgspec
 
 from seawall import Cache, ConfigError
 from seawall.cli import terminal
-from seawall.cli.options import Commands
+from seawall.cli.options import Commands, add_command
 from seawall.ops.observing.reports import Progress
 
 
 def register(commands: Commands) -> None:
-    parser = terminal.command(commands, "warm", "load values into Redis ahead of callers", run, connects=False)
+    parser = add_command(commands, "warm", "load values into Redis ahead of callers", run, connects=False)
     parser.add_argument(
         "target", metavar="MODULE:NAME", help="a cache, for all that keep_warm was told; or one cached function"
     )
@@ -42,6 +42,8 @@ def run(options: argparse.Namespace) -> int:
     cache = site.cache if site is not None else target
     if not isinstance(cache, Cache) or (site is None and options.keys):
         raise ConfigError(f"{options.target!r} must be a cached function, or a Cache with no keys after it.")
+    if cache._holder.endpoint.topology == "memory":
+        raise ConfigError(f"{options.target!r} is on memory://, so what this command loads would end with it.")
     if options.keys:
         cache.keep_warm(target, keys=[_key(text) for text in options.keys], rate=options.rate)
     shown = 0.0

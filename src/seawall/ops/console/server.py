@@ -56,8 +56,9 @@ class Console(socketserver.ThreadingTCPServer):
         try:
             super().__init__((host, port), _Handler)
         except (OSError, OverflowError) as error:
-            raise ConfigError(f"The console cannot listen on {host} port {port}: {error}. Try --port 0.") from None
-        self.is_private = _is_loopback(str(self.server_address[0]))
+            raise ConfigError(f"The console cannot listen on {host} port {port} ({error}). Try --port 0.") from None
+        self.is_private = _is_loopback(bound := str(self.server_address[0]))
+        host = bound if self.is_private else host or bound  # `_admit` refuses a name that leads to loopback
         self.address = f"http://{f'[{host}]' if ':' in host else host}:{self.server_address[1]}/"
         self.url = f"{self.address}#{self.token}"
         self._closing = threading.Event()
@@ -99,11 +100,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         if not self._admit():
             return
-        length, cache, action = (
-            self.headers.get("Content-Length", ""),
-            self.server.cache,
-            self.path.removeprefix("/api/"),
-        )
+        length = self.headers.get("Content-Length", "")
+        cache, action = self.server.cache, self.path.removeprefix("/api/")
         if not (length.isascii() and length.isdigit() and len(length) < 9 and int(length) <= _LARGEST_BODY):
             self._fail(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"Send a Content-Length of at most {_LARGEST_BODY}.")
             return
@@ -152,6 +150,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply(self, status: HTTPStatus, body: bytes, kind: str) -> None:
         self.send_response(status)
+        if status is HTTPStatus.UNAUTHORIZED:
+            self.send_header("WWW-Authenticate", 'Bearer realm="seawall"')
         for name, value in {**_HEADERS, "Content-Type": f"{kind}; charset=utf-8", "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
         self.end_headers()

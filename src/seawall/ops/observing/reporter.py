@@ -14,6 +14,8 @@ from itertools import repeat, starmap
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from seawall.core.calls import Function
 from seawall.core.counts import Counts
 from seawall.core.errors import Refused
@@ -47,9 +49,8 @@ class Reporter:
         self.hot: TopCounts[str] = TopCounts(_HOT_COUNTED)
         # The names of calls that were no local hit. Appending is all that a caller has time for.
         self.called: deque[str] = deque(maxlen=_MOST_CALLED if watcher.wiring.redis else _MOST_CALLED // 8)
-        self._counters: dict[tuple[str, str], float] = defaultdict(
-            int
-        )  # beside each function's `Counts`; they only grow
+        # Beside each function's `Counts`. They only grow.
+        self._counters: dict[tuple[str, str], float] = defaultdict(int)
         self._counters_sent: dict[tuple[str, str], float] = {}
         self._counts_sent: dict[Function, tuple[float, ...]] = {}
         self._events: deque[Event] = deque(maxlen=50)
@@ -86,7 +87,8 @@ class Reporter:
             sizes,
             len(self._engine.backlog.names),
             watcher.switches.override or "",
-            [tuner.progress for tuner in watcher.tuners.values() if tuner.progress is not None],
+            [replace(tuner.progress, error="") for tuner in watcher.tuners.values() if tuner.progress is not None],
+            self._engine.settings.replica_lag,
         )
 
     def chore(self) -> Steps[None]:

@@ -27,7 +27,7 @@ class Progress(msgspec.Struct):
     """The rest of `done` were in the cache already, were switched off, or failed."""
     failed: int = 0
     error: str = ""
-    """The last failure."""
+    """The last failure. Other processes are not told, as an exception may hold a query and its values."""
     finished: bool = False
 
 
@@ -44,6 +44,7 @@ class Process(msgspec.Struct):
     override: str
     """Its `SEAWALL_MODE`."""
     warming: list[Progress]
+    replica_lag: float = 0.0
     heard: float = 0.0
 
 
