@@ -5,6 +5,8 @@ import itertools
 import pytest
 
 from seawall.core.ports import READER_LEASE
+from seawall.runtime.layouts import Finder
+from seawall.runtime.url import parse
 from tests.core.test_invalidation import product_in
 from tests.support.rigs import Cluster, Sentinel, eventually
 from tests.support.staging import engine_of, key_of, start
@@ -230,3 +232,23 @@ def test_a_paused_reader_delays_a_writer_for_one_lease_and_once(own_rig, connect
         assert writer.invalidate("a") and writer.invalidate("b")
         assert engine_of(reader).now() > engine_of(reader).reader.lease > engine_of(reader).now() - 20 * READER_LEASE
         eventually(lambda: writer.invalidate("c") and own_rig.at("").zcard(keys.readers) == 1)
+
+
+def test_a_shard_that_lists_its_dead_primary_and_no_slots_is_found_all_the_same():
+    """The replies are those of Redis 7.2 and 7.4 after a crash, for as long as the old primary stays away."""
+
+    def node(port, health):
+        return [b"id", b"%d" % port, b"port", port, b"endpoint", b"h", b"role", b"master", b"health", health]
+
+    shards = [
+        [b"slots", [], b"nodes", [node(1, b"fail"), node(2, b"online")]],
+        [b"slots", [100, 16383], b"nodes", [node(3, b"online")]],
+    ]
+    slots = [[100, 16383, [b"h", 3, b"3", []]], [0, 99, [b"h", 2, b"2", []]]]
+    search = Finder(parse("redis+cluster://h:3")).find()
+    next(search)
+    assert b"SLOTS" in search.send([[shards]]).parts[0][1]
+    with pytest.raises(StopIteration) as found:
+        search.send([[slots]])
+    owners = {primary.address: primary.slots for primary in found.value.value.primaries}
+    assert owners == {("h", 2): (range(100),), ("h", 3): (range(100, 16384),)}

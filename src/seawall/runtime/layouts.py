@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -100,37 +101,53 @@ class Finder:
         return Layout(frozenset({Primary(address)}), frozenset(former - {address}))
 
     def _ask_cluster(self) -> Steps[Layout]:
-        failure: Any = None
+        failure = "no slot is assigned"
         for address in self._candidates():
-            ((shards,),) = yield from self.ask([address], [pack(("CLUSTER", "SHARDS"))])
-            layout = self._read(shards if isinstance(shards, list) else [], address)
+            try:
+                layout = yield from self._describe(address)
+            except Unreachable as error:
+                failure = str(error)
+                continue
             if found := [primary.address for primary in layout.primaries if primary.slots]:
                 self._known = list(dict.fromkeys([*found, *layout.replicas, *self._endpoint.addresses]))
                 # Each time another, so that one which is cut off from the rest cannot mislead us for long.
                 after = self._known.index(address) + 1 if address in self._known else 0
                 self._known = self._known[after:] + self._known[:after]
                 return layout
-            failure = shards
         raise Unreachable(f"no node describes a Cluster ({failure})")
 
-    def _read(self, shards: list[Any], asked: Address) -> Layout:
-        primaries, replicas = set(), set()
-        for shard in map(_fields, shards):
+    def _describe(self, asked: Address) -> Steps[Layout]:
+        nodes, owned, is_clear = [], defaultdict[bytes, list[range]](list), True
+        for shard in map(_fields, (yield from self._cluster(asked, "SHARDS"))):
+            nodes += (members := list(map(_fields, shard[b"nodes"])))
+            leaders = [node[b"id"] for node in members if node[b"role"] == b"master"]
+            is_clear &= len(leaders) < 2
             bounds = list(map(int, shard[b"slots"]))
-            slots = tuple(range(first, last + 1) for first, last in zip(bounds[::2], bounds[1::2], strict=True))
-            nodes = sorted(map(_fields, shard[b"nodes"]), key=lambda node: node[b"health"] != b"online")
-            leader = next((node for node in nodes if node[b"role"] == b"master"), None)
-            for node in nodes:
-                port = node.get(b"tls-port" if self._endpoint.tls is not None else b"port")
-                host = (node.get(b"endpoint") or b"?").decode()
-                if not port:
-                    continue
-                address = (asked[0] if host == "?" else host, int(port))
-                if node is leader and (slots or node[b"health"] == b"online"):
-                    primaries.add(Primary(address, node[b"id"].decode(), slots))
-                elif node[b"health"] != b"fail":
-                    replicas.add(address)
+            for leader in leaders:
+                owned[leader] += [range(first, last + 1) for first, last in zip(bounds[::2], bounds[1::2], strict=True)]
+        if not is_clear:
+            # From Redis 7.2, a shard lists a deposed primary beside its successor until that is back as a replica.
+            # Meanwhile it may show no slots at all.
+            owned.clear()
+            for first, last, (_, _, leader, *_), *_ in sorted((yield from self._cluster(asked, "SLOTS"))):
+                owned[leader].append(range(first, last + 1))
+        primaries, replicas = set(), set()
+        for node in nodes:
+            if not (port := node.get(b"tls-port" if self._endpoint.tls is not None else b"port")):
+                continue
+            host, slots = (node.get(b"endpoint") or b"?").decode(), tuple(owned[node[b"id"]])
+            address = (asked[0] if host == "?" else host, int(port))
+            if node[b"role"] == b"master" and (slots or node[b"health"] == b"online"):
+                primaries.add(Primary(address, node[b"id"].decode(), slots))
+            elif node[b"health"] != b"fail":
+                replicas.add(address)
         return Layout(frozenset(primaries), frozenset(replicas))
+
+    def _cluster(self, address: Address, question: str) -> Steps[Any]:
+        ((reply,),) = yield from self.ask([address], [pack(("CLUSTER", question))])
+        if isinstance(reply, Unreachable):
+            raise reply
+        return reply
 
 
 def _fields(pairs: list[Any]) -> dict[bytes, Any]:
