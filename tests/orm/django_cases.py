@@ -157,11 +157,58 @@ def test_an_old_snapshot_is_never_stored():
     assert price(1) == 0
 
 
-def test_nor_is_the_snapshot_of_an_open_iterator():
-    for _ in Product.objects.filter(pk__lt=4).iterator(chunk_size=1):
-        elsewhere(lambda: Product.objects.filter(pk=5).update(price=F("price") + 1))
-        price(5)
-    assert price(5) == 53 and loaded(price, [5]) == []
+FIRST_THREE = "SELECT * FROM site_product WHERE id < 4"
+
+
+def by_cursor():
+    with connection.cursor() as cursor:
+        cursor.execute(FIRST_THREE)
+        yield from iter(cursor.fetchone, None)
+
+
+@pytest.mark.parametrize(
+    "rows_of",
+    [
+        lambda: Product.objects.filter(pk__lt=4).iterator(chunk_size=1),
+        lambda: Product.objects.raw(FIRST_THREE).iterator(),
+        by_cursor,
+    ],
+)
+def test_nor_is_the_snapshot_of_an_open_iterator(rows_of):
+    for number, _ in enumerate(rows_of(), 1):
+        if number == 1:
+            elsewhere(lambda: Product.objects.filter(pk=5).update(price=0))
+            price(5)
+    assert price(5) == 0 and loaded(price, [5]) == []
+
+
+def test_a_cursor_that_was_read_to_its_end_holds_nothing_back():
+    raw, cursor = Product.objects.raw(FIRST_THREE), connection.cursor()
+    cursor.execute(FIRST_THREE)
+    assert len(raw) == len(cursor.fetchall()) == 3
+    elsewhere(lambda: Product.objects.filter(pk=5).update(price=0))
+    assert loaded(price, [5, 5]) == [5]
+
+
+def test_a_statement_counts_as_the_execute_wrappers_leave_it():
+    def to_the_next_row(execute, sql, params, many, context):
+        return execute(sql, [*params[:-1], params[-1] + 1], many, context)
+
+    with connection.execute_wrapper(to_the_next_row):
+        Product.objects.filter(pk=1).update(price=0)
+    assert loaded(price, ALL) == [2]
+
+
+def test_an_execute_wrapper_may_try_again():
+    def with_a_free_sku(execute, sql, params, many, context):
+        try:
+            return execute(sql, params, many, context)
+        except IntegrityError:
+            return execute(sql, ["free", *params[1:]], many, context)
+
+    with connection.execute_wrapper(with_a_free_sku):
+        assert Product.objects.filter(pk=1).update(sku="s2") == 1
+    assert loaded(price, ALL) == [1]
 
 
 def test_saving_while_iterating():
@@ -214,6 +261,22 @@ def test_the_drivers_own_ways_to_write():
     assert loaded(listing, [1]) == [1] and len(listing(1)) == 3
 
 
+def test_the_drivers_own_way_to_read():
+    def read(id):
+        with connection.cursor() as cursor:
+            sql = "SELECT price FROM site_product WHERE id = %s"
+            if connection.vendor == "postgresql":
+                return list(cursor.stream(sql, [id]))
+            assert not hasattr(cursor, "stream")
+            cursor.execute(sql, [id])
+            return list(cursor)
+
+    streamed = counted("streamed:{id}")(read)
+    loaded(streamed, [1, 2])
+    Product.objects.filter(pk=1).update(price=0)
+    assert loaded(streamed, [1, 2]) == [1]
+
+
 def test_our_own_statements_are_not_counted_as_queries():
     with CaptureQueriesContext(connection) as queries:
         Product.objects.filter(pk=1).update(price=0)
@@ -242,6 +305,20 @@ def test_new_rows_reach_their_guards():
         assert bloom.wait_ready()
         new = model.objects.create(**({"product_id": 1} if model is Review else {})).pk
         assert loaded(exists, [new, missing]) == [new] and bloom.ready
+
+
+def test_our_own_threads_give_their_connections_back():
+    opened = []
+
+    def ids():
+        found = list(Product.objects.values_list("pk", flat=True))
+        opened.append(connections["default"])
+        return found
+
+    assert cache.bloom("products:{id}", source=ids, capacity=100).wait_ready()
+    refreshed = cache.cached("ids", ttl=0.05, stale_ttl="1h", background=True)(ids)
+    eventually(lambda: refreshed() and len([each for each in opened if each is not connections["default"]]) > 1)
+    eventually(lambda: all(each.connection is None for each in opened if each is not connections["default"]))
 
 
 def test_async_code():

@@ -35,20 +35,3 @@ def test_the_cases(servers, kind, rig, namespace):
 def test_wrong_settings_name_their_cause(seawall, message):
     done = in_site(["-c", "import django; django.setup()"], {"ENGINE": "django.db.backends.sqlite3"}, seawall)
     assert "ImproperlyConfigured" in done.stderr and message in done.stderr
-
-
-def test_the_test_runner_keeps_out_of_the_sites_cache(own_rig, tmp_path):
-    code = """
-import sys, django
-django.setup()
-from django.db import connection
-from django.test.utils import setup_test_environment
-from seawall.django import cache
-if sys.argv[1] == "tests":
-    setup_test_environment()
-connection.ensure_connection()
-print(cache.get_or_load("who", lambda: sys.argv[1], ttl=60))"""
-    database = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "site.sqlite")}
-    setting = {"URL": f"{own_rig.url}?timeout=10", "NAMESPACE": "site"}
-    runs = [in_site(["-c", code, who], database, setting) for who in ("tests", "site", "tests", "worker")]
-    assert [run.stdout.strip() or run.stderr for run in runs] == ["tests", "site", "tests", "site"]

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from django.apps import AppConfig
+from django.db import connections
+from django.db.backends.signals import connection_created
 from django.db.models.signals import pre_migrate
 
 from seawall.django import databases
 from seawall.django.options import configured
+from seawall.django.runners import keep_from_the_site
 
 
 class SeawallConfig(AppConfig):  # type: ignore[misc]
@@ -15,7 +18,12 @@ class SeawallConfig(AppConfig):  # type: ignore[misc]
     verbose_name = "Seawall"
 
     def ready(self) -> None:
-        setting = configured()
+        holder = configured().cache._holder
+        keep_from_the_site(holder, databases.stop_relays)
+        holder.settings.tidiers.append(connections.close_all)  # as the end of a request would
         pre_migrate.connect(databases.create_outbox)
-        for alias in setting.aliases:
-            databases.watch(setting.cache, alias, setting.options)
+        connection_created.connect(databases.connected)
+        for connection in connections.all():
+            databases.watcher_of(connection.alias)
+            if connection.connection is not None:
+                databases.connected(connection=connection)

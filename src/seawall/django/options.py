@@ -15,14 +15,20 @@ from seawall.core.errors import ConfigError
 from seawall.orm.watcher import Options
 
 _KEYS = ("URL", "NAMESPACE", "OPTIONS", "DATABASES", "WAIT", "OUTBOX", "RELAY", "GUARDS")
+_REPLICA_LAG = "2s"
 _EXAMPLE = 'SEAWALL = {"URL": "redis://localhost:6379", "NAMESPACE": "shop"}'
 
 
 @dataclass(frozen=True, slots=True)
 class Configured:
     cache: Cache
-    aliases: tuple[str, ...]
+    aliases: tuple[str, ...] | None  # None for all
     options: Options
+
+
+def is_replica(database: Mapping[str, Any]) -> bool:
+    """Django's settings have one way to say so, which its test runner needs."""
+    return bool(database.get("TEST", {}).get("MIRROR"))
 
 
 @functools.cache
@@ -34,14 +40,15 @@ def configured() -> Configured:
         raise ImproperlyConfigured(f"SEAWALL has no key {unknown[0]!r}. Its keys are {', '.join(_KEYS)}.")
     if not any(str(app).startswith("seawall.django") for app in settings.INSTALLED_APPS):
         raise ImproperlyConfigured('Add "seawall.django" to INSTALLED_APPS, or no commit will invalidate anything.')
-    aliases = given.get("DATABASES", list(settings.DATABASES))
+    aliases = given.get("DATABASES", ())
     if not isinstance(aliases, list | tuple | set) or not all(alias in settings.DATABASES for alias in aliases):
         raise ImproperlyConfigured(f'SEAWALL["DATABASES"] must be a list out of {list(settings.DATABASES)}.')
+    lag = _REPLICA_LAG if any(map(is_replica, settings.DATABASES.values())) else 0
     try:
-        cache = Cache(given["URL"], namespace=given["NAMESPACE"], **given.get("OPTIONS", {}))
+        cache = Cache(given["URL"], namespace=given["NAMESPACE"], **{"replica_lag": lag, **given.get("OPTIONS", {})})
         options = Options.of(
             given.get("WAIT", True), given.get("OUTBOX", False), given.get("RELAY"), given.get("GUARDS")
         )
     except (ConfigError, TypeError) as error:
         raise ImproperlyConfigured(f"In the setting SEAWALL: {error}") from error
-    return Configured(cache, tuple(aliases), options)
+    return Configured(cache, tuple(aliases) if "DATABASES" in given else None, options)

@@ -1,0 +1,182 @@
+"""Shows a tracker what one of Django's connections does. Async code comes this way too, through the ORM's threads."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from seawall.orm.link import Link, Replay, dialect_of
+from seawall.orm.tracker import Tracker
+from seawall.orm.watcher import Watcher
+
+if TYPE_CHECKING:
+    from django.db.backends.utils import CursorWrapper as _Wrapper
+else:
+    _Wrapper = object
+
+
+def link(connection: Any) -> Link:
+    return Link(
+        dialect_of(connection.vendor),
+        "format",
+        connection.create_cursor,
+        lambda: connection.autocommit,
+        connection.connection,
+    )
+
+
+def track(connection: Any, watcher: Watcher) -> None:
+    """Call it each time that Django has connected. Its object outlives the driver's connections."""
+    if hasattr(connection, "_seawall"):
+        connection._seawall.end()
+    else:
+        _hook(connection)
+    connection._seawall = Tracker(watcher, link(connection))
+
+
+def _hook(connection: Any) -> None:
+    commit, switch, prepare = connection._commit, connection._set_autocommit, connection._prepare_cursor
+    mixin = _SQLiteCursor if connection.vendor == "sqlite" else _Cursor
+
+    def ending(action: Callable[[], None]) -> None:
+        try:
+            action()
+        finally:
+            connection._seawall.end()
+
+    def set_autocommit(on: bool) -> None:
+        switch(on)
+        if on:  # which commits what is open
+            connection._seawall.commit()
+
+    def prepare_cursor(cursor: Any) -> Any:
+        wrapper = prepare(cursor)
+        wrapper.__class__ = _mixed(mixin, wrapper.__class__)
+        return wrapper
+
+    connection._commit = lambda: connection._seawall.commit(commit)  # `atomic` runs the on_commit hooks after this
+    connection._rollback = functools.partial(ending, connection._rollback)
+    connection._close = functools.partial(ending, connection._close)
+    connection._set_autocommit = set_autocommit
+    connection._prepare_cursor = prepare_cursor
+
+
+@functools.lru_cache(64)
+def _mixed(mixin: type, kind: type) -> type:
+    return type(kind.__name__, (mixin, kind), {})
+
+
+def _side_door(name: str, passing: Callable[..., Any]) -> property:
+    """One of a driver's own ways to run SQL, which Django passes on untouched. Each driver has only some of them."""
+
+    def get(wrapper: _Cursor) -> Callable[..., Any]:
+        found = getattr(super(_Cursor, wrapper), name, None) or getattr(wrapper.cursor, name)
+        return functools.partial(passing, wrapper.db._seawall, found)
+
+    return property(get)
+
+
+def _call(tracker: Tracker, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with tracker.unseen():
+        return method(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _copy(tracker: Tracker, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    with tracker.unseen(), method(*args, **kwargs) as stream:
+        yield stream
+
+
+def _stream(tracker: Tracker, method: Callable[..., Any], /, query: Any, params: Any = None, **kwargs: Any) -> Any:
+    with contextlib.nullcontext() if tracker.reads(_text(query, tracker), params) else tracker.unseen():
+        yield from method(query, params, **kwargs)
+
+
+def _text(sql: Any, tracker: Tracker) -> str:
+    """Drivers also take bytes, and psycopg takes composed statements."""
+    if hasattr(sql, "as_string"):
+        return str(sql.as_string(tracker.link.driver))
+    return sql.decode(errors="replace") if isinstance(sql, bytes) else str.__str__(sql) if isinstance(sql, str) else ""
+
+
+class _Cursor(_Wrapper):  # type: ignore[misc,unused-ignore]
+    """It sits below the `execute_wrappers`, as those may change a statement, repeat it or leave it out."""
+
+    callproc, executescript, copy_from, copy_expert = (
+        _side_door(name, _call) for name in ("callproc", "executescript", "copy_from", "copy_expert")
+    )
+    copy, stream = _side_door("copy", _copy), _side_door("stream", _stream)
+    cursor: Any
+
+    def _execute(self, sql: Any, params: Any, *_: object) -> Any:
+        return self._track(super()._execute, sql, params, many=False)
+
+    def _executemany(self, sql: Any, param_list: Any, *_: object) -> Any:
+        return self._track(super()._executemany, sql, param_list, many=True)
+
+    def _track(self, execute: Callable[[Any, Any], Any], sql: Any, parameters: Any, *, many: bool) -> Any:
+        database = self.db
+        tracker: Tracker = database._seawall
+        if type(self.cursor) is Replay:
+            self.cursor = self.cursor.spent
+        if database.needs_rollback:
+            return execute(sql, parameters)  # which refuses it
+        try:
+            text = sql if type(sql) is str else _text(sql, tracker)
+            if tracker.reads(None if many else text, parameters):
+                self._reading(tracker)
+                return execute(sql, parameters)
+            sets = list(parameters) if many else [parameters]
+            results = []
+
+            def run() -> None:
+                results.append(execute(sql, sets if many else parameters))
+
+            replay = tracker.execute(text, sets, self.cursor, run)
+        except database.Database.Error:  # from a statement of our own
+            with database.wrap_database_errors:
+                raise
+        if replay is None:
+            return results[0]
+        self.cursor = replay
+        return replay if results[0] is replay.spent else results[0]
+
+    def _reading(self, tracker: Tracker) -> None:
+        pass
+
+
+class _SQLiteCursor(_Cursor):
+    """While any query has rows left, SQLite shows the whole connection that query's snapshot."""
+
+    def _track(self, *args: Any, **kwargs: Any) -> Any:
+        self._let_go()
+        return super()._track(*args, **kwargs)
+
+    def _reading(self, tracker: Tracker) -> None:
+        self.cursor.hold = _Hold(tracker)  # on the driver's cursor, which `execute` returns and which may outlive us
+
+    def _let_go(self) -> None:
+        self.cursor.hold = None
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from super().__iter__()
+        self._let_go()
+
+    def fetchall(self) -> Any:
+        rows = self.__getattr__("fetchall")()
+        self._let_go()
+        return rows
+
+    def close(self) -> None:
+        self.cursor.close()
+        self._let_go()
+
+
+class _Hold:
+    def __init__(self, tracker: Tracker) -> None:
+        self._release = tracker.hold()
+
+    def __del__(self) -> None:
+        self._release()
