@@ -240,6 +240,22 @@ def test_a_page_that_starts_a_session_is_not_kept_when_the_cookie_is_set_further
     assert TestClient(app).get("/products/form").text != TestClient(app).get("/products/form").text
 
 
+def test_a_public_page_that_reads_a_session_from_further_out_varies_by_cookie(app):
+    @app.post("/login/{name}")
+    def login(name: str, request: Request):
+        request.session["user"] = name
+
+    @app.get("/products/mine")
+    def mine(request: Request):
+        return HTMLResponse(request.session.get("user", "nobody"), headers={"Cache-Control": "public"})
+
+    app.add_middleware(SessionMiddleware, secret_key="for a test")
+    clients = {name: TestClient(app) for name in ("nobody", "ann", "bob")}
+    for name in "ann", "bob":
+        clients[name].post(f"/login/{name}")
+    assert [client.get("/products/mine").text for client in clients.values()] == [*clients]
+
+
 @pytest.mark.parametrize(
     "identity", [lambda name: {"user": name}, lambda name: {"extensions": {"tls": {"client_cert_chain": [name]}}}]
 )

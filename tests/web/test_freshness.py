@@ -31,11 +31,11 @@ def test_a_page_depends_on_the_cached_calls_of_its_render(worker, backend, sourc
     assert len(backend.asked) == 2
 
 
-@pytest.mark.parametrize("name", ["key:1", "key:2", "tag:7", "read:1", "page:/p/7"])
+@pytest.mark.parametrize("name", ["key:1", "key:2", "key:3", "key:4,5", "tag:7", "read:1", "page:/p/7"])
 def test_names_that_reach_a_page(worker, backend, name):
     def view(asked):
         depends_on("read:1")
-        return Answer(b"%d" % asked.number, {"Surrogate-Key": "key:1  key:2"})
+        return Answer(b"%d" % asked.number, {"Surrogate-Key": "key:1  key:2, key:3 key:4,5"})
 
     backend.view = view
     one, other = (worker({"/p/{id}": Route("5m", tags=["tag:{id}"])}) for _ in range(2))
@@ -200,6 +200,31 @@ def test_a_confirmed_page_keeps_its_body_and_its_dependencies(alone, backend):
     assert site.get("/a").outcome == "hit"
     site.cache.invalidate("row:1")
     assert site.bodies("/a") == [3]
+
+
+def test_a_date_does_not_confirm_a_page_whose_etag_has_changed(alone, backend):
+    def view(asked):
+        headers = {"ETag": f'"{asked.number}"', "Last-Modified": "Wed, 01 Jan 2020 00:00:00 GMT"}
+        is_same = asked.headers.get("if-modified-since") == headers["Last-Modified"]
+        return Answer(b"", headers, 304) if is_same else Answer(b"%d" % asked.number, headers)
+
+    site, backend.view = alone({"/*": 60}), view
+    site.get("/a")
+    site.age(61)
+    assert site.bodies("/a") == [2]
+
+
+def test_a_confirmation_cannot_make_a_variant_everyone_s(alone, backend):
+    def view(asked):
+        if "if-none-match" in asked.headers:  # middleware adds its own Vary, and the view does not run
+            return Answer(b"", {"Vary": "Cookie"}, 304)
+        return Answer(b"%d" % asked.number, {"ETag": '"v1"', "Vary": "X-Team, Cookie"})
+
+    site, backend.view = alone({"/*": 60}), view
+    site.bodies({"X-Team": "red"})
+    site.age(61)
+    assert site.bodies({"X-Team": "red"}, {"X-Team": "blue"}) == [1, 3]
+    assert site.get("/p/1", {"X-Team": "red"}).headers["vary"] == "X-Team, Cookie"
 
 
 def test_a_confirmation_with_a_cookie_is_for_its_own_client(alone, backend):

@@ -219,6 +219,7 @@ def test_a_new_version_has_new_pages_and_shares_purges(worker):
         ({"routes": {"/a": None}}, "or False"),
         ({"routes": {"/{a}{b}": 5}}, "a segment of its own"),
         ({"routes": {"/a/<int:id>": False}}, "write a field as {id}"),
+        ({"routes": {"/a/:id": False}}, "write a field as {id}"),
         ({"routes": {"/{id}": Route(5, tags=["p:{key}"])}}, "uses {key}"),
         ({"ignore_cookies": "_ga"}, "must be a list"),
         ({"ignore_cookie": ["_ga"]}, "Did you mean 'ignore_cookies'"),
@@ -234,3 +235,6 @@ def test_page_names():
     assert page_name("https://shop.test/caf%C3%A9?b=2&a=1#top") == page_name("/café?a=1&b=2") == "page:/café?a=1&b=2"
     with pytest.raises(ConfigError, match="is not a URL"):
         page_name("products/42")
+    with pytest.raises(ConfigError, match="takes no pattern"):
+        page_name("/products/*")
+    assert page_name("/%2A?q=*") == "page:/*?q=*"

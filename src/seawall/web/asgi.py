@@ -7,9 +7,8 @@ import contextvars
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
-from seawall.core.engine import log
 from seawall.core.scope import current
-from seawall.web.fields import Changes, Header, changed
+from seawall.web.fields import Changes, Header, changed, lowered
 from seawall.web.page import Page, Reply, outcome
 from seawall.web.pages import Pages, refuse_other_protocol
 from seawall.web.render import Render
@@ -95,7 +94,7 @@ class ASGIPageCache(Pages):
 
         async def send(message: Message) -> None:
             if message["type"] == START:
-                headers = _headers_of(message)
+                headers = lowered(message.get("headers", ()))
                 if request.is_unsafe and message["status"] < 400:
                     # Before the client hears of its write, so that its next read shows it.
                     names.extend(self._changed(request, headers))
@@ -104,9 +103,11 @@ class ASGIPageCache(Pages):
             await render.send(message)
 
         hidden = self._rules.hidden(render.asked)
-        await self.app(_with(render.scope, hidden) if hidden else render.scope, render.receive, send)
-        if names and self._commits_late:
-            await self._wiring().aio.run(self._void(names, wait=False))
+        try:
+            await self.app(_with(render.scope, hidden) if hidden else render.scope, render.receive, send)
+        finally:
+            if names and self._commits_late:
+                await self._wiring().aio.run(self._void(names, wait=False))
 
     def _changed(self, request: Request, headers: Sequence[Header]) -> list[str]:
         return names_changed(request, headers)
@@ -122,13 +123,12 @@ class ASGIRender(Render):
     def __init__(
         self, rules: Rules, request: Request, app: Application, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        super().__init__(rules, request, scope["headers"])
+        super().__init__(rules, request, lowered(scope["headers"]))
         self.scope, self.receive, self.send = scope, receive, send
         self._app = app
         self._context = contextvars.copy_context()  # a background refresh needs what outer middleware has set
         self._held: list[Message] = []
         self._task: asyncio.Task[None] | None = None
-        self._error: Exception | None = None
         self._whole = self._has_asked = self._has_body = False
 
     async def load(self) -> Page | None:
@@ -145,9 +145,7 @@ class ASGIRender(Render):
             _detached.add(self._task)
             self._task.add_done_callback(_detached.discard)
             self._released.set()
-        # Starlette's session middleware may stand outside of us, and add its Set-Cookie where we cannot see it.
-        is_personal = self._has_body or (scope.get("session") and not self.request.signed)
-        return self.finish(whole=self._whole and not is_personal, raised=self._error is not None)
+        return self.finish(whole=self._whole and not self._has_body)
 
     async def resume(self) -> None:
         """Give the client what the application has sent so far, and from now on all that it sends."""
@@ -159,10 +157,9 @@ class ASGIRender(Render):
     async def discard(self) -> None:
         """The client has its reply. Let the application do what it has left to do."""
         await self._end()
-        if self._error is not None:
-            if self._whole:
-                raise self._error
-            self._log()
+        if self._error is not None and self._whole:
+            raise self._error
+        self.log_error()
 
     def cancel(self) -> None:
         if self._task is not None:
@@ -186,7 +183,7 @@ class ASGIRender(Render):
         except Exception as error:
             self._error = error
             if self.detached:
-                self._log()
+                self.log_error()
         finally:
             self._decided.set()
             if not self.detached:  # outer middleware reads what the router found
@@ -216,9 +213,9 @@ class ASGIRender(Render):
                 await asyncio.sleep(0)
             return
         if message["type"] == START:
-            headers = _headers_of(message)
+            headers = lowered(message.get("headers", ()))
             self._held.append({**message, "headers": [*headers, outcome(b"fwd=" + self.reason)]})
-            wants_more = self.begin(message["status"], headers) and not message.get("trailers")
+            wants_more = self.begin(message["status"], self._with_session(headers)) and not message.get("trailers")
         elif self.status:
             self._held.append(message)
             # Any other type is an extension that sends the body in its own way.
@@ -230,6 +227,13 @@ class ASGIRender(Render):
         if not wants_more:
             self._decided.set()
             await self._released.wait()
+
+    def _with_session(self, headers: list[Header]) -> list[Header]:
+        """Starlette's session middleware may stand outside of us, and add Set-Cookie and Vary where we cannot see."""
+        session = self.scope.get("session")
+        if session and (not self.request.signed or getattr(session, "modified", True)):
+            self.is_unfit = True
+        return [*headers, (b"vary", b"Cookie")] if getattr(session, "accessed", False) else headers
 
     async def _take(self, message: Message) -> bool:
         fits, more = self.add(bytes(message.get("body", b""))), bool(message.get("more_body"))
@@ -243,9 +247,6 @@ class ASGIRender(Render):
         if not self.detached:
             await self._flush()
         return True
-
-    def _log(self) -> None:
-        log.error("The render of %r failed.", self.request.target.path, exc_info=self._error)
 
 
 async def deliver(reply: Reply, send: Send) -> None:
@@ -261,10 +262,5 @@ def _names_client(scope: Scope) -> bool:
     return bool(tls and (tls.get("client_cert_chain") or tls.get("client_cert_name")))
 
 
-def _headers_of(start: Message) -> list[Header]:
-    """Django, for one, does not write names in lower case."""
-    return [(bytes(name).lower(), bytes(value)) for name, value in start.get("headers", ())]
-
-
 def _with(scope: Scope, changes: Changes) -> Scope:
-    return {**scope, "headers": changed(scope["headers"], changes)}
+    return {**scope, "headers": changed(lowered(scope["headers"]), changes)}

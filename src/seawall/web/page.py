@@ -47,15 +47,19 @@ class Page:
         return not self.vary or self.selector == request.selector(headers, self.vary)
 
     def validators(self) -> dict[bytes, bytes]:
-        """The headers that ask the application whether this page still stands."""
+        """The header that asks the application whether this page still stands."""
         given = by_name(self.given)
-        pairs = (b"if-none-match", b"etag"), (b"if-modified-since", b"last-modified")
-        return {condition: given[name] for condition, name in pairs if name in given}
+        if b"etag" in given:  # and not the date too, by which an application may confirm a page whose tag has changed
+            return {b"if-none-match": given[b"etag"]}
+        return {b"if-modified-since": given[b"last-modified"]} if given else {}
 
     def confirmed_by(self, headers: Sequence[Header]) -> list[Header]:
         """Its headers, as a 304 updates them (RFC 9111, 3.2)."""
         newer = [(name, value) for name, value in headers if name not in _OF_THE_BODY]
-        return changed(self.given, dict.fromkeys([b"date", *(name for name, _ in newer)])) + newer
+        updated = changed(self.given, dict.fromkeys([b"date", *(name for name, _ in newer)])) + newer
+        # The body is still the one variant, even if the 304 came from middleware that knows only part of its Vary.
+        vary = dict.fromkeys(members(by_name([*self.given, *newer]).get(b"vary", b"")))
+        return changed(updated, {b"vary": b", ".join(vary) or None})
 
     def reply(self, request: Request, how: Header) -> Reply:
         elapsed = int(time() - self.born)

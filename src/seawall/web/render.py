@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from seawall.core.engine import log
 from seawall.core.scope import current
 from seawall.web.calls import PageCall
 from seawall.web.fields import Changes, Header, by_name, number
@@ -36,6 +37,7 @@ class Render:
     status = 0
     terms: Terms | None = None
     unreachable = False  # set by a gateway whose upstream gave no answer
+    is_unfit = False  # the response is not for others, for a reason that `judge` cannot see
     if_missing: Sequence[str] = ()  # more names for a 404 to depend on
 
     def __init__(self, rules: Rules, request: Request, asked: Sequence[Header]) -> None:
@@ -46,6 +48,7 @@ class Render:
         self.size = 0
         self.length: int | None = None  # as announced
         self._headers: list[Header] = []
+        self._error: Exception | None = None  # that the application raised
 
     def load(self) -> Any:
         """Run the application until `finish` can be called, and return what that does."""
@@ -79,7 +82,7 @@ class Render:
             return True
         self.terms = self.judge(status, headers)
         self.length = 0 if status == 204 else number(by_name(headers).get(b"content-length"))
-        return self.terms is not None and (self.length or 0) <= self.rules.max_body
+        return self.terms is not None and not self.is_unfit and (self.length or 0) <= self.rules.max_body
 
     def add(self, chunk: bytes) -> bool:
         """Take a part of the body. True if the rest is wanted."""
@@ -90,11 +93,12 @@ class Render:
     def is_confirmation(self) -> bool:
         return self.status == 304 and self.old is not None and bool(self.old.given)
 
-    def finish(self, *, whole: bool, raised: bool = False) -> Page | None:
+    def finish(self, *, whole: bool) -> Page | None:
         """The page, or None if the response is for its own request alone. Raises `Failed` if an old page will do."""
+        raised = self._error is not None
         if (raised or self.status in _ERRORS) and self.call.spare(unreachable=self.unreachable) is not None:
             raise Failed(0 if raised else self.status, self.unreachable)
-        if not whole or raised or self.terms is None or self.length not in (None, self.size):
+        if not whole or raised or self.is_unfit or self.terms is None or self.length not in (None, self.size):
             return None
         response = self.confirmed() or (self.status, self._headers, b"".join(self.chunks))
         self._depend(response[0])
@@ -105,6 +109,11 @@ class Render:
         if self.old is None or not self.is_confirmation():
             return None
         return self.old.status, self._headers, self.old.body
+
+    def log_error(self) -> None:
+        """For an exception that the server will not see."""
+        if self._error is not None:
+            log.error("The render of %r failed.", self.request.target.path, exc_info=self._error)
 
     def _depend(self, status: int) -> None:
         if (scope := current.get()) is None or (frame := scope.running()) is None:

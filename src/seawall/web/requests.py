@@ -35,6 +35,8 @@ _CREDENTIAL = re.compile(
     rb"|\buser|(key|\bdn|\borg|(org|client)-?id)\b)"
 )
 _UNUSUAL = frozenset({b"if-match", b"if-unmodified-since", b"upgrade", b"transfer-encoding"})
+# Upgrade alone, without its header, is what the usual nginx settings for WebSockets send with every request.
+_CONNECTION_OPTIONS = frozenset({b"keep-alive", b"close", b"te", b"upgrade"})
 _DOT_SEGMENT = re.compile(r"[/\\]\.\.?([/\\;]|$)")
 _NODE = re.compile(rb'\b(for|by)=("[][\w.:-]*"|[\w.:-]*)', re.IGNORECASE)
 _ORDERED = re.compile(rb"[;[]|%5b", re.IGNORECASE)
@@ -53,10 +55,15 @@ class Target:
         self, rules: Rules, scheme: str, root: str, path: str, raw: bytes | None, query: bytes, keyed: Sequence[Header]
     ) -> None:
         self.path = path
-        self.rule, self.values = rules.routes.find(path.removeprefix(root) or "/")
+        # Not every server puts the root in the path.
+        inner = (path.removeprefix(root) or "/") if f"{path}/".startswith(f"{root}/") else path
+        self.rule, self.values = rules.routes.find(inner)
         ordered = _in_order(query)
         self.is_reordered = ordered != query
-        self.tags = [*dict.fromkeys([_name(path, b""), _name(path, ordered)]), *self.rule.tags(self.values)]
+        # A purge may give the path as clients see it, or as the routes do.
+        paths = (path, inner, root.rstrip("/") + inner) if root else (path,)
+        names = dict.fromkeys(_name(each, part) for each in paths for part in (b"", ordered))
+        self.tags = [*names, *self.rule.tags(self.values)]
         key = digest(repr((rules.identity, self.rule.identity, scheme, root, path, raw, ordered, keyed)), 18)
         stem = self.tags[0][:120]
         # Requests with credentials have an entry of their own. If they shared one, each private response would
@@ -100,8 +107,10 @@ class Request:
     def selector(self, headers: Sequence[Header], vary: Sequence[bytes]) -> bytes:
         """Equal for requests that agree in the headers that a page varies by. It is a digest, as some are secret."""
         # Some gateways give the application X_Foo as X-Foo.
-        chosen = [(name, value) for name, value in headers if name.replace(b"_", b"-") in vary and name != b"cookie"]
-        cookies = self._rules.cookies(headers) if b"cookie" in vary else b""
+        chosen = [(name.lower(), value) for name, value in headers if name.lower().replace(b"_", b"-") in vary]
+        if not chosen:
+            return b""
+        cookies, chosen = self._rules.cookies(chosen), [header for header in chosen if header[0] != b"cookie"]
         if not chosen and not cookies:
             return b""
         values = [(name, b",".join(members(value))) for name, value in sorted(by_name(chosen).items())]
@@ -123,7 +132,7 @@ class Reader:
     def read(
         self, method: str, scheme: str, root: str, path: str, raw: bytes | None, query: bytes, headers: Iterable[Header]
     ) -> Request:
-        """`path` is decoded and starts with `root`. `raw` is the path as it was sent, if the server tells."""
+        """`path` is decoded, and `raw` is as it was sent, if the server tells. Headers' names may be in any case."""
         key: tuple[Any, ...] = (method, scheme, root, path, raw, query)
         unread = self._unread
         for name, value in headers:
@@ -147,9 +156,9 @@ class Reader:
             length += len(name) + len(value) * (role is not _Role.CREDENTIAL)
             if role is _Role.KEYED:
                 # The client's own address would give each client its own page.
-                keyed.append((name, _NODE.sub(rb"\1=", value) if name == b"forwarded" else value))
+                keyed.append((name.lower(), _NODE.sub(rb"\1=", value) if name.lower() == b"forwarded" else value))
             elif role is _Role.READ:
-                read.append((name, value))
+                read.append((name.lower(), value))
             else:
                 signed |= role is _Role.CREDENTIAL and self._signs(name, value)
                 if name not in (names := self._secret if role else self._unread):
@@ -172,7 +181,7 @@ class Reader:
             return _Role.CREDENTIAL
         if _KEYED.fullmatch(plain):
             return _Role.KEYED
-        if name in _UNUSUAL or name in CONDITIONS or name in (b"accept-encoding", b"content-length", b"connection"):
+        if name.lower() in (*_UNUSUAL, *CONDITIONS, b"accept-encoding", b"content-length", b"connection"):
             return _Role.READ
         return None
 
@@ -194,7 +203,7 @@ def _is_unusual(fields: dict[bytes, bytes]) -> bool:
     return (
         not _UNUSUAL.isdisjoint(fields)
         or bool(fields.get(b"content-length", b"").strip(b"0"))
-        or fields.get(b"connection", b"").lower() not in (b"", b"keep-alive", b"close")
+        or not _CONNECTION_OPTIONS.issuperset(members(fields.get(b"connection", b"").lower()))
     )
 
 
@@ -221,6 +230,11 @@ def page_name(url: str) -> str:
         raise ConfigError(
             f'{url!r} is not a URL. Write one such as "/products/42" or "https://example.com/products/42".'
         )
+    if parts.path.endswith("*"):
+        raise ConfigError(
+            f"A purge takes no pattern, and {url!r} would reach no page. Give the pages a tag or a Surrogate-Key, "
+            "and invalidate that. Write a star that is part of the path as %2A."
+        )
     return _name(unquote(parts.path) or "/", _in_order(parts.query.encode(errors="replace")))
 
 
@@ -238,8 +252,10 @@ def paths_changed(request: Request, fields: dict[bytes, bytes]) -> list[str]:
 
 
 def surrogate_keys(headers: Iterable[Header]) -> list[str]:
-    lines = (value.decode(errors="replace") for name, value in headers if name == b"surrogate-key")
-    return [bounded(name) for line in lines for name in line.split()]
+    words = b" ".join(value for name, value in headers if name == b"surrogate-key").decode(errors="replace").split()
+    # A comma may be part of a name, or come from a library that joined the header's lines.
+    names = dict.fromkeys(name for word in words for name in (word, word.rstrip(","), *word.split(",")) if name)
+    return [*map(bounded, names)]
 
 
 def names_changed(request: Request, headers: Sequence[Header]) -> list[str]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypeAlias
+from urllib.parse import unquote
 
 from seawall.core.errors import ConfigError
 from seawall.core.names import Template
@@ -42,11 +43,11 @@ Routes: TypeAlias = Mapping[str, Duration | Route | Literal[False]]
 class Pattern:
     """A path in which `{field}` stands for text within one segment, and `*` for anything."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, *, any_case: bool = False) -> None:
         if not isinstance(text, str) or not text.startswith(("/", "*")) or "?" in text:
             raise ConfigError(f'The route {text!r} must be a path with no query, such as "/products/*".')
-        if "<" in text:
-            raise ConfigError(f"In the route {text!r}, write a field as {{id}}, not as <id> or <int:id>.")
+        if "<" in text or "/:" in text:
+            raise ConfigError(f"In the route {text!r}, write a field as {{id}}, not as :id, <id> or <int:id>.")
         self.text = text
         self.fields: list[str] = _FIELD.findall(text)
         literal = _FIELD.sub("", text).replace("*", "")
@@ -58,21 +59,21 @@ class Pattern:
         first, *rest = map(_expression, text.split("*"))
         # Only the last star may backtrack, so that many stars cannot make a long path slow.
         tail = "".join(f"(?>.*?{part})" for part in rest[:-1]) + "".join(f".*{part}" for part in rest[-1:])
-        self.match = re.compile(first + tail, re.DOTALL).fullmatch
+        self.match = re.compile(first + tail, re.DOTALL | (re.IGNORECASE if any_case else 0)).fullmatch
         self.precision = ("*" not in text, len(literal))
 
 
 def _expression(part: str) -> str:
     pieces = _FIELD.split(part)
-    return "".join(f"(?P<{piece}>[^/]+)" if index % 2 else re.escape(piece) for index, piece in enumerate(pieces))
+    return "".join(f"(?P<{each}>[^/]+)" if n % 2 else re.escape(unquote(each)) for n, each in enumerate(pieces))
 
 
 class Rule:
     """A route, checked."""
 
     def __init__(self, pattern: str, given: Duration | Route | Literal[False]) -> None:
-        self.pattern = Pattern(pattern)
         self.never = given is False
+        self.pattern = Pattern(pattern, any_case=self.never)
         route = given if isinstance(given, Route) else Route(None if given is False else given)
         where = f"routes[{pattern!r}]"
         if given is None:
@@ -101,7 +102,9 @@ class RouteTable:
 
     def find(self, path: str) -> tuple[Rule, tuple[str, ...]]:
         """The most precise rule for a path, and the values of its fields."""
+        # Many routers heed neither case nor a last slash, and an exclusion must cover all that they take for its path.
+        twin = path[:-1] if path.endswith("/") else f"{path}/"
         for rule in self._rules:
-            if found := rule.pattern.match(path):
+            if found := rule.pattern.match(path) or (rule.never and rule.pattern.match(twin)):
                 return rule, found.groups()
         return self._default, ()

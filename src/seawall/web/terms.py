@@ -90,7 +90,7 @@ def _is_shareable(request: Request, status: int, fields: dict[bytes, bytes], sai
     return not (
         not 200 <= status < 500
         or status in _NEVER
-        or (b"public" not in said and (request.signed or any(map(_ISSUED.search, fields))))
+        or (b"public" not in said and (request.signed or _issues_secret(fields)))
         or b"set-cookie" in fields
         or b"set-cookie2" in fields
         or _PRIVATE.search(b"%b,%b" % (fields.get(b"cache-control", b""), fields.get(b"cdn-cache-control", b"")))
@@ -101,6 +101,10 @@ def _is_shareable(request: Request, status: int, fields: dict[bytes, bytes], sai
         # It may lead to the same query in another order, and so to itself.
         or (300 <= status < 400 and request.target.is_reordered)
     )
+
+
+def _issues_secret(fields: dict[bytes, bytes]) -> bool:
+    return any(map(_ISSUED.search, fields)) or b"'nonce-" in fields.get(b"content-security-policy", b"")
 
 
 def _lifetime(said: dict[bytes, bytes], expires: bytes | None, sent: int) -> float | None:

@@ -7,10 +7,9 @@ import io
 from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from seawall.core.engine import log
 from seawall.core.scope import current
 from seawall.web.fields import Changes, Header
 from seawall.web.page import Page, Reply
@@ -23,13 +22,16 @@ from seawall.web.rules import PageOptions, Rules
 if TYPE_CHECKING:
     from seawall.cache import Cache
 
+_Write: TypeAlias = Callable[[bytes], object]
+
 _STATUS_LINES = {int(status): f"{status.value} {status.phrase}" for status in HTTPStatus}
-# What a server says of the request outside the HTTP_ variables. The last two are credentials.
+# What a server says of the request outside the HTTP_ variables. The last three are credentials.
 _OTHER_VARIABLES = {
     "CONTENT_LENGTH": b"content-length",
     "CONTENT_TYPE": b"content-type",
     "REMOTE_USER": b"remote-user",
     "SSL_CLIENT_S_DN": b"client-cert",
+    "SSL_CLIENT_CERT": b"client-cert",
 }
 
 
@@ -59,26 +61,56 @@ class WSGIPageCache(Pages):
         if reply is not None:
             return _deliver(reply, start_response)
 
-        def start(line: str, given: list[tuple[str, str]], exc_info: Any = None, /) -> Callable[[bytes], object]:
-            status, fields = int(line[:3]), _encoded(given)
-            if request.is_unsafe and status < 400:
-                self._wiring().blocking.run(self._void(names_changed(request, fields)))
-            name, value = self._passing(render, status, fields)
+        def start(line: str, given: list[tuple[str, str]], /, exc_info: Any = None) -> _Write:
+            name, value = self._passing(render, int(line[:3]), _encoded(given))
             return start_response(line, [*given, (name.decode(), value.decode())], exc_info)
 
         render = _WSGIRender(self._rules, request, headers, self.app, environ, start)
         try:
             reply = self._wiring().blocking.run(self._serve(render))
-        except BaseException:
-            render.close()
-            raise
-        if reply is None:
+            if reply is not None:
+                body = _deliver(reply, start_response)
+                return render.replace(body) if render.started and not render.detached else body
             if render.started:
                 return render.resume()
-            return self.app(_with(environ, hidden) if (hidden := self._rules.hidden(headers)) else environ, start)
-        if render.started and not render.detached:
-            render.discard()
-        return _deliver(reply, start_response)
+        except BaseException:
+            if not render.detached:
+                render.close()
+            raise
+        if hidden := self._rules.hidden(headers):
+            environ = _with(environ, hidden)
+        return self._change(request, environ, start) if request.is_unsafe else self.app(environ, start)
+
+    def _change(self, request: Request, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        """Invalidate as late as can be before the client hears of its write.
+
+        Flask ends its contexts, and with them a transaction, after it has called `start_response`.
+        """
+        names: list[str] = []
+        has_returned = False
+
+        def invalidate() -> None:
+            self._wiring().blocking.run(self._void(names))
+            names.clear()
+
+        def start(line: str, given: list[tuple[str, str]], /, exc_info: Any = None) -> _Write:
+            if int(line[:3]) < 400:
+                names.extend(names_changed(request, _encoded(given)))
+            if has_returned:
+                invalidate()
+            write = start_response(line, given, exc_info)
+
+            def written(chunk: bytes) -> object:
+                invalidate()
+                return write(chunk)
+
+            return written
+
+        try:
+            return self.app(environ, start)
+        finally:
+            has_returned = True
+            invalidate()
 
 
 class _WSGIRender(Render):
@@ -99,10 +131,9 @@ class _WSGIRender(Render):
         self._context = contextvars.copy_context()
         self._head: tuple[str, list[tuple[str, str]]] | None = None
         self._wanted = False
-        self._write: Callable[[bytes], object] | None = None  # the server's, once the response has begun
+        self._write: _Write | None = None  # the server's, once the response has begun
         self._body: Iterable[bytes] = ()
         self._rest: Iterator[bytes] | None = None
-        self._error: Exception | None = None
 
     def load(self) -> Page | None:
         environ = {**_with(self._environ, self.start()), "wsgi.input": io.BytesIO()}
@@ -116,28 +147,26 @@ class _WSGIRender(Render):
         except Exception as error:
             self._error = error
         if self.detached:
-            self.discard()
+            self.log_error()
+            self.close()
         if self._write is not None:
             return None
-        return self.finish(whole=whole, raised=self._error is not None)
+        return self.finish(whole=whole)
 
     def resume(self) -> Iterable[bytes]:
         """The application's own response, from its start."""
-        try:
-            if self._error is not None:
-                raise self._error
-            if self._head is not None and self._write is None:
-                self._write = self._start_response(*self._head)
-        except BaseException:
-            self.close()
-            raise
+        if self._error is not None:
+            raise self._error
+        if self._head is not None and self._write is None:
+            self._write = self._start_response(*self._head)
         # Untouched if it can be, so that the server knows its own file wrapper.
         return self._body if self._rest is None and not self.chunks else self
 
-    def discard(self) -> None:
-        self.close()
-        if self._error is not None:
-            log.error("The render of %r failed.", self.request.target.path, exc_info=self._error)
+    def replace(self, body: Iterable[bytes]) -> Iterable[bytes]:
+        """Another body, after which the server closes the application's own: that is when it does its late work."""
+        self.log_error()
+        self.chunks, self._rest = [], iter(body)
+        return self
 
     def __iter__(self) -> Iterator[bytes]:
         return chain(self.chunks, self._body if self._rest is None else self._rest)
@@ -163,7 +192,7 @@ class _WSGIRender(Render):
             self._wanted &= self.add(chunk)
         return False
 
-    def _start(self, line: str, headers: list[tuple[str, str]], exc_info: Any = None, /) -> Callable[[bytes], object]:
+    def _start(self, line: str, headers: list[tuple[str, str]], /, exc_info: Any = None) -> _Write:
         if self._write is not None:
             return self._start_response(line, headers, exc_info)
         if exc_info is not None:  # an error page takes the place of what there was
@@ -175,7 +204,7 @@ class _WSGIRender(Render):
 
     def _written(self, chunk: bytes) -> None:
         """The `write` of old applications, which is a stream unless it has a length."""
-        if self._wanted and self.length is not None:
+        if self._wanted and (self.length is not None or self.is_confirmation()):
             self._wanted = self.add(chunk)
             return
         self._wanted = False
