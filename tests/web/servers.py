@@ -19,17 +19,17 @@ from tests.support.styles import Loop
 class Origin:
     """Answers a path with `handlers[path](request)`, and any other with the number of its request."""
 
-    def __init__(self):
+    def __init__(self, tls=None):
         self.handlers, self.asked = {}, []
         self.loop = Loop()
         self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.loop.call(self._start)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        self.loop.call(self._start, tls)
 
-    async def _start(self):
+    async def _start(self, tls):
         self._runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.1)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, ssl_context=tls).start()
 
     async def _handle(self, request):
         self.asked.append(request)
@@ -54,7 +54,10 @@ class Origin:
 @contextlib.contextmanager
 def serving(arguments, port, **environment):
     """Runs `python -m ...` until the block ends."""
-    child = subprocess.Popen([sys.executable, "-m", *arguments], env=os.environ | environment, start_new_session=True)
+    output = subprocess.PIPE if arguments[0] == "seawall" else None  # the proxy says when it is ready
+    child = subprocess.Popen(
+        [sys.executable, "-m", *arguments], env=os.environ | environment, stdout=output, start_new_session=True
+    )
 
     def is_listening():
         assert child.poll() is None
@@ -62,14 +65,18 @@ def serving(arguments, port, **environment):
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
     try:
-        eventually(is_listening, 60)
+        if output:
+            assert child.stdout.readline().startswith(b"Seawall is listening")
+            assert is_listening()
+        else:
+            eventually(is_listening, 60)
         yield child
         child.terminate()
         child.wait(30)
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
-        child.wait()
+        child.communicate()
 
 
 def exchange(port, request):

@@ -3,12 +3,16 @@
 import asyncio
 import contextlib
 import hashlib
+import os
+import signal
 import sqlite3
+import ssl
 import threading
 from types import SimpleNamespace
 
 import httpx
 import pytest
+import trustme
 from aiohttp import WSMsgType, web
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
@@ -136,6 +140,11 @@ def test_it_talks_to_its_upstream_alone(proxy, origin):
         assert not other.asked
 
 
+def test_a_health_check_needs_no_host(proxy, origin):
+    assert exchange(proxy.port, b"GET /health HTTP/1.0\r\n\r\n").startswith(b"HTTP/1.0 200")
+    assert origin.asked[-1].headers["Host"] == f"127.0.0.1:{origin.port}"
+
+
 def test_limits(proxy, origin):
     assert proxy.get("/" + "x" * 9000).status_code == 414
     announced = b"POST /big HTTP/1.1\r\nHost: a\r\nContent-Length: 5000000\r\nConnection: close\r\n\r\n"
@@ -232,8 +241,16 @@ def test_the_endpoints_need_the_token(proxy, origin):
     for headers in {}, {"Authorization": "Bearer wrong"}, {"Authorization": b"Bearer \xff"}:
         assert proxy.client.request("PURGE", "/pages/purged", headers=headers).status_code == 401
         assert proxy.client.post("/_seawall/purge", json=urls, headers=headers).status_code == 401
-    for body in b"", b'{"urls": "/a"}', b'{"names": []}', b'{"urls": ["a"]}', b'{"urls": ["\xff"]}':
+    for body in (
+        b"",
+        b'{"urls": "/a"}',
+        b'{"names": []}',
+        b'{"urls": ["a"]}',
+        b'{"urls": ["/*"]}',
+        b'{"urls": ["\xff"]}',
+    ):
         assert proxy.client.post("/_seawall/purge", content=body, headers=signed).status_code == 400
+    assert proxy.client.request("PURGE", "/pages/*", headers=signed).status_code == 400
     assert texts() == {"1"}
     assert proxy.client.request("PURGE", "/pages/purged", headers=signed).json()["confirmed"]
     assert texts() == {"2"}
@@ -287,3 +304,30 @@ def test_a_new_row_gets_through_the_guard(proxy, origin, id, method, path, heade
 def test_a_port_in_use_is_refused(proxy, origin, capsys):
     assert main(["proxy", "--upstream", origin.url, "--listen", str(proxy.port)]) == 1
     assert "Cannot listen on 127.0.0.1" in capsys.readouterr().err
+
+
+def test_an_upstream_with_tls_is_checked_against_its_own_name(tmp_path):
+    authority, tls, port = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), free_port()
+    authority.cert_pem.write_to_path(file := str(tmp_path / "ca.pem"))
+    with (
+        contextlib.closing(Origin(tls)) as origin,
+        serving(["seawall", "proxy", "--upstream", origin.url, "--listen", str(port)], port, SSL_CERT_FILE=file),
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", headers={"Host": "shop.test"}, trust_env=False) as client,
+    ):
+        for issuer, name in (trustme.CA(), "127.0.0.1"), (authority, "shop.test"):
+            issuer.issue_cert(name).configure_cert(tls)
+            assert client.get("/a", timeout=30).status_code == 502
+        assert not origin.asked
+        authority.issue_cert("127.0.0.1").configure_cert(tls)
+        origin.says("/a", text="page", headers={"Cache-Control": "max-age=60"})
+        assert [client.get("/a", timeout=30).text for _ in range(2)] == ["page"] * 2
+        assert [asked.headers["Host"] for asked in origin.asked] == ["shop.test"]
+
+
+def test_a_hangup_starts_no_second_cache(origin):
+    port = free_port()
+    arguments = ["seawall", "proxy", "--upstream", origin.url, "--listen", str(port), "--route", "/*=5m"]
+    with serving(arguments, port) as child:
+        for _ in range(5):
+            assert exchange(port, b"GET /hangup HTTP/1.0\r\n\r\n").endswith(b"\r\n\r\n1")
+            os.killpg(child.pid, signal.SIGHUP)

@@ -40,6 +40,8 @@ def no_environment(monkeypatch):
         (UPSTREAM + 'url = "redis://127.0.0.1"', 'namespace: it is missing. Add namespace = "shop".'),
         (UPSTREAM + 'listen = "127.0.0.1"', "listen: '127.0.0.1' must end in a port"),
         (UPSTREAM + 'listen = "shop.test:80"', "listen: 'shop.test' must be an IP address"),
+        ('upstream = "http://localhost:8080"', "listen: the proxy would be its own upstream"),
+        (UPSTREAM + 'listen = "0.0.0.0:3000"', "listen: the proxy would be its own upstream"),
         (UPSTREAM + 'token = "short"', "token: it needs 16 or more"),
         (UPSTREAM + 'token = "${NO_SUCH_VARIABLE}"', "token: the environment variable NO_SUCH_VARIABLE is not set"),
         (UPSTREAM + 'timeout = "soon"', "timeout='soon' is not a duration"),
@@ -154,5 +156,61 @@ def test_guards_for_other_ids(origin, tmp_path, kind, stored, known, unknown):
         async with gateway(origin, routes={"/p/{id}": {"guard": guard}}) as (app, client):
             assert await app._guards["/p/{id}"].bloom.await_ready()
             assert [(await client.get(f"/p/{id}")).status_code for id in (known, unknown, "A!")] == [200, 404, 400]
+            await app.cache.aset_mode("off", function="pages")
+            assert (await client.get(f"/p/{unknown}")).status_code == 200
 
     asyncio.run(scenario())
+
+
+def test_a_page_for_one_address_does_not_go_to_another(origin):
+    async def mine(request):
+        return web.Response(text=request.headers["X-Forwarded-For"], headers={"Vary": "X-Forwarded-For"})
+
+    async def scenario():
+        origin.handlers["/mine"] = mine
+        async with gateway(origin, routes={"/*": "1m"}) as (app, _):
+            for address in "192.0.2.1", "192.0.2.2":  # only what the scope says; nothing is sent there
+                async with httpx.AsyncClient(transport=httpx.ASGITransport(app, client=(address, 1))) as client:
+                    assert (await client.get("http://shop.test/mine")).text == address
+
+    asyncio.run(scenario())
+
+
+def test_a_body_that_ends_with_its_connection_is_not_kept(origin, caplog):
+    async def dying(request):
+        request.transport.write(b"HTTP/1.0 200 OK\r\n\r\n<html>half a pa")
+        request.transport.close()
+        return web.Response()
+
+    async def scenario():
+        origin.handlers = {"/a": dying, "/b": dying}
+        async with gateway(origin, routes={"/*": "1m"}) as (_, client):
+            assert [(await client.get(path)).text for path in ("/a", "/b")] == ["<html>half a pa"] * 2
+            origin.says("/a", text="whole")
+            assert (await client.get("/a")).text == "whole"
+
+    asyncio.run(scenario())
+    assert caplog.text.count("Have the upstream send a Content-Length") == 1
+
+
+def test_an_upstream_that_stops_reading_an_upload_times_out(origin):
+    async def endless():
+        while True:
+            yield bytes(100_000)
+
+    async def scenario():
+        origin.handlers["/deaf"] = lambda _: asyncio.Event().wait()
+        async with gateway(origin, timeout="200ms") as (_, client), asyncio.timeout(30):
+            assert (await client.post("/deaf", content=endless())).status_code == 504
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("other", [{"keep_host": False}, {"trust_forwarded": True}])
+def test_proxies_that_ask_differently_share_no_pages(origin, rig, namespace, other):
+    async def text(**settings):
+        url = f"{rig.url}?timeout=10"
+        async with gateway(origin, url=url, namespace=namespace, routes={"/*": "1m"}, **settings) as (_, client):
+            return (await client.get("/a")).text
+
+    assert [asyncio.run(text(**settings)) for settings in ({}, other, {})] == ["1", "2", "1"]

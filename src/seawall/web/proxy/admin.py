@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import hmac
 import json
-from urllib.parse import quote
 
 import msgspec
 
@@ -29,12 +28,12 @@ def is_admin(scope: Scope) -> bool:
 async def administer(cache: Cache, token: str, scope: Scope, receive: Receive) -> Reply:
     if not token:
         return plain_reply(403, "This proxy has no token, so its endpoints are closed. Set SEAWALL_TOKEN.")
-    scheme, _, given = by_name(scope["headers"]).get(b"authorization", b"").partition(b" ")
-    if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), token.encode()):
+    scheme, _, secret = by_name(scope["headers"]).get(b"authorization", b"").partition(b" ")
+    if scheme.lower() != b"bearer" or not hmac.compare_digest(secret.strip(), token.encode()):
         return plain_reply(401, "Send the proxy's token as Authorization: Bearer.", (b"www-authenticate", b"Bearer"))
     if scope["method"] == "PURGE":
-        names = [page_name(f"{quote(scope['path'])}?{scope['query_string'].decode(errors='replace')}")]
-    elif (key := _KEYS.get(scope["path"])) is None:
+        key, given = "urls", [(b"%b?%b" % (scope["raw_path"], scope["query_string"])).decode(errors="replace")]
+    elif not (key := _KEYS.get(scope["path"], "")):
         return plain_reply(404, f"The endpoints are {' and '.join(_KEYS)}.")
     elif scope["method"] != "POST":
         return plain_reply(405, "Use POST.", (b"allow", b"POST"))
@@ -42,15 +41,15 @@ async def administer(cache: Cache, token: str, scope: Scope, receive: Receive) -
         try:
             if (body := await _read(receive)) is None:
                 return plain_reply(413, "The body is larger than 1 MB. Send the names in parts.")
-            names = msgspec.json.decode(body, type=dict[str, list[str]])[key]
-            names = list(map(page_name, names)) if key == "urls" else names
+            given = msgspec.json.decode(body, type=dict[str, list[str]])[key]
         except TimeoutError:
             return plain_reply(408, "The body did not come in time.")
-        except ConfigError as error:
-            return plain_reply(400, str(error))
         except (msgspec.DecodeError, UnicodeDecodeError, KeyError):
             return plain_reply(400, f'The body must be JSON of the form {{"{key}": ["..."]}}.')
-    receipt = await cache.ainvalidate(*names)
+    try:
+        receipt = await cache.ainvalidate(*(map(page_name, given) if key == "urls" else given))
+    except ConfigError as error:
+        return plain_reply(400, str(error))
     answer = json.dumps({"confirmed": receipt.confirmed, "queued": receipt.queued})
     return plain_reply(200 if receipt else 202, answer, kind=b"application/json")
 

@@ -150,9 +150,12 @@ def parse(values: Mapping[str, Any]) -> Config:
         raise ConfigError(f"token: it needs {_SHORTEST_TOKEN} or more visible ASCII characters: openssl rand -hex 16.")
     namespace = top.get("namespace", str, '"shop"', "proxy" if is_alone else ...)
     routes, guards = _routes(top.get("routes", dict, '{ "/products/*" = "5m" }', {}))
+    trust_forwarded = top.get("trust_forwarded", bool, "true", False)
+    keep_host = top.get("keep_host", bool, "false", True)
     page_options = top.those(*PageOptions.__annotations__)
     if type(version := page_options.get("version", "")) in (int, str):
-        page_options["version"] = f"{version} {upstream}"  # two proxies may share a namespace
+        # Two proxies may share a namespace, and get different pages for one request.
+        page_options["version"] = f"{version} {upstream} {trust_forwarded} {keep_host}"
     return Config(
         upstream,
         host,
@@ -162,8 +165,8 @@ def parse(values: Mapping[str, Any]) -> Config:
         seconds(values.get("timeout", "60s"), "timeout"),
         size(values.get("max_request_body", "100MB"), "max_request_body"),
         seconds(values.get("stale_if_unreachable", "1m"), "stale_if_unreachable", zero=True),
-        top.get("trust_forwarded", bool, "true", False),
-        top.get("keep_host", bool, "false", True),
+        trust_forwarded,
+        keep_host,
         routes,
         guards,
         cast(PageOptions, page_options),

@@ -57,6 +57,8 @@ class Gateway(ASGIPageCache):
             return await super()._miss(render)
         wiring, values = self._wiring(), request.target.values
         verdict = await wiring.aio.run(guard.judge(wiring, values))
+        if verdict is Verdict.UNKNOWN and self._site.bind()[1].is_steered:
+            verdict = Verdict.MAY_EXIST  # whoever switches the cache off must be rid of its filter too
         if verdict in _REFUSALS:
             return await deliver(_REFUSALS[verdict], render.send)
         render.if_missing = [guard.filter_name]

@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import ipaddress
-import logging
 import resource
+import signal
 import socket
+import threading
+import time
+from urllib.parse import urlsplit
 
 from granian import Granian
 from granian.constants import HTTPModes, Interfaces
@@ -22,30 +25,46 @@ _MOST_REQUESTS = 4096  # that wait for a worker; more wait a second and then get
 _FILES = 65536
 _LARGEST_HEAD = 128 * 1024
 _TIME_TO_STOP = 10  # seconds, after which open streams are cut
+# Granian's messages and ours, in one form and on standard error.
+_LOGGING = {
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "loggers": {"_granian": {}},
+    "root": {"handlers": ["stderr"]},
+}
 
 
 def check(config: Config) -> None:
     """Raises `ConfigError` for any setting that a worker would refuse."""
     try:
-        ipaddress.ip_address(config.host)
+        address = ipaddress.ip_address(config.host)
     except ValueError:
         raise ConfigError(f'listen: {config.host!r} must be an IP address, as in "127.0.0.1:8080".') from None
+    upstream = urlsplit(config.upstream.replace("//localhost:", "//127.0.0.1:"))
+    own = (config.host, "127.0.0.1") if address.is_unspecified else (config.host,)
+    if upstream.hostname in own and upstream.port == config.port:
+        raise ConfigError(
+            f"listen: the proxy would be its own upstream. Give --listen a port other than {config.port}."
+        )
     Gateway(config)
 
 
 def serve(config: Config) -> None:
     # Granian shares a port with whoever allows that, so a second proxy would silently take half of the requests.
     try:
-        family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
-        socket.create_server((config.host, config.port), family=family).close()
+        with _socket(config) as probe:  # it does not listen, or a health check could take it for the proxy
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((config.host, config.port))
     except OSError as error:
-        raise SeawallError(f"Cannot listen on {config.host}:{config.port}: {error.strerror}.") from None
+        raise SeawallError(
+            f"Cannot listen on {config.host}:{config.port}: {error.strerror}. Give --listen another address or port."
+        ) from None
     # The usual soft limit of 1,024 files is less than one burst of clients needs.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, _FILES if hard < 0 else min(hard, _FILES)), hard))
-    print(f"Seawall is listening on {config.host}:{config.port}, in front of {config.upstream}", flush=True)
-    Granian(
+    threading.Thread(target=_announce, args=(config,), daemon=True).start()
+    server = Granian(
         "seawall",
         address=config.host,
         port=config.port,
@@ -56,11 +75,24 @@ def serve(config: Config) -> None:
         backpressure=_MOST_REQUESTS,
         http1_settings=HTTP1Settings(max_buffer_size=_LARGEST_HEAD),
         log_level=LogLevels.warning,
+        log_dictconfig=_LOGGING,
         respawn_failed_workers=True,
         workers_kill_timeout=_TIME_TO_STOP,
-    ).serve(target_loader=functools.partial(_build, config), wrap_loader=False)
+    )
+    # On SIGHUP Granian would run new workers beside the old, and on memory:// a purge would reach only one of them.
+    server.on_startup(lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
+    server.serve(target_loader=functools.partial(Gateway, config), wrap_loader=False)
 
 
-def _build(config: Config) -> Gateway:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    return Gateway(config)
+def _socket(config: Config) -> socket.socket:
+    return socket.socket(socket.AF_INET6 if ":" in config.host else socket.AF_INET)
+
+
+def _announce(config: Config) -> None:
+    """The workers open the port, which takes them a second or so."""
+    while True:
+        time.sleep(0.05)
+        with _socket(config) as probe:
+            if probe.connect_ex((config.host, config.port)) == 0:
+                break
+    print(f"Seawall is listening on {config.host}:{config.port}, in front of {config.upstream}", flush=True)

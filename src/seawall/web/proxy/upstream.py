@@ -12,15 +12,17 @@ from yarl import URL
 
 from seawall.core.engine import log
 from seawall.web.asgi import BODY, RENDER, START, Receive, Scope, Send, deliver
-from seawall.web.fields import by_name, changed, end_to_end, number
+from seawall.web.fields import Header, by_name, changed, end_to_end, number
 from seawall.web.page import plain_reply
 from seawall.web.proxy import sockets
 from seawall.web.proxy.config import Config
 from seawall.web.render import Render
 from seawall.web.requests import is_forwarding
+from seawall.web.terms import varies_by
 
 _CONNECT_TIMEOUT = 5.0
 _LONGEST_HEADER = 64 * 1024
+_FRAMING = ("content-length", "transfer-encoding")
 _FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
@@ -33,6 +35,7 @@ class Upstream:
         self._config = config
         self._origin = URL(config.upstream)
         self._session: aiohttp.ClientSession | None = None
+        self._has_warned = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -88,10 +91,10 @@ class Upstream:
             b"expect": None,  # the server has answered it
             b"via": b", ".join(filter(None, [given.get(b"via"), b"1.1 seawall"])),
             b"x-forwarded-for": b", ".join(filter(None, [given.get(b"x-forwarded-for"), client])),
-            b"x-forwarded-host": given.get(b"x-forwarded-host") or given.get(b"host"),
+            b"x-forwarded-host": given.get(b"x-forwarded-host") or given.get(b"host") or None,
             b"x-forwarded-proto": given.get(b"x-forwarded-proto") or b"http",
         }
-        if not self._config.keep_host:
+        if not (self._config.keep_host and given.get(b"host")):  # HTTP/1.0 needs none
             ours[b"host"] = None  # the client library then writes the upstream's
         try:
             return [(name.decode(), value.decode()) for name, value in changed(headers, ours)]
@@ -107,23 +110,41 @@ class Upstream:
         async with contextlib.AsyncExitStack() as stack:
             try:
                 asking = self._client().request(scope["method"], url, headers=headers, data=body, allow_redirects=False)
-                response = await stack.enter_async_context(asking)
+                async with upload.watched():
+                    response = await stack.enter_async_context(asking)
                 whole = await response.read() if response.content.is_eof() else None
             except _FAULTS as error:
                 if upload.refusal is not None:
                     raise upload.refusal from None
-                log.warning("The upstream gave no answer for %r: %s", scope["path"], error)  # repr has the headers
+                reason = str(error) or "it stopped reading the request"  # a repr would have the headers
+                log.warning("The upstream gave no answer for %r: %s", scope["path"], reason)
                 if render is not None:
                     render.unreachable = True
                 if isinstance(error, TimeoutError):
                     raise _Refused(504, "The upstream did not answer in time.") from None
                 raise _Refused(502, "The upstream gave no answer.") from None
             answer = end_to_end((name.lower(), value) for name, value in response.raw_headers)
+            if render is not None:
+                render.is_unfit = self._is_unfit(render, response, answer)
             await send({"type": START, "status": response.status, "headers": answer})
             if whole is None:
                 await sockets.until_one_ends(self._relay(response, send), upload.client_left())
             else:
                 await send({"type": BODY, "body": whole})
+
+    def _is_unfit(self, render: Render, response: aiohttp.ClientResponse, answer: list[Header]) -> bool:
+        if b"x-forwarded-for" in varies_by(by_name(answer)):
+            return True  # we wrote that header, so the client's own say nothing of it
+        if response.status in (204, 304) or any(name in response.headers for name in _FRAMING):
+            return False
+        if not self._has_warned and render.judge(response.status, answer) is not None:
+            self._has_warned = True
+            log.warning(
+                "%r is not cached: its body ends with its connection, as that of an upstream which died would. "
+                "Have the upstream send a Content-Length, or chunks.",
+                render.request.target.path,
+            )
+        return True
 
     async def _relay(self, response: aiohttp.ClientResponse, send: Send) -> None:
         """A fault is raised, so that the server breaks the connection and the client can tell."""
@@ -141,6 +162,7 @@ class _Upload:
         self._receive, self._config = receive, config
         self._size = 0
         self._ended = asyncio.Event()
+        self._clock: asyncio.Timeout | None = None
         self.refusal: _Refused | None = None
 
     async def body(self, fields: dict[bytes, bytes]) -> bytes | AsyncIterator[bytes] | None:
@@ -149,15 +171,32 @@ class _Upload:
             pass
         return (first or None) if self._ended.is_set() else self._stream(first)
 
+    @contextlib.asynccontextmanager
+    async def watched(self) -> AsyncIterator[None]:
+        """Times out if the upstream stops reading. The client library starts its own clock only after the body."""
+        try:
+            async with asyncio.timeout(None) as self._clock:
+                yield
+        finally:
+            self._clock = None
+
     async def client_left(self) -> None:
         await self._ended.wait()
         while (await self._receive())["type"] != "http.disconnect":
             pass
 
-    async def _stream(self, first: bytes) -> AsyncIterator[bytes]:
-        yield first
-        while not self._ended.is_set():
-            yield await self._next()
+    async def _stream(self, chunk: bytes) -> AsyncIterator[bytes]:
+        while True:
+            self._set_clock(asyncio.get_running_loop().time() + self._config.timeout)
+            yield chunk
+            if self._ended.is_set():
+                return
+            self._set_clock(None)  # a slow client is not the upstream's fault
+            chunk = await self._next()
+
+    def _set_clock(self, deadline: float | None) -> None:
+        if self._clock is not None and not self._clock.expired():
+            self._clock.reschedule(deadline)
 
     async def _next(self) -> bytes:
         try:
