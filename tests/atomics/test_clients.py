@@ -9,10 +9,11 @@ import redis
 import trustme
 
 from seawall import Cache, ConfigError
+from seawall.runtime.router import slot_of
 from seawall.testing import RedisServer, Sandbox
 from seawall.testing.server import free_port
 from tests.support.proxy import Proxy
-from tests.support.rigs import Sentinel, eventually
+from tests.support.rigs import Cluster, Sentinel, eventually
 from tests.support.staging import start
 
 
@@ -198,3 +199,30 @@ def test_options_that_differ_with_each_call_are_refused_before_connections_run_o
     with pytest.raises(ConfigError, match="the same options"):
         for seconds in range(1, 100):
             cache.client(socket_timeout=seconds)
+
+
+@pytest.mark.parametrize("transaction", [False, True])
+def test_a_pipeline_on_a_cluster_never_repeats_a_command(shared_rig, on, run, styled, transaction):
+    rig = shared_rig("cluster")
+    cache = on(rig)
+    key = cache.key("n")
+    with Proxy(port := rig.owner(key).port) as proxy:
+        options = {"address_remap": lambda address: (address[0], proxy.port if address[1] == port else address[1])}
+
+        def add():
+            client = (cache.client if styled(cache) is cache else cache.aclient)(**options)
+            return client.pipeline(transaction=transaction).incr(key).execute()
+
+        proxy.loses_reply = lambda request: b"INCR" in request and not proxy.lost
+        with pytest.raises(redis.ConnectionError):
+            add() if styled(cache) is cache else styled(cache).loop.call(add)
+        assert run(cache, "get", key) == b"1"
+        cache.close()
+
+
+def test_a_pipeline_on_a_cluster_still_follows_a_key_that_has_moved(namespace):
+    with Cluster() as rig, Cache(f"{rig.url}?timeout=10", namespace=namespace) as cache:
+        client, source = cache.client(), rig.owner("n")
+        client.incr("n")
+        rig.move_slot(slot_of(b"n"), source, next(server for server in rig.servers if server is not source))
+        assert client.pipeline().incr("n").incr("n").execute() == [2, 3]

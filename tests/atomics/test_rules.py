@@ -2,7 +2,14 @@
 
 import struct
 import time
+from argparse import Namespace
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from difflib import Match
+from http import HTTPStatus
 from operator import attrgetter
+from pstats import FunctionProfile
+from uuid import UUID
 
 import pytest
 
@@ -75,6 +82,42 @@ def test_the_stored_forms_of_version_1_still_open(single, on, namespace):
     assert cache.counter("x").add() == 2**32 + 3
     assert cache.lock("x", renew=False).acquire().token == 2**52 + 1
     assert cache.atomic("x").get() == [7]
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        (
+            "c76b0494a161c706019201d5029102a16296c7060b91a4312e3130c7130c91c41000000000000000000000000000000001c71605"
+            "91b43078343030303030303030303030303030303030c40178c7150f99cd07e4010200000000c7071191d6109300000000c7060d"
+            "91ce000b4092",
+            {
+                "a": (1, {2}),
+                "b": [Decimal("1.10"), UUID(int=1), 2**70, b"x", datetime(2020, 1, 2, tzinfo=UTC), date(2020, 1, 2)],
+            },
+        ),
+        (
+            "93c71d0092a24f4bb8687474703a485454505374617475737c3264303638303035c71b0094010203b6646966666c69623a4d6174"
+            "63687c3139623365653136c798009287a66e63616c6c73a131a7746f7474696d65cb3ff0000000000000af70657263616c6c5f74"
+            "6f7474696d65cb3ff0000000000000a763756d74696d65cb3ff0000000000000af70657263616c6c5f63756d74696d65cb3ff000"
+            "0000000000a966696c655f6e616d65a166ab6c696e655f6e756d62657201bf7073746174733a46756e6374696f6e50726f66696c"
+            "657c6161313639666138",
+            [HTTPStatus.OK, Match(1, 2, 3), FunctionProfile("1", 1.0, 1.0, 1.0, 1.0, "f", 1)],
+        ),
+        (
+            "c165ff110f6c6e73c79f6eeffc309842d173b80cba118fab05c4d114d98a75196880059527000000000000008c08617267706172"
+            "7365948c094e616d6573706163659493942981947d948c0161944b0173622e",
+            Namespace(a=1),
+        ),
+    ],
+    ids=["plain", "records", "pickle"],
+)
+def test_atomic_values_that_the_first_release_stored_still_open(single, stored, expected):
+    """They use the cache's codec. A cached entry that it can no longer read is a miss, but these would be lost."""
+    head = b"a1" + struct.pack(">dddd", 2.0**62, 0, 2.0**62, 0) + b"r" * 12
+    single.at("").hset("seawall:old:atomic{}:x", mapping={"s": head, "v": bytes.fromhex(stored)})
+    with Cache(f"{single.url}?timeout=10", namespace="old", secret="a" * 16) as cache:
+        assert repr(cache.atomic("x").get()) == repr(expected)
 
 
 def test_neither_clear_nor_a_new_epoch_touches_them(rig, process, styled):

@@ -41,6 +41,20 @@ def test_a_ttl_is_tried_compared_and_promoted(memory, source):
         assert loaded(product, source) == [] and not memory.fleet().canaries
 
 
+def test_a_ttl_only_shortens_what_a_ttl_function_says(memory, source):
+    """Such a function knows when its value stops being true, as with a token that expires."""
+    product = product_in(memory, source, ttl=lambda seconds: seconds)
+    short, long = among(IDS, 0.5, "canary")[:2]
+    source.rows.update({short: 10, long: 86400})
+    with Sandbox() as sandbox:
+        memory.canary(product, ttl="1h", share=0.5, check=0)
+        for wait in 10, 3600, 0:
+            product(short), product(long)
+            sandbox.advance(wait)
+        assert source.reads == [short, long, short, short, long]
+        assert "its ttl function said so" in memory.explain(f"product:{short}").expiry
+
+
 def test_a_rollback_voids_what_the_canary_loaded_and_nothing_else(process, source):
     operator, products = process(), [product_in(process(), source) for _ in range(2)]
     operator.canary(PRODUCT, ttl="1d", share=0.3, check=0)

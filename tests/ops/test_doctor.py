@@ -1,9 +1,12 @@
 import re
+from pathlib import Path
 
 import pytest
 
+import seawall
 from seawall import Cache
 from seawall.cli import main
+from seawall.ops.doctor import commands_in_use
 from seawall.testing.server import free_port
 from tests.support.proxy import Proxy
 from tests.support.rigs import RIGS, Single
@@ -70,9 +73,16 @@ def test_its_advice_mends_the_permissions(own_rig, doctor, rules, advice):
     assert doctor(url)[0] == 0
 
 
-def test_a_managed_server_that_refuses_config_passes(doctor):
+def test_it_checks_every_command_that_the_tiers_and_operations_send():
+    source = Path(seawall.__file__).parent
+    files = [file for part in ("tiers", "atomics", "ops", "django") for file in (source / part).rglob("*.py")]
+    sent = {name for file in files for name in re.findall(r'pack\(\(b?"([A-Z]+)"', file.read_text())}
+    assert "RPUSH" in sent and sent - {"INFO"} <= set(commands_in_use())
+
+
+def test_a_managed_server_that_refuses_config_passes():
     with Single('rename-command CONFIG ""', 'rename-command KEYS ""') as rig:
-        assert doctor(rig.url)[0] == 0
+        assert main(["doctor", "--url", f"{rig.url}?timeout=10"]) == 0
 
 
 def test_a_url_of_the_wrong_kind(shared_rig, doctor):

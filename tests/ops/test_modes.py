@@ -172,6 +172,19 @@ def test_switches_outlive_a_flush(own_rig, connect, source):
     assert [later(2), later(2)] == ["two"] * 2 and source.reads.count(2) == 2
 
 
+def test_switches_that_the_first_release_stored_still_apply(rig, cache, namespace):
+    stored = (
+        '{"format":1,"revision":1,"grace":2.0,"rules":{"product:{id}":{"mode":"off","share":0.0},"":{"share_mode":'
+        '"shadow","share":0.5,"check":0.1}},"canaries":{"p":{"id":"e7268081","started":1798849956.7,"share":0.1,'
+        '"mode":null,"ttl":60.0,"check":0.01,"tolerate":0.0}},"rehearsals":[]}'
+    )
+    rig.at("").hset(f"seawall:{{{namespace}}}:state", "switches", stored)
+    fleet = cache.fleet()
+    assert fleet.settings() == ["namespace: shadow for 50% of keys, checking 10% of hits", "product:{id}: off"]
+    assert fleet.canaries["p"].trying == "ttl 1 min for 10% of keys"
+    assert [among(range(12), 0.5, purpose) for purpose in ("mode", "canary")] == [[2, 5, 6, 8, 9, 11], [0, 2, 4, 9]]
+
+
 def test_switches_of_a_later_release_are_neither_obeyed_nor_overwritten(rig, cache, source):
     state = cache._holder.live().redis.keys.state
     rig.at(state).hset(state, "switches", later := b'{"format":2,"revision":9,"rules":{"":{"mode":"off"}}}')

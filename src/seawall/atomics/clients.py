@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterator
-from functools import partial
+from copy import copy
+from functools import cache, partial
 from typing import Any
 
 from seawall.core.errors import ConfigError
@@ -52,7 +53,8 @@ def _share(client: Any, current: Callable[[], Any], *, blocking: bool) -> None:
     """
 
     def forward(method: str, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(type(target := current()), method)(target, *args, **kwargs)
+        result = getattr(type(target := current()), method)(target, *args, **kwargs)
+        return _sent_once(result) if type(result) is redis.cluster.ClusterPipeline else result
 
     async def execute_command(*args: Any, **kwargs: Any) -> Any:  # the loop is only known once this is awaited
         return await forward("execute_command", *args, **kwargs)
@@ -62,6 +64,28 @@ def _share(client: Any, current: Callable[[], Any], *, blocking: bool) -> None:
         client.execute_command, client.close = partial(forward, "execute_command"), lambda: None
     else:
         client.execute_command, client.aclose = execute_command, lambda *_, **__: asyncio.sleep(0)
+
+
+def _sent_once(pipeline: Any) -> Any:
+    """Whatever its `retry`, a blocking Cluster pipeline sends commands again, one by one, if their replies are lost."""
+    send_again = pipeline.parent_execute_command
+
+    def execute(raise_on_error: bool = True) -> Any:
+        @cache
+        def lost() -> Exception | None:
+            results = (command.result for command in pipeline._execution_strategy.command_queue)
+            return next((r for r in results if isinstance(r, redis.ConnectionError | redis.TimeoutError)), None)
+
+        def redirect(*args: Any, **options: Any) -> Any:
+            if (error := lost()) is not None:
+                raise copy(error)  # which becomes this command's result
+            return send_again(*args, **options)
+
+        pipeline.parent_execute_command = redirect
+        return type(pipeline).execute(pipeline, raise_on_error)
+
+    pipeline.execute = execute
+    return pipeline
 
 
 class _Clients:

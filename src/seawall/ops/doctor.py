@@ -26,8 +26,8 @@ from seawall.runtime.url import Endpoint, parse
 _SLOW = 0.005
 _AT_ONCE = 1000
 _MOST_SCANNED = 100_000  # keys on each primary
-_OUTSIDE_SCRIPTS = {"EVALSHA", "HGETALL", "LRANGE", "SCAN", "XREAD", "XREVRANGE"}
-_SAMPLES = {"EVALSHA": ("0" * 40, 0), "SCAN": (0, "COUNT", 1), "PUBLISH": ("seawall:doctor", "")}
+_OUTSIDE_SCRIPTS = {"EVALSHA", "HGETALL", "LRANGE", "RPUSH", "SCAN", "XREAD", "XREVRANGE"}
+_SAMPLES = {"EVALSHA": ("0" * 40, 0), "SCAN": (0, "COUNT", 1)}
 _IN_SCRIPTS = re.compile(r"redis\.p?call\('([A-Z]+)'")
 # Every other kind of key either expires or is bounded.
 _SHOULD_EXPIRE = re.compile(rb"seawall:(?:[\w.-]+:(?:quota|lock)?\{\}|\{[\w.-]+\}:inbox:)")
@@ -61,6 +61,11 @@ def examine(url: str) -> Iterator[Finding]:
         yield Finding("FAIL", "connection", str(error), "Check the URL, the network, and that Redis is running.")
     finally:
         driver.close()
+
+
+def commands_in_use() -> list[str]:
+    sources = (path.read_text(encoding="utf-8") for path in Path(__file__).parent.parent.rglob("*.lua"))
+    return sorted(_OUTSIDE_SCRIPTS.union(*map(_IN_SCRIPTS.findall, sources)))
 
 
 def _trial(url: str, namespace: str, servers: list[_Server]) -> Finding:
@@ -149,8 +154,7 @@ class _Server:
         return Finding("ok", "scripts", "Lua scripts load and run")
 
     def _permissions(self) -> Finding:
-        sources = (path.read_text(encoding="utf-8") for path in Path(__file__).parent.parent.rglob("*.lua"))
-        names = sorted(_OUTSIDE_SCRIPTS.union(*map(_IN_SCRIPTS.findall, sources)))
+        names = commands_in_use()
         refused = {name: reply for name in names if (reply := self._try(name))}
         self._ask("UNLINK", self._key)
         self._ask("DEL", self._key)
@@ -208,7 +212,10 @@ class _Server:
     def _eviction(self) -> Finding:
         policy, most = self._info.get("maxmemory_policy", "unknown"), int(self._info.get("maxmemory", 0))
         if not most:
-            advice = "Redis grows until the system kills it. Set maxmemory, with maxmemory-policy noeviction."
+            advice = (
+                "Redis grows until the system kills it. Set maxmemory. As its policy, use volatile-lru for cached "
+                "values alone, and noeviction with quotas, locks or sessions."
+            )
             return Finding("warn", "eviction", "no memory limit", advice)
         used = f"{int(self._info.get('used_memory', 0)) / most:.0%} of {most >> 20} MB used"
         if policy == "noeviction":

@@ -120,9 +120,9 @@ class Watcher:
     def life(self, call: Call, payload: bytes, life: float) -> float:
         declared = self.ttls[call.function.name] = call.recipe.policy.ttl
         if call.function.is_steered and (ttl := self.switches.route(call.function, call.name).ttl):
-            if payload == NONE:
+            if payload == NONE or not declared:  # a ttl function may know when its value stops being true
                 return min(life, ttl)
-            return ttl * min(life / declared, 1) if declared else ttl  # with its jitter
+            return ttl * min(life / declared, 1)  # with its jitter
         for tuner in self.tuners.values():
             life = tuner.life(call, payload, life)
         return life

@@ -204,7 +204,7 @@ def _expiry(copy: Copy, capped_by: str, route: Route, ttl: float | None) -> str:
         reason = f"it is built on {capped_by}, and cannot outlive it"
     elif copy.is_none:
         reason = "the value is None, which lives for missing_ttl, less jitter"
-    elif route.ttl:
+    elif route.ttl and (ttl != 0 or life > route.ttl - _SAME_TIME):  # it only shortens what a ttl function says
         reason = f"{'its canary' if route.is_canary else 'a promoted canary'} sets a ttl of {span(route.ttl)}"
     elif ttl is None:
         reason = "that is its ttl, less jitter"
