@@ -32,6 +32,22 @@ def models():
             cache.get("ann").username = "changed"
     assert not queries
 
+    class Woken(User):
+        class Meta:
+            proxy, app_label = True, "auth"
+
+        def __setstate__(self, state):
+            super().__setstate__({**state, "mark": object()})
+
+    cache.set_many({"member": User.groups.through.objects.select_related("user").get(), "woken": Woken(id=1)})
+    with CaptureQueriesContext(connection) as queries:
+        for _ in range(3):
+            member = cache.get("member")
+            assert (member.user.username, member._state.db, member._state.adding) == ("ann", "default", False)
+            member.user.username, member.user, member._state.db = "changed", None, "other"
+            assert cache.get("woken").mark is not cache.get("woken").mark
+    assert not queries
+
 
 def sessions():
     session = SessionStore()

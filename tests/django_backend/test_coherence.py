@@ -4,8 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from seawall import Cache, Unreachable
-from seawall.core.steps import Send
+from seawall import Cache, Conflict, Unreachable
+from seawall.core.errors import Refused
+from seawall.core.steps import Send, at_once
+from seawall.django import backend_writes
 from tests.support.proxy import Proxy
 from tests.support.rigs import RIGS, eventually
 
@@ -37,6 +39,73 @@ def test_after_a_write_returns_no_process_gets_the_old_value(shared_rig, backend
         assert (name, reader.get("k"), writer.get_many(["k"]).get("k")) == (name, expected, expected)
 
 
+@pytest.fixture(params=["one step", "two steps"])
+def steps(request, monkeypatch):
+    """A write takes a Cluster's two steps on one server too, where a proxy can come between them."""
+    monkeypatch.setattr(backend_writes, "has_two_steps", lambda _: request.param == "two steps")
+    return request.param
+
+
+def carried_out(job, after_each_send):
+    """The same job, which is dropped as soon as `after_each_send` says so."""
+    outcome = None
+    while True:
+        try:
+            step = job.send(outcome)
+        except StopIteration as stop:
+            return stop.value
+        outcome = yield step
+        if type(step) is Send and (yield from after_each_send(step)):
+            return job.close()
+
+
+@pytest.mark.parametrize(
+    ("kind", "write"), [*(("single", write) for write in WRITES), ("sentinel", "set"), ("cluster", "set")]
+)
+@pytest.mark.parametrize("styled", ["def"], indirect=True)
+def test_a_writer_that_dies_as_its_change_is_made_leaves_no_old_copy(shared_rig, backend, kind, write, monkeypatch):
+    rig, (change, expected) = shared_rig(kind), WRITES[write]
+    writer, reader, witness = backend(rig), backend(rig), backend(rig, {"local_memory": 0})
+    writer.set("k", 1)
+    hold(reader, "k")
+
+    class Killed(Exception):
+        pass
+
+    def run(job):
+        writer._entries.bind()[0].blocking.run(carried_out(job, lambda _: at_once(witness.get("k") != 1)))
+        raise Killed
+
+    monkeypatch.setattr(writer, "_block", run)
+    with pytest.raises(Killed):
+        change(writer)
+    eventually(lambda: reader.get("k") == expected, 10)
+
+
+def test_the_entries_before_a_conflict_leave_no_old_copy(rig, backend, steps):
+    writer, reader = backend(rig), backend(rig)
+    writer.set("k", 1)
+    hold(reader, "k")
+    rig.at("").set(writer._place("theirs", None), "text")
+    with pytest.raises(Conflict):
+        writer.set_many({"k": 2, "theirs": 2})
+    eventually(lambda: reader.get("k") == 2, 10)
+
+
+def test_a_full_redis_refuses_a_set_and_still_deletes(own_rig, backend):
+    writer, reader, redis = backend(own_rig), backend(own_rig), own_rig.at("")
+    writer.set_many({"k": 1, "evicted": 1, "cleared": 1})
+    hold(reader, "k"), hold(reader, "evicted")
+    redis.delete(writer._place("evicted", None))
+    redis.config_set("maxmemory", 1)
+    with pytest.raises(Refused, match="OOM"):
+        writer.set("k", 2)
+    assert [writer.delete("evicted"), writer.delete("k")] == [False, True]
+    assert reader.get_many(["k", "evicted", "cleared"]) == {"cleared": 1}
+    writer.clear()
+    assert reader.get("cleared") is None
+
+
 def test_a_local_hit_asks_no_server_and_is_a_copy(rig, backend):
     cache = backend(rig)
     cache.set("k", [1])
@@ -54,19 +123,12 @@ def test_a_read_that_a_write_overtakes_keeps_no_copy(rig, backend, write):
     writer.set("k", 1)
     wiring = reader._entries.bind()[0]
 
-    def overtaken():
-        job, outcome = reader._entries.read([":1:k"]), None
-        while True:
-            try:
-                step = job.send(outcome)
-            except StopIteration as stop:
-                return stop.value
-            outcome = yield step
-            if type(step) is Send and b"HMGET" in step.parts[0][1]:
-                WRITES[write][0](writer)
-                yield from wiring.engine.reader.catch_up()
+    def overtake(step):
+        if b"HMGET" in step.parts[0][1]:
+            WRITES[write][0](writer)
+            yield from wiring.engine.reader.catch_up()
 
-    assert wiring.blocking.run(overtaken()) == {":1:k": 1}
+    assert wiring.blocking.run(carried_out(reader._entries.read([":1:k"]), overtake)) == {":1:k": 1}
     assert reader.get("k") == WRITES[write][1]
 
 
@@ -84,7 +146,8 @@ def test_a_reader_that_is_cut_off_serves_nothing_after_the_write_returns(rig, ba
             reader.get("k")
 
 
-def test_a_write_that_others_could_not_be_told_of_raises_and_is_told_later(rig, backend):
+@pytest.mark.parametrize("steps", ["two steps"], indirect=True)
+def test_a_write_that_others_could_not_be_told_of_raises_and_is_told_later(rig, backend, steps):
     reader = backend(rig)
     reader.set("k", 1)
     with Proxy(rig.server.port) as proxy:
@@ -99,7 +162,7 @@ def test_a_write_that_others_could_not_be_told_of_raises_and_is_told_later(rig, 
         eventually(lambda: reader.get("k") == 2, 20)
 
 
-def test_a_cancelled_write_still_reaches_the_copies(rig, backend):
+def test_a_cancelled_write_still_reaches_the_copies(rig, backend, steps):
     reader, writer = backend(rig), backend(rig)
     writer = getattr(writer, "target", writer)
 
@@ -116,14 +179,15 @@ def test_a_cancelled_write_still_reaches_the_copies(rig, backend):
     eventually(lambda: reader.get("k") == 2, 20)
 
 
-def test_add_and_incr_are_atomic_and_count_once_when_replies_are_lost(rig, backend):
+def test_add_and_incr_are_atomic_and_count_once_when_replies_are_lost(rig, backend, steps):
     direct, start = backend(rig), threading.Barrier(4)
     with Proxy(rig.server.port) as proxy:
         caches = [direct, backend(rig), backend(proxy), backend(proxy)]
         seen = set()
 
         def first_copy(request):
-            return b":1:n" in request and b":log" not in request and not (request in seen or seen.add(request))
+            is_write = b"django{}::" in request.partition(b"\0")[0] and b"EVALSHA" in request
+            return is_write and not (request in seen or seen.add(request))
 
         proxy.loses_reply = first_copy
 

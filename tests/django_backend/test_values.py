@@ -35,6 +35,17 @@ def test_values_come_back_as_they_went_in(cache, value):
         assert (cache.get("k", "absent"), type(cache.get("k")), cache.has_key("k")) == (value, type(value), True)
 
 
+def test_each_get_is_what_pickle_would_give(rig, backend):
+    cache, twice, endless = backend(rig), [1], []
+    endless.append(endless)
+    cache.set_many({"nested": {"a": [{"b": 1}]}, "twice": [twice, twice], "endless": endless, "long": [[0]] * 500})
+    for _ in range(3):
+        nested, (first, second), ring, long = map(cache.get, ["nested", "twice", "endless", "long"])
+        assert (nested, first, long) == ({"a": [{"b": 1}]}, [1], [[0]] * 500)
+        assert first is second and ring[0] is ring
+        nested["a"][0].clear(), first.clear(), ring.clear(), long.clear()
+
+
 def test_what_each_call_returns(cache):
     assert [cache.add("k", 1), cache.add("k", 2), cache.touch("k"), cache.touch("j")] == [True, False, True, False]
     assert [cache.get_or_set("k", 5), cache.get_or_set("j", lambda: 6), cache.incr_version("j")] == [1, 6, 2]

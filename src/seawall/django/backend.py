@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from asgiref.sync import sync_to_async
@@ -10,11 +10,12 @@ from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
 from django.core.exceptions import SynchronousOnlyOperation
 
 from seawall.atomics.integers import LEAST, MOST, bound_ahead, packed, unpacked
-from seawall.atomics.store import MICROSECONDS, YES, Arguments, pack_number, whole
+from seawall.atomics.store import MICROSECONDS, YES, pack_number, whole
 from seawall.core.steps import Steps
-from seawall.django.backend_entries import NO, Entries
+from seawall.django.backend_entries import Entries
 from seawall.django.backend_settings import cache_for
 from seawall.django.backend_values import Values
+from seawall.django.backend_writes import NO, Change, Changes
 from seawall.signatures import ABSENT
 
 T = TypeVar("T")
@@ -36,14 +37,14 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
         self._entries, self._values = _shared[which]
 
     def get(self, key: Any, default: Any = None, version: int | None = None) -> Any:
-        key = self.make_and_validate_key(key, version)
+        key = self.make_key(key, version)
         value = self._entries.peek(key)
-        return self._block(self._entries.read((key,))).get(key, default) if value is ABSENT else value
+        return self._block(self._read((key,))).get(key, default) if value is ABSENT else value
 
     async def aget(self, key: Any, default: Any = None, version: int | None = None) -> Any:
-        key = self.make_and_validate_key(key, version)
+        key = self.make_key(key, version)
         value = self._entries.peek(key)
-        return (await self._await(self._entries.read((key,)))).get(key, default) if value is ABSENT else value
+        return (await self._await(self._read((key,)))).get(key, default) if value is ABSENT else value
 
     def get_many(self, keys: Iterable[Any], version: int | None = None) -> dict[Any, Any]:
         return self._block(self._get_many(keys, version))
@@ -71,11 +72,11 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
 
     def add(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
         calls = self._storing(b"a", {key: value}, timeout, version)
-        return _done(self._block(self._entries.write(calls, if_absent=True)))
+        return _done(self._block(self._entries.write(calls)))
 
     async def aadd(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
         calls = await _off_loop_if_needed(self._storing, b"a", {key: value}, timeout, version)
-        return _done(await self._await(self._entries.write(calls, if_absent=True)))
+        return _done(await self._await(self._entries.write(calls)))
 
     def get_or_set(self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> Any:
         if (value := self.get(key, ABSENT, version)) is not ABSENT:
@@ -93,10 +94,10 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
         return await self._await(self._settle(key, default, calls, version))
 
     def touch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
-        return _done(self._block(self._each([key], version, b"t", self._life(timeout))))
+        return _done(self._block(self._each([key], version, Change(b"t", self._life(timeout)))))
 
     async def atouch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
-        return _done(await self._await(self._each([key], version, b"t", self._life(timeout))))
+        return _done(await self._await(self._each([key], version, Change(b"t", self._life(timeout)))))
 
     def incr(self, key: Any, delta: int = 1, version: int | None = None) -> int:
         return self._block(self._incr(key, delta, version))
@@ -105,16 +106,16 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
         return await self._await(self._incr(key, delta, version))
 
     def delete(self, key: Any, version: int | None = None) -> bool:
-        return _done(self._block(self._each([key], version, b"d")))
+        return _done(self._block(self._each([key], version, Change(b"d"))))
 
     async def adelete(self, key: Any, version: int | None = None) -> bool:
-        return _done(await self._await(self._each([key], version, b"d")))
+        return _done(await self._await(self._each([key], version, Change(b"d"))))
 
     def delete_many(self, keys: Iterable[Any], version: int | None = None) -> None:
-        self._block(self._each(keys, version, b"d"))
+        self._block(self._each(keys, version, Change(b"d")))
 
     async def adelete_many(self, keys: Iterable[Any], version: int | None = None) -> None:
-        await self._await(self._each(keys, version, b"d"))
+        await self._await(self._each(keys, version, Change(b"d")))
 
     def clear(self) -> bool:  # type: ignore[override,unused-ignore]
         """Remove every entry with this `KEY_PREFIX`, and nothing else that is in Redis."""
@@ -132,7 +133,8 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
         return await self._entries.bind()[0].aio.run(job)
 
     def _place(self, key: Any, version: int | None) -> bytes:
-        return self._entries.redis_key(self.make_and_validate_key(key, version))
+        self.validate_key(key := self.make_key(key, version))
+        return self._entries.redis_key(key)
 
     def _life(self, timeout: Any) -> bytes:
         timeout = self.default_timeout if timeout is DEFAULT_TIMEOUT else timeout
@@ -142,37 +144,41 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
             raise ValueError("A cache timeout must be a number of seconds or None, not NaN.")
         return pack_number(max(seconds * MICROSECONDS, _AT_ONCE))
 
-    def _storing(
-        self, action: bytes, data: Mapping[Any, Any], timeout: Any, version: int | None
-    ) -> dict[bytes, Arguments]:
+    def _storing(self, action: bytes, data: Mapping[Any, Any], timeout: Any, version: int | None) -> Changes:
         life, places = self._life(timeout), {self._place(key, version): value for key, value in data.items()}
-        return {place: (action, life, *self._values.stored(value, place)) for place, value in places.items()}
+        return {place: Change(action, life, *self._values.stored(value, place)) for place, value in places.items()}
 
-    def _each(self, keys: Iterable[Any], version: int | None, *arguments: bytes) -> Steps[list[bytes]]:
-        return self._entries.write({self._place(key, version): arguments for key in keys})
+    def _each(self, keys: Iterable[Any], version: int | None, change: Change) -> Steps[list[bytes]]:
+        return self._entries.write({self._place(key, version): change for key in keys})
+
+    def _read(self, keys: Sequence[str]) -> Steps[dict[str, Any]]:
+        """A local hit skips the validation, as its key went through here."""
+        for key in keys:
+            self.validate_key(key)
+        return self._entries.read(keys)
 
     def _get_many(self, keys: Iterable[Any], version: int | None) -> Steps[dict[Any, Any]]:
-        asked = {self.make_and_validate_key(key, version): key for key in keys}
+        asked = {self.make_key(key, version): key for key in keys}
         values = {key: self._entries.peek(key) for key in asked}
         if remote := [key for key, value in values.items() if value is ABSENT]:
-            values.update((yield from self._entries.read(remote)))
+            values.update((yield from self._read(remote)))
         return {asked[key]: value for key, value in values.items() if value is not ABSENT}
 
-    def _settle(self, key: Any, default: Any, calls: dict[bytes, Arguments], version: int | None) -> Steps[Any]:
+    def _settle(self, key: Any, default: Any, calls: Changes, version: int | None) -> Steps[Any]:
         """Add the default, or return the value of whoever came first."""
-        added = _done((yield from self._entries.write(calls, if_absent=True)))
+        added = _done((yield from self._entries.write(calls)))
         if found := (yield from self._get_many([key], version)):
             return found[key]
         if not added:  # what is in the way was signed with another secret, and would stay there until it expired
-            yield from self._entries.write({place: (b"s", *call[1:]) for place, call in calls.items()})
+            yield from self._entries.write({place: call._replace(action=b"s") for place, call in calls.items()})
         return default
 
     def _incr(self, key: Any, delta: int, version: int | None) -> Steps[int]:
         delta = whole(delta, "delta", LEAST, MOST)
-        (reply,) = yield from self._each([key], version, b"i", b"", packed(delta) + packed(bound_ahead(delta)))
+        (reply,) = yield from self._each([key], version, Change(b"i", b"", packed(delta) + packed(bound_ahead(delta))))
         if reply[0] == YES:
             return unpacked(reply, 1)
-        if reply[0] == NO:
+        if reply == NO:
             raise ValueError(f"Key {key!r} not found.")
         if reply == b"o":
             raise OverflowError(f"Adding {delta} to {key!r} would not fit in 64 bits.")

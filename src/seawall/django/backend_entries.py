@@ -2,40 +2,33 @@
 
 Unlike a cached function's value, an entry has no source to be loaded from again: it may be a session or a counter.
 So Redis holds it under a key of its own, which no stamp or epoch can void. Only the local copies follow the log:
-a write changes the key and then invalidates its name, and a read keeps a copy unless that name came by meanwhile.
+a write changes the key and logs its name, and a read keeps a copy unless that name came by meanwhile.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import count
-from pathlib import Path
-from sys import getsizeof
+from functools import partial
 from typing import Any
 
-from seawall.atomics.errors import Conflict
 from seawall.atomics.integers import unpacked
-from seawall.atomics.store import Arguments, Store, key_prefix, spelt
+from seawall.atomics.store import Store, key_prefix, spelt
 from seawall.cache import Cache
 from seawall.cached import Site
 from seawall.core.calls import Function
 from seawall.core.entry import UNSTAMPED, Entry
-from seawall.core.errors import Refused, Unreachable
-from seawall.core.invalidation import invalidate
-from seawall.core.names import function_name
 from seawall.core.steps import Steps
+from seawall.django import backend_writes as writes
+from seawall.django.backend_copies import copier
 from seawall.django.backend_values import verified
-from seawall.runtime.nodes import Node, pack
-from seawall.runtime.scripts import Script
 from seawall.signatures import ABSENT
 
-NO = ord("n")
 _FORM = b"d1"
-_ENTRY = Script(Path(__file__).parent / "lua" / "entry.lua")
-# A writer that is killed between its write and its invalidation leaves old copies behind, for this long at most.
+# Redis has to see a key read now and then, or it would evict the most used ones first.
 _LOCAL_LIFE = 30.0
+# Where a write has two steps, a writer that is killed between them leaves old copies behind, for this long at most.
+_SHORT_LIFE = 1.0
 _AT_ONCE = 1000
-_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 class Entries(Site):
@@ -60,12 +53,13 @@ class Entries(Site):
         if entry is None or engine.now() >= entry.expires:
             return ABSENT
         entry.hits += 1
-        return self._loads(entry.payload) if entry.value is ABSENT else entry.value
+        return entry.copy()  # type: ignore[misc]
 
     def read(self, keys: Sequence[str]) -> Steps[dict[str, Any]]:
         """The values that exist, for keys that `peek` had no answer to."""
         wiring, function = self.bind()
         engine, store = wiring.engine, wiring.part(Store, Store)
+        longest = _SHORT_LIFE if writes.has_two_steps(store) else _LOCAL_LIFE
         holds = engine.reader.holds and store.router is not None
         found = {}
         if holds and not engine.reader.is_trusted():
@@ -85,98 +79,31 @@ class Entries(Site):
                     continue
                 found[key] = value = unpacked(integer, 0) if integer else self._loads(payload)
                 if holds:
-                    self._keep(function, key, place, value, payload, sent + min(life, _LOCAL_LIFE), born)
+                    found[key] = self._keep(function, key, place, value, payload, sent + min(life, longest), born)
         return found
 
-    def write(self, calls: dict[bytes, Arguments], *, if_absent: bool = False) -> Steps[list[bytes]]:
-        """Run the script on each Redis key, and return once no process can serve what they held."""
-        store, items, replies = self._store(), list(calls.items()), []
-        names = list(map(_name, calls))
-        try:
-            for start in range(0, len(items), _AT_ONCE):
-                replies += yield from store.write_many(_ENTRY, dict(items[start : start + _AT_ONCE]))
-        except BaseException as error:
-            if len(items) > 1 or not _changed_nothing(error):
-                yield from self._after_failure(names, error)
-            raise
-        # Even a key that was absent may have copies: Redis may have evicted it.
-        if not (if_absent and replies[0][0] == NO):
-            yield from self._confirm(names)
-        return replies
+    def write(self, changes: writes.Changes) -> Steps[list[bytes]]:
+        return writes.write(self._store(), changes)
 
     def clear(self) -> Steps[None]:
-        try:
-            while not (yield from self._unlink_all(self._store())):
-                pass
-        except BaseException as error:
-            yield from self._after_failure([self.name], error)
-            raise
-        yield from self._confirm([self.name])
+        return writes.clear(self._store(), self._prefix, self.name)
 
     def _keep(
         self, function: Function, key: str, place: bytes, value: Any, payload: bytes, expires: float, born: int
-    ) -> None:
-        engine, shared = function.engine, type(value) in _IMMUTABLE
-        entry = Entry(expires, 0.0, 0.0, 0.0, False, UNSTAMPED, {self.name: UNSTAMPED}, b"" if shared else payload)
-        entry.key, entry.name, entry.function = self._local_prefix + key, _name(place), function
-        entry.value = value if shared else ABSENT
+    ) -> Any:
+        """Returns the value for the caller, who may change it."""
+        engine, (copy, size) = function.engine, copier(value)
+        entry = Entry(expires, 0.0, 0.0, 0.0, False, UNSTAMPED, {self.name: UNSTAMPED}, b"" if copy else payload)
+        entry.key, entry.name, entry.function = self._local_prefix + key, writes.name_of(place), function
+        entry.copy = copy or partial(self._loads, payload)
         with engine.lock:
             if not engine.ledger.changed(entry.names(), born):
                 engine.local.put(entry, missing=False)
-                engine.local.resize(entry, getsizeof(value) if shared else 0)
+                engine.local.resize(entry, size)
+        return copy() if copy else value
 
     def _store(self) -> Store:
         return self.bind()[0].part(Store, Store)
-
-    def _confirm(self, names: list[str]) -> Steps[None]:
-        if self._store().router is not None and not (yield from invalidate(self.bind()[0].engine, names)):
-            raise Unreachable(
-                "The change was made, but Redis failed before other processes heard of it. They will once it is back",
-                outcome_unknown=True,
-            )
-
-    def _after_failure(self, names: list[str], error: BaseException) -> Steps[None]:
-        """The write may have been made. If Redis is away, this is queued."""
-        if not isinstance(error, GeneratorExit):
-            yield from invalidate(self.bind()[0].engine, names, wait=False)
-
-    def _unlink_all(self, store: Store) -> Steps[bool]:
-        """False if the primaries changed on the way, as a cursor means nothing to another server."""
-        yield from store.send([self._prefix], [pack(("EXISTS", self._prefix))])  # which finds the primaries
-        primaries = _primaries(store)
-        for _, route in primaries:
-            cursor = b"0"
-            while True:
-                scan = pack(("SCAN", cursor, "MATCH", self._prefix + b"[:#]*", "COUNT", _AT_ONCE))
-                ((cursor, keys),) = yield from store.send([route], [scan])
-                if keys:
-                    yield from store.send(keys, [pack(("UNLINK", key)) for key in keys])
-                if cursor == b"0":
-                    break
-        return primaries == _primaries(store)
-
-
-def _primaries(store: Store) -> set[tuple[str, bytes]]:
-    """The identity of each, and a key that is routed to it."""
-    router = store.router
-    if router is None:
-        return {("", b"")}
-    nodes = {router.only} if router.only else set(router.slots)
-    routes: dict[Node, bytes] = {}
-    for number in count():
-        routes.setdefault(router.owner(key := b"%d" % number), key)
-        if len(routes) >= len(nodes) or number > 200_000:  # every slot has come up by then
-            break
-    return {(node.identity, key) for node, key in routes.items()}
-
-
-def _name(redis_key: bytes) -> str:
-    """An internal name has no key of its own to delete, so its invalidation is one script on a Cluster too."""
-    return function_name(redis_key.decode("latin-1"))
-
-
-def _changed_nothing(error: BaseException) -> bool:
-    return isinstance(error, Conflict | Refused) or (isinstance(error, Unreachable) and not error.outcome_unknown)
 
 
 _UNSIGNED = (

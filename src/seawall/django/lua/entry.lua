@@ -1,16 +1,50 @@
--- An entry of the Django backend. Its state is its value if that is an integer; otherwise field `v` has the value.
--- Actions: 's' set, 'a' add, 't' touch, 'i' incr, 'd' delete. A get is a plain HMGET, since Lua would copy a large value.
+-- Change entries of the Django backend. A get is a plain HMGET, since Lua would copy a large value.
+--
+-- An entry's state is its value if that is an integer; otherwise field `v` has the value.
+-- Actions: 's' set, 'a' add, 't' touch, 'i' incr, 'd' delete, 'c' clear, which leaves no record.
 -- ARGV[4]: the life or 0. ARGV[5]: the integer or '', or the change. ARGV[6]: any other value.
 -- Replies: 'n' if the entry is absent or, for add, present.
 -- An incr has 'y' and the sum, 'v' if the value is no integer, or 'o' on overflow.
-local FORM = 'd1'
+local function change(KEYS, ARGV)
+  if ARGV[3] == 'c' then return redis.call('UNLINK', KEYS[1]) > 0 and 'y' or 'n' end
+  local FORM = 'd1'
 -- include ../../atomics/lua/_record.lua
 -- include ../../atomics/lua/_integers.lua
-if action == 's' or (action == 'a' and not state) then return save('y', ARGV[5], after(ARGV[4]), 'v', ARGV[6]) end
-if action == 'a' or not state then return 'n' end
+  if action == 's' or (action == 'a' and not state) then return save('y', ARGV[5], after(ARGV[4]), 'v', ARGV[6]) end
+  if action == 'a' or not state then return 'n' end
 
-if action == 't' then return save('y', state, after(ARGV[4])) end
-if action == 'd' then return remove() end
-if state == '' then return 'v' end
-local sum = plus(state, ARGV[5])
-return sum and save('y' .. sum, sum, ends) or 'o'
+  if action == 't' then return save('y', state, after(ARGV[4])) end
+  if action == 'd' then return remove() end
+  if state == '' then return 'v' end
+  local sum = plus(state, ARGV[5])
+  return sum and save('y' .. sum, sum, ends) or 'o'
+end
+
+if #KEYS == 1 then return change(KEYS, ARGV) end
+
+-- With the log's keys too, change entries and log that in one step.
+-- KEYS: the five shared keys, then the entries'. ARGV: the event, the record's field, the ticket, and four for each entry.
+-- Returns the replies, and the event's ticket unless all that happened is an add that was refused.
+-- include ../../tiers/lua/_clock.lua
+-- include ../../tiers/lua/_ring.lua
+-- include ../../tiers/lua/_readers.lua
+-- include ../../tiers/lua/_announce.lua
+local epoch, position, settled = current()
+if not epoch then return redis.error_reply('NOEPOCH the namespace has no state') end
+
+local replies, changed, failure, ticket = {}, false, nil, nil
+for i = 1, #KEYS - 5 do
+  local at = 4 + 4 * i
+  -- Redis takes nothing back when a script fails, so the entries before must still be logged.
+  local ok, reply = pcall(change, {KEYS[5 + i]}, {ARGV[6], ARGV[7], unpack(ARGV, at, at + 3)})
+  if not ok or type(reply) == 'table' then
+    failure = type(reply) == 'table' and reply or {err = reply}
+    break
+  end
+  replies[i], changed = reply, changed or ARGV[at] ~= 'a' or reply ~= 'n'
+end
+if changed then
+  redis.call('HDEL', state, '') -- after any write, a full server lets the script go on
+  ticket = announce(epoch, position, settled, now_ms())
+end
+return failure or {replies, ticket}
