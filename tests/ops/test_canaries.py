@@ -55,6 +55,23 @@ def test_a_ttl_only_shortens_what_a_ttl_function_says(memory, source):
         assert "its ttl function said so" in memory.explain(f"product:{short}").expiry
 
 
+@pytest.mark.parametrize("scope", [None, PRODUCT])
+def test_switching_off_ends_a_canary_that_would_go_on_serving(memory, source, scope):
+    product = product_in(memory, source)
+    memory.set_mode("shadow", scope)
+    memory.canary(scope, mode="on", share=0.5, check=0)
+    loaded(product, source)
+    assert memory.set_mode("off", scope)
+    assert loaded(product, source) == list(IDS)
+    assert "Rolled back its canary" in memory.fleet().events[0].text
+
+
+def test_default_ends_a_canary_too(memory):
+    memory.canary(PRODUCT, ttl="1d")
+    memory.set_mode("default", PRODUCT)
+    assert not memory.fleet().canaries
+
+
 def test_a_rollback_voids_what_the_canary_loaded_and_nothing_else(process, source):
     operator, products = process(), [product_in(process(), source) for _ in range(2)]
     operator.canary(PRODUCT, ttl="1d", share=0.3, check=0)

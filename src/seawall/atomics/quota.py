@@ -27,6 +27,7 @@ class Decision:
     """A quota's answer. It is true when the request is allowed."""
 
     allowed: bool
+    """Whether the cost fits in what was left."""
     remaining: int
     """The units that could be taken now."""
     retry_after: float
@@ -34,6 +35,7 @@ class Decision:
     reset_after: float
     """Seconds until the whole quota is free again."""
     limit: int
+    """The most units that can be taken at once."""
     replayed: bool = False
     """This request id was decided before, and this is that decision."""
     checked: bool = True

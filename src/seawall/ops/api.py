@@ -62,7 +62,8 @@ class Operations(Tuning):
 
         Args:
             mode: "on"; "off", to read from the source; "shadow", to read from the source and compare the cache with
-                it; or "default", to remove all that was set. Invalidation works in every mode.
+                it; or "default", to remove all that was set. Invalidation works in every mode. "off" rolls back a
+                canary that tries another mode.
             function: Its mode comes before the namespace's, unless that is "off".
             share: Switch this share of the keys, always the same ones. The rest keep their mode.
             check: The share of hits to compare with the source in "on".

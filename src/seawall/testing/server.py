@@ -94,6 +94,7 @@ class RedisServer:
         self._processes[0].send_signal(signal.SIGSTOP)
 
     def resume(self) -> None:
+        """End a `pause`."""
         self._processes[0].send_signal(signal.SIGCONT)
 
     def close(self) -> None:

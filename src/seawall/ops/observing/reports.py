@@ -21,6 +21,7 @@ class Progress(msgspec.Struct):
 
     function: str
     is_refresh: bool = False
+    """A scheduled refresh, and not a warm-up."""
     total: int = 0
     done: int = 0
     loaded: int = 0

@@ -43,16 +43,21 @@ def set_mode(mode: str, function: object, share: float, check: float | None, gra
 
     def edit(switches: Switches, now: float) -> str:
         switches.grace = wait or switches.grace
+        canary, ended = switches.canaries.get(scope), ""
+        # A canary's mode comes before the rule's, and would go on serving its keys.
+        if canary is not None and (mode == "default" or (mode == "off" and canary.mode not in (None, "off"))):
+            end_canary(switches, scope, now, promote=False)
+            ended = " Rolled back its canary."
         if mode == "default":
             switches.rules.pop(scope, None)
-            return f"Removed the switches of {title(scope)}."
+            return f"Removed the switches of {title(scope)}.{ended}"
         rule = switches.rules.setdefault(scope, Rule())
         if share < 1:
             rule.share_mode, rule.share = cast(Mode, mode), share
         else:
             rule.mode, rule.share_mode, rule.share = cast(Mode, mode), None, 0.0
         rule.check = rule.check if check is None else check
-        return f"Set {title(scope)} to {describe_rule(rule)}."
+        return f"Set {title(scope)} to {describe_rule(rule)}.{ended}"
 
     return edit
 
