@@ -11,6 +11,7 @@ from werkzeug.test import Client
 
 from seawall import Cache
 from seawall.web import ASGIPageCache, WSGIPageCache
+from tests.support.rigs import eventually
 from tests.support.staging import engine_of
 
 ROUTES = {"/products/*": "5m", "/shopping": "5m"}
@@ -66,6 +67,14 @@ def test_a_purge_may_leave_out_the_root_path(cache, path, url):
     assert [number(app, path, root_path="/shop") for _ in range(2)] == [1, 1]
     app.purge(url)
     assert number(app, path, root_path="/shop") == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*never awaited")
+def test_a_purge_that_is_not_awaited_is_not_lost(cache):
+    app = ASGIPageCache(counting(), cache, ROUTES)
+    assert number(app) == 1
+    app.apurge("/products/1")
+    eventually(lambda: number(app) == 2)
 
 
 def test_a_root_path_ends_at_a_slash(cache):

@@ -37,10 +37,6 @@ class _PagePolicy(Policy):
     def life(self, value: Any) -> float:
         return 0.0 if value is None else value.terms.life * (1 - _JITTER * chance.random() * value.terms.by_rule)
 
-    def essence(self, value: Any) -> object:
-        """Headers such as Date differ in every render."""
-        return value and (value.status, value.body)
-
     def grace(self, value: Any) -> float:
         return float(value.terms.grace)
 

@@ -6,9 +6,8 @@ serves as the index to a second entry, whose name includes the request's values.
 
 from __future__ import annotations
 
-import inspect
 import time
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from seawall.core import hits
@@ -18,7 +17,7 @@ from seawall.core.lookup import find
 from seawall.core.names import digest
 from seawall.core.scope import Frame, current
 from seawall.core.steps import Run, Steps
-from seawall.signatures import ABSENT
+from seawall.signatures import ABSENT, returns_coroutine, signature_of
 from seawall.web.calls import PageCall, site_of
 from seawall.web.fields import Header
 from seawall.web.page import Page, Reply, outcome, plain_reply
@@ -56,9 +55,10 @@ class Pages:
         """Invalidate the pages of these URLs or paths, on every host. One without a query reaches every query."""
         return self.cache.invalidate(*map(page_name, urls))
 
-    async def apurge(self, *urls: str) -> Receipt:
-        """Like `purge`."""
-        return await self.cache.ainvalidate(*map(page_name, urls))
+    @returns_coroutine
+    def apurge(self, *urls: str) -> Coroutine[Any, Any, Receipt]:
+        """Like `purge`, to be awaited."""
+        return self.cache.ainvalidate(*map(page_name, urls))
 
     def _wiring(self) -> Wiring:
         return self._site.bind()[0]
@@ -188,7 +188,7 @@ def _describe(render: Render, page: Page, arrival: float) -> Header:
 def refuse_other_protocol(app: Any, *, parameters: int, advice: str) -> None:
     """WSGI passes two arguments and ASGI three."""
     try:
-        declared = inspect.signature(app, follow_wrapped=False).parameters.values()
+        declared = signature_of(app, follow_wrapped=False).parameters.values()
     except (TypeError, ValueError):
         return
     if [p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in declared] == [True] * parameters:
