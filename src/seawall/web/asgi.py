@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 from seawall.core.scope import current
-from seawall.web.fields import Changes, Header, changed, lowered
+from seawall.web.fields import Changes, Header, changed
 from seawall.web.page import Page, Reply, outcome
 from seawall.web.pages import Pages, refuse_other_protocol
 from seawall.web.render import Render
@@ -94,7 +94,7 @@ class ASGIPageCache(Pages):
 
         async def send(message: Message) -> None:
             if message["type"] == START:
-                headers = lowered(message.get("headers", ()))
+                headers = _headers_of(message)
                 if request.is_unsafe and message["status"] < 400:
                     # Before the client hears of its write, so that its next read shows it.
                     names.extend(self._changed(request, headers))
@@ -104,7 +104,7 @@ class ASGIPageCache(Pages):
 
         hidden = self._rules.hidden(render.asked)
         try:
-            await self.app(_with(render.scope, hidden) if hidden else render.scope, render.receive, send)
+            await self.app(render.scope_with(hidden) if hidden else render.scope, render.receive, send)
         finally:
             if names and self._commits_late:
                 await self._wiring().aio.run(self._void(names, wait=False))
@@ -123,7 +123,8 @@ class ASGIRender(Render):
     def __init__(
         self, rules: Rules, request: Request, app: Application, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        super().__init__(rules, request, lowered(scope["headers"]))
+        # A server may keep the case of names.
+        super().__init__(rules, request, [(name.lower(), value) for name, value in scope["headers"]])
         self.scope, self.receive, self.send = scope, receive, send
         self._app = app
         self._context = contextvars.copy_context()  # a background refresh needs what outer middleware has set
@@ -131,8 +132,11 @@ class ASGIRender(Render):
         self._task: asyncio.Task[None] | None = None
         self._whole = self._has_asked = self._has_body = False
 
+    def scope_with(self, changes: Changes) -> Scope:
+        return {**self.scope, "headers": changed(self.asked, changes)}
+
     async def load(self) -> Page | None:
-        scope = {**_with(self.scope, self.start()), RENDER: self}
+        scope = {**self.scope_with(self.start()), RENDER: self}
         self._decided, self._released = asyncio.Event(), asyncio.Event()
         self._context.run(current.set, current.get())
         self._task = asyncio.create_task(self._run(scope), context=self._context)
@@ -213,7 +217,7 @@ class ASGIRender(Render):
                 await asyncio.sleep(0)
             return
         if message["type"] == START:
-            headers = lowered(message.get("headers", ()))
+            headers = _headers_of(message)
             self._held.append({**message, "headers": [*headers, outcome(b"fwd=" + self.reason)]})
             wants_more = self.begin(message["status"], self._with_session(headers)) and not message.get("trailers")
         elif self.status:
@@ -262,5 +266,6 @@ def _names_client(scope: Scope) -> bool:
     return bool(tls and (tls.get("client_cert_chain") or tls.get("client_cert_name")))
 
 
-def _with(scope: Scope, changes: Changes) -> Scope:
-    return {**scope, "headers": changed(lowered(scope["headers"]), changes)}
+def _headers_of(start: Message) -> list[Header]:
+    """Django, for one, does not write names in lower case."""
+    return [(bytes(name).lower(), bytes(value)) for name, value in start.get("headers", ())]

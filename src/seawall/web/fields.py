@@ -37,11 +37,6 @@ _DATES = [
 ]
 
 
-def lowered(headers: Iterable[Header]) -> list[Header]:
-    """Django, for one, does not write names in lower case, and an ASGI server need not."""
-    return [(bytes(name).lower(), bytes(value)) for name, value in headers]
-
-
 def by_name(headers: Sequence[Header]) -> dict[bytes, bytes]:
     """Each field's value, with repeated lines joined."""
     if len(fields := dict(headers)) == len(headers):
