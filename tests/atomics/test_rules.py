@@ -1,5 +1,6 @@
 """What holds for every atomic operation."""
 
+import socket
 import struct
 import time
 from argparse import Namespace
@@ -155,6 +156,28 @@ def test_lost_replies_change_nothing_twice(proxy, on, styled, times):
         assert call() == expected
         assert proxy.lost == lost + times
     assert (counter.get(), lock.locked()) == (1, False)
+
+
+def test_a_copy_that_arrives_after_its_repeat_was_refused_changes_nothing(single, proxy, on, styled):
+    """A proxy can cut a connection and still hold its request. By the time that arrives, it might be granted."""
+    direct, cache, requests = on(single), on(proxy), []
+
+    def refused_then_late(call, meanwhile):
+        call()  # so that the reply which is lost is no NOSCRIPT
+        requests.clear()
+        proxy.loses_reply = lambda request: b"{}:x" in request and not requests.append(request) and len(requests) == 1
+        assert not call()
+        proxy.loses_reply = lambda request: False
+        meanwhile()
+        with socket.create_connection(("127.0.0.1", single.server.port)) as late:
+            late.sendall(requests[0])
+            late.recv(1)
+
+    quota, value = direct.quota("x", limit=1, per="1h"), direct.atomic("x")
+    quota.take()
+    refused_then_late(styled(cache.quota("x", limit=1, per="1h")).take, quota.reset)
+    refused_then_late(styled(cache.atomic("x")).delete, lambda: value.set("new"))
+    assert (quota.peek().remaining, value.get()) == (1, "new")
 
 
 def test_a_repeated_reset_spares_what_came_after_it(single, proxy, on, styled):

@@ -124,6 +124,9 @@ class Store:
         replies, clean = yield from self._once((key,), (script((key,), lane, ticket, *arguments),))
         if clean:  # otherwise a copy may still be under way, and its record has to stay
             self._lanes.append(lane)
+        elif replies[0][:1] == b"n":  # if that copy has been granted by now, this brings its reply
+            seal = script((key,), lane, ticket, b"seal", replies[0])
+            replies, _ = yield from self._once((key,), (seal,), unsure=True)
         return replies[0]  # type: ignore[no-any-return]
 
     def write_many(self, script: Script, calls: dict[bytes, Arguments]) -> Steps[list[bytes]]:
@@ -154,9 +157,11 @@ class Store:
             lane = b"@" + os.urandom(12)
         return lane, _pack_ticket(0, next(self._marks), self._life * MICROSECONDS)
 
-    def _once(self, keys: Sequence[bytes], commands: Sequence[bytes]) -> Steps[tuple[list[Any], bool]]:
-        """The replies, and whether the commands left only once."""
-        started, unsure, attempt = time.monotonic(), False, 0
+    def _once(
+        self, keys: Sequence[bytes], commands: Sequence[bytes], *, unsure: bool = False
+    ) -> Steps[tuple[list[Any], bool]]:
+        """The replies, and whether the commands left only once. `unsure` says that a copy may be under way."""
+        started, attempt = time.monotonic(), 0
         while True:
             job = self._send(keys, commands)
             try:

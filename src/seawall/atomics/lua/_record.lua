@@ -70,8 +70,8 @@ local function save(reply, new_state, new_ends, ...)
   return reply
 end
 
--- A call that changes nothing is safe to repeat, so only a request id earns it a record. It gets a small share of
--- the room, or a flood of refused requests would crowd out the others.
+-- A call that changes nothing is safe to repeat, so only a request id or a seal earns it a record. Ids get a small
+-- share of the room, or a flood of refused requests would crowd out the others.
 local function refuse(reply)
   if named and has_room(10000) then return save(reply, state or '', ends) end
   return reply
@@ -87,3 +87,6 @@ local function after(packed_life)
   local life = struct.unpack('>d', packed_life)
   return life > 0 and now + life or NEVER
 end
+
+-- A call that was sent twice and refused has left no record, and its other copy may still arrive. Give it one.
+if action == 'seal' then return save(ARGV[4], state or '', ends) end
