@@ -181,3 +181,54 @@ def test_in_memory_and_across_a_sandbox(plain):
         play(1, 2)
     play(2, 3)
     cache.close(), engine.dispose()
+
+
+@on_postgresql
+def test_a_parameter_that_takes_its_type_from_another_use(app):
+    prices = app.query("price", price)
+    app.loaded(prices, 1, 2)
+    update = sa.text("UPDATE product SET price = 0 WHERE sku = :sku OR :sku IS NULL")
+    app.write(lambda session: session.execute(update, {"sku": "s1"}))
+    assert app.loaded(prices, 1, 2) == [1]
+
+
+UNREADABLE = {"postgresql": ("JSON", r"""'"\u0000"'"""), "sqlite": ("TEXT", "CAST(x'e9' AS TEXT)")}
+
+
+@pytest.mark.parametrize("kind", list(UNREADABLE))
+def test_a_value_that_cannot_be_fetched_does_not_fail_the_write(apps, own):
+    sort, value = UNREADABLE[own.kind]
+    own.sql(f"ALTER TABLE product ADD COLUMN extra {sort}", f"UPDATE product SET extra = {value}")
+    app = apps(own)
+    prices = app.query("price", price)
+    app.loaded(prices, 1, 2)
+    app.write("UPDATE product SET price = 0 WHERE id = 1")
+    assert app.loaded(prices, 1, 2) == [1]
+
+
+def test_a_column_that_goes_unannounced_does_not_fail_the_write(apps, own, style):
+    app = apps(own, style)
+    stars = app.query("stars", rows("SELECT stars FROM review WHERE id = :v"))
+    for new in range(8):  # by which drivers have prepared their statements
+        if new == 7:
+            own.sql("ALTER TABLE review DROP COLUMN token")
+        app.ask(stars, 1)
+        app.write(lambda session: session.execute(sa.text("UPDATE review SET stars = :n WHERE id = 1"), {"n": new}))  # noqa: B023
+        assert app.ask(stars, 1) == ([f"({new},)"], True)
+
+
+@on_postgresql
+def test_functions_that_defaults_call(apps, own):
+    own.sql(
+        "CREATE FUNCTION bump() RETURNS int LANGUAGE sql AS 'UPDATE product SET price = price + 1; SELECT 1'",
+        "CREATE FUNCTION code() RETURNS text LANGUAGE sql AS $$ SELECT replace(random()::text, '.', '') $$",
+        "ALTER TABLE review ALTER stars SET DEFAULT bump()",
+        "ALTER TABLE tag ALTER name SET DEFAULT code()",
+    )
+    app = apps(own)
+    prices = app.query("price", price)
+    app.ask(prices, 1)
+    app.write("INSERT INTO tag DEFAULT VALUES")
+    assert app.ask(prices, 1) == (10, False)
+    app.write("INSERT INTO review (product_id) VALUES (1)")
+    assert app.ask(prices, 1) == (11, True)

@@ -17,7 +17,7 @@ _WORD = re.compile(r"[\w$]+")
 _WRITING = frozenset(
     {"insert", "update", "delete", "merge", "replace", "truncate", "copy", "refresh", "execute", "call"}
 )
-
+_NOT_WRITING = re.compile(r"\breplace\s*\(")  # the function on text
 
 _TYPES = {"integer": "integer", "flag": "integer", "string": "text", "prose": "text", "uuid": "uuid"}
 
@@ -44,10 +44,13 @@ def read(link: Link) -> Schema:
             if on_update:
                 followed = [column.lower()] if column else [key.name for key in found.primary]
                 found.on_update.update((child.lower(), name) for name in followed)
+    for name, function in facts.defaults:
+        if name.lower() in schema.tables and schema.routines.get(function.lower()):
+            schema.tables[name.lower()].triggers.add("")
     for name, body, title in facts.triggers:
         if name.lower() in schema.tables and not _OURS.match(title):
             _add_trigger(schema, schema.tables[name.lower()], body)
-    parts = (facts.tables, facts.columns, facts.indexes, facts.references, facts.triggers, facts.routines)
+    parts = facts.tables, facts.columns, facts.indexes, facts.references, facts.triggers, facts.routines, facts.defaults
     schema.fingerprint = digest(repr([sorted(repr(tuple(row)) for row in rows) for rows in parts]), 9)
     return schema
 
@@ -56,7 +59,8 @@ def _add_routines(schema: Schema, facts: Facts) -> None:
     """A function may write if its body has a word for that, or mentions a function that may."""
     words: dict[str, set[str]] = {}
     for name, body in facts.routines:
-        words.setdefault(name.lower(), set()).update(_WORD.findall("execute" if body is None else body.lower()))
+        text = "execute" if body is None else _NOT_WRITING.sub("", body.lower())
+        words.setdefault(name.lower(), set()).update(_WORD.findall(text))
     writing = set(_WRITING)
     while more := {name for name, used in words.items() if name not in writing and used & writing}:
         writing |= more

@@ -25,12 +25,14 @@ class Facts:
     database: str
     unreadable: Rows = ()  # table
     exact: bool = True
+    defaults: Rows = ()  # table, a function that one of its columns' defaults calls
 
 
 def _sqlite(link: Link) -> Facts:
     objects = link.query("SELECT type, name, tbl_name, coalesce(sql, '') FROM sqlite_master WHERE type <> 'index'")
     ordinary = "m.type = 'table' AND m.sql NOT LIKE 'CREATE VIRTUAL %'"
     tables, triggers, collated = [], [], set()
+    virtual = {name for kind, _, name, sql in objects if kind == "table" and sql.startswith("CREATE VIRTUAL ")}
     for kind, title, name, sql in objects:
         if kind == "trigger":
             triggers.append((name, re.split(r"(?i)\bbegin\b", sql, maxsplit=1)[-1], title))
@@ -39,7 +41,9 @@ def _sqlite(link: Link) -> Facts:
             tokens = tokenize(sql, "sqlite", "")
         except Unclear:
             tokens = []
-        tables.append(("main", name, kind == "view" or len(tokens) < 2 or tokens[1].word == "virtual", True))
+        owner, _, part = name.rpartition("_")
+        is_virtual = name in virtual or (owner in virtual and part in _SHADOWS)
+        tables.append(("main", name, kind == "view" or len(tokens) < 2 or is_virtual, True))
         # No pragma shows a column's collation, or that a conflict deletes the other row.
         for definition in split(next((token.inside for token in tokens if token.word == "("), ())):
             words = [token.word for token in definition]
@@ -73,6 +77,8 @@ def _sqlite(link: Link) -> Facts:
 
 
 _ACTS = "NOT IN ('NO ACTION', 'RESTRICT')"
+# The tables in which full-text and R*Tree indexes keep their data.
+_SHADOWS = ("config", "content", "data", "docsize", "idx", "node", "parent", "rowid", "segdir", "segments", "stat")
 
 
 def _affinity(declared: str) -> str:
@@ -84,7 +90,8 @@ def _affinity(declared: str) -> str:
 
 
 _MYSQL = (
-    """SELECT table_schema, table_name, table_type = 'VIEW' OR engine IN ('MRG_MyISAM', 'FEDERATED', 'CONNECT'),
+    """SELECT table_schema, table_name,
+        table_type IN ('VIEW', 'SEQUENCE') OR engine IN ('MRG_MyISAM', 'FEDERATED', 'CONNECT'),
         table_type = 'VIEW' OR engine IN (SELECT engine FROM information_schema.engines WHERE transactions = 'YES')
     FROM information_schema.tables WHERE table_schema = DATABASE()""",
     """SELECT table_name, column_name,
@@ -173,8 +180,13 @@ def _postgresql(link: Link) -> Facts:
         f"SELECT c.relname::text FROM {_RELATIONS} "
         "WHERE NOT (has_table_privilege(c.oid, 'SELECT') AND has_any_column_privilege(c.oid, 'UPDATE'))"
     )
+    defaults = link.query(
+        f"SELECT {_ROOT.format('d.adrelid')}, p.proname::text FROM pg_attrdef d "
+        "JOIN pg_depend e ON e.classid = 'pg_attrdef'::regclass AND e.objid = d.oid "
+        "JOIN pg_proc p ON e.refclassid = 'pg_proc'::regclass AND p.oid = e.refobjid"
+    )
     database = link.query("SELECT current_database()::text")[0][0]
-    return Facts(tables, columns, indexes, references, triggers, routines, database, unreadable)
+    return Facts(tables, columns, indexes, references, triggers, routines, database, unreadable, defaults=defaults)
 
 
 READERS: dict[str, Callable[[Link], Facts]] = {"sqlite": _sqlite, "mysql": _mysql, "postgresql": _postgresql}

@@ -9,7 +9,15 @@ from typing import Any
 from seawall.core.errors import ConfigError
 
 _DIALECTS = {"sqlite": "sqlite", "postgresql": "postgresql", "mysql": "mysql", "mariadb": "mysql"}
-_MARKS = {"qmark": "?", "format": "%s", "pyformat": "%s", "numeric_dollar": "${}", "numeric": ":{}", "named": ":p{}"}
+_MARKS = {
+    "qmark": "?",
+    "format": "%s",
+    "pyformat": "%(p{})s",
+    "numeric_dollar": "${}",
+    "numeric": ":{}",
+    "named": ":p{}",
+}
+_IN_TRANSACTION = (2, 3)  # libpq's states for a sound and a failed one
 
 
 def dialect_of(vendor: str) -> str:
@@ -36,6 +44,20 @@ class Link:
         """The placeholder for the parameter with this number, from 1."""
         return _MARKS[self.style].format(number)
 
+    def in_transaction(self) -> bool:
+        """Whether the driver knows of an open transaction. Those of MySQL do not keep track."""
+        driver = self.driver
+        try:
+            if self.dialect == "sqlite":
+                return driver.in_transaction  # type: ignore[no-any-return]
+            if self.dialect == "mysql":
+                return False
+            if hasattr(driver, "info"):  # psycopg
+                return driver.info.transaction_status in _IN_TRANSACTION
+            return hasattr(driver, "is_in_transaction") and driver.is_in_transaction()  # asyncpg
+        except Exception:  # it is closed, as the next statement will be told
+            return False
+
     def begin(self) -> None:
         """Begin a transaction that is going to write, on a connection that commits each statement."""
         self.query("BEGIN IMMEDIATE" if self.dialect == "sqlite" else "BEGIN")
@@ -60,7 +82,9 @@ class Link:
             cursor.close()
 
     def _parameters(self, values: Sequence[Any]) -> Any:
-        return {f"p{n}": value for n, value in enumerate(values, 1)} if self.style == "named" else tuple(values)
+        if self.style in ("named", "pyformat"):
+            return {f"p{n}": value for n, value in enumerate(values, 1)}
+        return tuple(values)
 
 
 def described(cursor: Any) -> tuple[list[str], list[Sequence[Any]]]:

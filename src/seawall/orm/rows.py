@@ -20,6 +20,7 @@ from seawall.orm.writes import Assignments, Change, Insert, Sweep, Write
 
 _SETS_AT_ONCE = 100
 _MOST_PARAMETERS = 30_000  # SQLite and asyncpg take 32,766
+_UNKNOWN_COLUMN = 1054  # MySQL's error
 
 
 @dataclass(slots=True)
@@ -50,9 +51,10 @@ def before(link: Link, write: Write, sets: Sequence[Any], style: str) -> list[Ro
             return None
         parts = write.target, write.alias, " OR ".join(picks)
         target, alias, condition = parts if values else (_plain(part, style) for part in parts)
-        rows += _select(link, write.table, target, alias, condition, values, locking=True)
-        if len(rows) > MOST_VALUES:
+        found = _select(link, write.table, target, alias, condition, values, locking=True)
+        if found is None or len(rows) + len(found) > MOST_VALUES:
             return None
+        rows += found
     return rows
 
 
@@ -61,29 +63,48 @@ def _plain(text: str, style: str) -> str:
     return text.replace("%%", "%") if "format" in style else text
 
 
+def _escaped(link: Link, name: str) -> str:
+    """A quoted name, for a statement with parameters."""
+    name = quoted(name, link.dialect)
+    return name.replace("%", "%%") if "format" in link.style else name
+
+
 def _filled(link: Link, pieces: list[str | Operand], parameters: Any, values: list[Any]) -> str:
-    text = []
+    text, marks = [], {}
     for piece in pieces:
-        if isinstance(piece, Operand):
+        # A parameter that is used twice stays one, as PostgreSQL may tell its type from only one of the uses.
+        if isinstance(piece, Operand) and (piece not in marks or link.style in ("qmark", "format")):
             values.append(piece.given(parameters))
-        text.append(piece if isinstance(piece, str) else link.mark(len(values)))
+            marks[piece] = link.mark(len(values))
+        text.append(piece if isinstance(piece, str) else marks[piece])
     return f"({''.join(text)})"
 
 
 def _select(
     link: Link, table: Table, target: str, alias: str, condition: str, values: list[Any], *, locking: bool
-) -> list[Row]:
-    # No column is named, so a migration that drops one cannot make this fail and take the user's write with it.
+) -> list[Row] | None:
+    """A column may have been dropped since the catalog was read, and that must not fail the user's write."""
+    columns = table.telling()
+    names = [_escaped(link, c.written) if values else quoted(c.written, link.dialect) for c in columns]
     rest = f"FROM {target} WHERE {condition} LIMIT {MOST_VALUES + 1}"
-    if link.dialect != "postgresql":
+    if link.dialect == "postgresql":
+        # An error would abort the transaction, so a missing column is found in the outer query, as a fraction, which
+        # has no name. The result is JSON, since a prepared statement fails once its columns change their types.
+        outer = f"(SELECT {', '.join(f'0.5 AS {name}' for name in names)}) seawall_missing"
+        inner = f"(SELECT {', '.join(names)} {rest}{' FOR NO KEY UPDATE' * locking}) seawall_row"
+        text = link.query(f"SELECT json_agg(seawall_row)::text FROM {outer}, LATERAL {inner}", values)[0][0]
+        rows = [row.values() for row in json.loads(text or "[]")]
+    else:
         lock = " FOR UPDATE" if locking and link.dialect == "mysql" else ""
-        columns, rows = link.described(f"SELECT * {rest}{lock}", values)
-        return [dict(zip(columns, row, strict=True)) for row in rows]
-    # As JSON, since a prepared SELECT * fails once a column is added.
-    unwanted = [c.written for c in table.columns.values() if not c.kind and c.written.isidentifier()]
-    image = f"(to_jsonb({alias}.*) - '{{{','.join(quoted(name, link.dialect) for name in unwanted)}}}'::text[])::text"
-    rows = link.query(f"SELECT {image} {rest}{' FOR NO KEY UPDATE' * locking}", values)
-    return [{name.lower(): value for name, value in json.loads(row[0]).items()} for row in rows]
+        try:
+            rows = link.query(f"SELECT {', '.join(f'{alias}.{name}' for name in names) or 1} {rest}{lock}", values)
+        except Exception as error:
+            # SQLite also keeps text that its driver cannot decode. Other errors of MySQL may end the transaction.
+            if link.in_transaction() or _UNKNOWN_COLUMN in (getattr(error, "errno", None), *error.args[:1]):
+                return None
+            raise
+    keys = [column.name for column in columns]
+    return [dict(zip(keys, row, strict=False)) for row in rows]
 
 
 def after(
@@ -151,8 +172,7 @@ def _reread(link: Link, insert: Insert, returned: list[Row]) -> list[Row]:
         return returned
     key = table.primary[0]
     marks = ", ".join(link.mark(number) for number in range(1, len(returned) + 1))
-    escape = "%%" if "format" in link.style else "%"
-    condition = f"{quoted(key.written, link.dialect).replace('%', escape)} IN ({marks})"
+    condition = f"{_escaped(link, key.written)} IN ({marks})"
     values = [row[key.name] for row in returned]
     rows = _select(link, table, insert.target, insert.target, condition, values, locking=False)
-    return rows if len(rows) == len(returned) else [{}]
+    return rows if rows is not None and len(rows) == len(returned) else [{}]

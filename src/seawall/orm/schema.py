@@ -102,6 +102,10 @@ class Table:
     def keyed(self) -> list[Column]:
         return [column for column in self.columns.values() if column.keyed]
 
+    def telling(self) -> list[Column]:
+        """The columns that reads go by, and those that Bloom filters and foreign keys may."""
+        return [c for c in self.columns.values() if c.keyed or (c.kind and c.rank < Rank.PLAIN)]
+
 
 def table_label(table: str) -> str:
     # Short enough to leave room for a value.

@@ -25,7 +25,8 @@ class Control(Enum):
     ROLLBACK = auto()
     QUIET = auto()  # changes no row
     MAY_COMMIT = auto()  # the same, but MySQL commits before it
-    RELEASE = auto()  # the same, but SQLite commits if nothing encloses the savepoint
+    LOCK = auto()  # the same, and on MySQL a BEGIN would undo it
+    RELEASE = auto()  # changes no row, but SQLite commits if nothing encloses the savepoint
     ALTER = auto()  # changes the schema
     CALL = auto()
     UNKNOWN = auto()
@@ -35,13 +36,14 @@ _DATA = frozenset({"select", "with", "values", "table", "insert", "update", "del
 _CONTROLS = {
     "release": Control.RELEASE,
     "call": Control.CALL,
+    "lock": Control.LOCK,
     **dict.fromkeys(["begin", "start"], Control.BEGIN),
     **dict.fromkeys(["commit", "end"], Control.COMMIT),
     **dict.fromkeys(["rollback", "abort"], Control.ROLLBACK),
     **dict.fromkeys(["savepoint", "set", "reset", "show", "describe", "desc", "pragma"], Control.QUIET),
     **dict.fromkeys(["vacuum", "reindex", "checkpoint", "discard", "deallocate", "prepare", "xa"], Control.QUIET),
     **dict.fromkeys(["listen", "unlisten", "notify", "explain", "use"], Control.QUIET),
-    **dict.fromkeys(["lock", "unlock", "analyze", "optimize", "check", "flush"], Control.MAY_COMMIT),
+    **dict.fromkeys(["unlock", "analyze", "optimize", "check", "flush"], Control.MAY_COMMIT),
     **dict.fromkeys(["create", "alter", "drop", "rename", "attach", "detach", "do"], Control.ALTER),
 }
 
@@ -51,10 +53,19 @@ def is_select(sql: str) -> bool:
     return ";" not in sql and (sql.startswith("SELECT ") or _SURELY_SELECT.match(sql) is not None)
 
 
+def verb_of(sql: str) -> str:
+    opening = _OPENING.match(sql)
+    return opening[1].lower() if opening else ""
+
+
+def chains(sql: str) -> bool:
+    """Whether this COMMIT or ROLLBACK begins the next transaction."""
+    return re.search(r"(?i)\band\s+chain\b", sql) is not None
+
+
 def control(sql: str) -> Control | None:
     """None for a statement that needs a plan. This needs no schema, so it works in a failed transaction too."""
-    opening = _OPENING.match(sql)
-    verb = opening[1].lower() if opening else ""
+    verb = verb_of(sql)
     if verb in _DATA:
         return None
     kind, words = _CONTROLS.get(verb, Control.UNKNOWN), re.findall(r"\w+", sql[:2000].lower())
@@ -64,9 +75,11 @@ def control(sql: str) -> Control | None:
         return _CONTROLS[words[1]]
     if (kind is Control.ROLLBACK and "to" in words) or (verb == "start" and "transaction" not in words):
         return Control.QUIET
-    if verb in ("explain", "analyze", "set") and ("analyze" in words or "statement" in words):
-        # These run the statement that they hold.
-        return Control.UNKNOWN if {"insert", "update", "delete", "merge", "execute"} & set(words) else kind
+    runs_another = verb in ("explain", "analyze", "set") and ("analyze" in words or "statement" in words)
+    if runs_another and {"insert", "update", "delete", "replace", "merge", "execute"} & set(words):
+        return Control.UNKNOWN
+    if verb == "set" and "select" in words:  # MySQL's SET @x = (SELECT ...), and MariaDB's SET STATEMENT ... FOR
+        return Control.UNKNOWN if "isolation" in sql.lower() else None
     return Control.MAY_COMMIT if verb == "set" and "autocommit" in words else kind
 
 
@@ -104,6 +117,8 @@ class Plans:
         flat = list(walk(tokens))
         if self._writers and any(a.name in self._writers and b.word == "(" for a, b in pairwise(flat)):
             return Sweep()
+        if tokens[0].word == "set":
+            return reads.UNCLEAR
         if tokens[0].word in ("select", "values", "table") or (
             tokens[0].word in ("with", "(") and not any(writes.is_verb(flat, index) for index in range(len(flat)))
         ):

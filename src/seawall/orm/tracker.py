@@ -13,7 +13,7 @@ from seawall.orm.knowledge import Layout
 from seawall.orm.link import Replay, described
 from seawall.orm.reads import UNCLEAR, Read
 from seawall.orm.schema import EVERY_READ, SCHEMA
-from seawall.orm.statements import Control, control, is_select
+from seawall.orm.statements import Control, chains, control, is_select, verb_of
 from seawall.orm.transaction import Transaction
 from seawall.orm.writes import Insert, Sweep, Write
 from seawall.outbox import table as outbox
@@ -26,13 +26,16 @@ Recalled = list[tuple[str, Any]]
 
 class Tracker(Transaction):
     recalled: Recalled | None = None  # collects the reads, for a session that keeps their results
+    _locks_tables = False  # it has used MySQL's LOCK TABLES, so a BEGIN might release them
 
     def reads(self, sql: str | None, parameters: Any) -> bool:
         """Call it before each statement, with None for one that is sure to write. If it says no, call `execute`."""
         known = self.known
         if not known.wiring.gate[ALIVE]:
             known = self.known = self.watcher.knowledge()
-        if self._began is None and (self._explicit or not self.link.is_autocommit()):
+        if self._changes is not None and not self._is_open():
+            self.commit()  # it ended on the driver's own connection
+        if self._began is None and self._is_open():
             self._begin()
         if sql is None:
             return False
@@ -64,7 +67,20 @@ class Tracker(Transaction):
             return False
         if (recalled := self.recalled) is not None and len(recalled) <= _MOST_RECALLED:
             recalled.append((sql, parameters))
+        if (self.session is not None or (here is not None and here.frame is not None)) and self.isolation.is_dirty():
+            self._read_dirty()
         return True
+
+    def _read_dirty(self) -> None:
+        if self.session is not None:
+            self.session.wrote()
+        if (here := current.get()) is not None and (frame := here.running()) is not None:
+            frame.spoiled = True
+            self.known.engine.warn_once(
+                "read uncommitted",
+                "A loader reads at the isolation level READ UNCOMMITTED, so its value is not cached. "
+                "Give loaders connections at READ COMMITTED or above.",
+            )
 
     def recall(self, frame: Frame, recalled: Recalled) -> None:
         """Make a load depend on reads that were made before it."""
@@ -86,13 +102,16 @@ class Tracker(Transaction):
             style = "" if sets and sets[0] is None else self.link.style
             plan = layout.get(sql, style)
             if isinstance(plan, Write) and sets:
-                with contextlib.nullcontext() if self._is_open() else self._alone():
+                with self._alone() if self._commits_itself(sql) else contextlib.nullcontext():
                     return self._write(layout, plan, sets, style, cursor, run)
+        self.isolation.heed(sql, in_transaction=self._is_open())
         if plan is Control.COMMIT:
             self.commit(run)
         else:
             with self._controlled(plan if isinstance(plan, Control) else Control.QUIET):
                 run()
+        if plan in (Control.COMMIT, Control.ROLLBACK) and chains(sql):
+            self._explicit = True
         return None
 
     def unseen(self) -> contextlib.AbstractContextManager[None]:
@@ -100,16 +119,24 @@ class Tracker(Transaction):
         self.reads(None, None)
         return self._controlled(Control.CALL)
 
+    def _commits_itself(self, sql: str) -> bool:
+        if self.link.dialect == "sqlite" and not self.link.in_transaction() and verb_of(sql) == "with":
+            return True  # the driver goes by the first word, and begins no transaction for this one
+        return not self._is_open()
+
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
         """A transaction for one statement, which keeps the old rows locked and takes the outbox along."""
-        self.link.begin()
+        link, by_switch = self.link, self._locks_tables
         try:
+            link.query("SET autocommit = 0") if by_switch else link.begin()
             yield
-            self.commit(lambda: self.link.query("COMMIT"))
+            self.commit(lambda: link.query("SET autocommit = 1" if by_switch else "COMMIT"))
         except BaseException:
             with contextlib.suppress(Exception):
-                self.link.query("ROLLBACK")
+                link.query("ROLLBACK")
+                if by_switch:
+                    link.query("SET autocommit = 1")
             self.end()
             raise
 
@@ -147,10 +174,12 @@ class Tracker(Transaction):
         # On MySQL a procedure's results are fetched one by one, and another statement would throw them away.
         early = kind is Control.CALL and dialect == "mysql"
         if kind in (Control.ALTER, Control.CALL, Control.UNKNOWN):
+            self.isolation.forget()
             changes.everything(self.known.resets())
             self._record(changes, durably=False)
             if early:
                 self._keep(changes)
+        self._locks_tables |= kind is Control.LOCK and dialect == "mysql"
         try:
             yield
             if kind is Control.BEGIN:
@@ -161,11 +190,11 @@ class Tracker(Transaction):
         finally:
             if kind is Control.ROLLBACK:
                 self.end()
-            elif self._changes is None:
+            elif self._changes is None and self._began is None:
                 pass
             elif not self._is_open():
                 self.commit()
-            elif dialect == "sqlite" and kind is not Control.QUIET and not self.link.driver.in_transaction:
+            elif dialect == "sqlite" and kind is not Control.QUIET and not self.link.in_transaction():
                 self._send()  # a RELEASE, or a statement for which the driver begins no transaction
             elif dialect == "mysql" and kind not in (Control.QUIET, Control.RELEASE):
                 self._send()  # it commits before many statements, without being asked
@@ -173,7 +202,7 @@ class Tracker(Transaction):
     def _keep(self, changes: Changes) -> None:
         # The statement may be a migration that runs before the outbox exists, or that has just dropped it.
         if self.watcher.options.outbox and outbox.exists(self.link):
-            was_open = self.link.dialect != "sqlite" or self.link.driver.in_transaction
+            was_open = self.link.dialect != "sqlite" or self.link.in_transaction()
             self._record(changes)
-            if not was_open and self.link.driver.in_transaction:
+            if not was_open and self.link.in_transaction():
                 self.link.query("COMMIT")  # the driver began a transaction for our row alone

@@ -10,6 +10,7 @@ from seawall.core.invalidation import invalidate
 from seawall.core.scope import Bypass, Frame, current
 from seawall.core.steps import Steps, Wait
 from seawall.orm.changes import Changes
+from seawall.orm.isolation import Isolation
 from seawall.orm.knowledge import Knowledge
 from seawall.orm.link import Link
 from seawall.orm.loads import Moment
@@ -36,6 +37,7 @@ class Transaction:
     def __init__(self, watcher: Watcher, link: Link) -> None:
         self.watcher = watcher
         self.link = link
+        self.isolation = Isolation(link)
         self.session: Session | None = None
         self._began: Moment | None = None
         self._held: list[Moment] = []
@@ -73,12 +75,18 @@ class Transaction:
         if not self._is_open():
             self.commit()
 
+    def recovered(self) -> None:
+        """The connection has committed a transaction that another one prepared, and only that one knew its writes."""
+        self.known = self.watcher.knowledge()
+        self._record(Changes([EVERY_READ, *self.known.resets()]), durably=False)
+        self.commit()
+
     def commit(self, run: Callable[[], Any] = lambda: None) -> None:
         """Call `run`, which commits, and then invalidate."""
         try:
             run()
         except BaseException as error:
-            if self.link.dialect == "sqlite" and self._changes is not None and self.link.driver.in_transaction:
+            if self.link.dialect == "sqlite" and self._changes is not None and self.link.in_transaction():
                 raise  # it is still open, and may yet be committed
             try:
                 # Each driver and each ORM has a class of its own by this name.
@@ -94,7 +102,7 @@ class Transaction:
 
     def end(self) -> None:
         """The transaction is over. What was not sent by now was rolled back."""
-        self._explicit = False
+        self._explicit = self.isolation.for_now = False
         if self._began is not None:
             self._began.engine.ledger.pins.pop(self._pin, None)
             self._began = None
@@ -113,9 +121,7 @@ class Transaction:
         began.engine.ledger.pins[self._pin] = began.tick
 
     def _is_open(self) -> bool:
-        if self._explicit or not self.link.is_autocommit():
-            return True
-        return self.link.dialect == "sqlite" and self.link.driver.in_transaction
+        return self._explicit or not self.link.is_autocommit() or self.link.in_transaction()
 
     def _record(self, changes: Changes, *, durably: bool = True) -> None:
         if self._changes is None:

@@ -57,7 +57,7 @@ class Watcher:
 
     def _start_relay(self, wiring: Wiring) -> None:
         with wiring.engine.lock:
-            if self._relayed is wiring:
+            if self._relayed is wiring or not self.options.relay:
                 return
             self._relayed = wiring
         wiring.spawn(Relay(self._known(wiring), self._opener).job(), "relay")

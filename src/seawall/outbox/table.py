@@ -21,11 +21,13 @@ _TYPES = {
     "mysql": ("VARCHAR(64) CHARACTER SET ascii COLLATE ascii_bin", "LONGTEXT CHARACTER SET utf8mb4", " ENGINE=InnoDB"),
     "postgresql": ("text", "text", ""),
 }
-_EXISTS = {
+# On PostgreSQL, IF NOT EXISTS looks only in the first schema of the search path, and would hide one in a later schema.
+EXISTS = {
     "sqlite": f"SELECT 1 FROM sqlite_master WHERE name = '{OUTBOX}'",
     "mysql": f"SHOW TABLES LIKE '{OUTBOX}'",
     "postgresql": f"SELECT 1 WHERE to_regclass('{OUTBOX}') IS NOT NULL",
 }
+_READ_ONLY = {"mysql": "SELECT @@read_only", "postgresql": "SELECT current_setting('transaction_read_only')"}
 COLUMNS = "(namespace, id, version, payload)"
 
 
@@ -38,7 +40,11 @@ def definition(dialect: str) -> str:
 
 
 def exists(link: Link) -> bool:
-    return bool(link.query(_EXISTS[link.dialect]))
+    return bool(link.query(EXISTS[link.dialect]))
+
+
+def is_read_only(link: Link) -> bool:
+    return link.dialect in _READ_ONLY and link.query(_READ_ONLY[link.dialect])[0][0] not in (0, "off", "OFF")
 
 
 def put(link: Link, namespace: str, names: list[str]) -> None:
@@ -48,8 +54,9 @@ def put(link: Link, namespace: str, names: list[str]) -> None:
     )
 
 
-def take(link: Link, namespace: str, most: int) -> list[tuple[str, int, str]]:
-    sql = f"SELECT id, version, payload FROM {OUTBOX} WHERE namespace = {link.mark(1)} LIMIT {most}"
+def take(link: Link, namespace: str, most: int) -> list[tuple[str, int, str | bytes]]:
+    payload = "CAST(payload AS BLOB)" if link.dialect == "sqlite" else "payload"  # whose text need not be UTF-8
+    sql = f"SELECT id, version, {payload} FROM {OUTBOX} WHERE namespace = {link.mark(1)} LIMIT {most}"
     return [(row[0], row[1], row[2]) for row in link.query(sql, [namespace])]
 
 

@@ -14,7 +14,7 @@ from seawall.core.errors import ConfigError
 from seawall.core.names import checked
 from seawall.orm.link import dialect_of
 from seawall.orm.watcher import Options, Watcher
-from seawall.outbox.table import definition
+from seawall.outbox import table
 from seawall.sqlalchemy import engines, sessions
 
 if TYPE_CHECKING:
@@ -75,7 +75,9 @@ async def ainvalidate_on_commit(
 
 def create_outbox(connection: Connection) -> None:
     """Create the outbox table if it is missing, as in a migration or beside `create_all`. It suits `run_sync` too."""
-    connection.exec_driver_sql(definition(dialect_of(connection.dialect.name)))
+    dialect = dialect_of(connection.dialect.name)
+    if connection.exec_driver_sql(table.EXISTS[dialect]).first() is None:
+        connection.exec_driver_sql(table.definition(dialect))
 
 
 def _engines(source: Any) -> list[Engine]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ from seawall.orm.watcher import Watcher
 from seawall.outbox.relay import Opener
 
 _KEY = "seawall"
+_trackers: weakref.WeakValueDictionary[int, Tracker] = weakref.WeakValueDictionary()  # by the DBAPI connection's id
 
 
 def follow(engine: Engine, watcher: Watcher) -> None:
@@ -32,6 +34,7 @@ def follow(engine: Engine, watcher: Watcher) -> None:
         return
     dialect._seawall = watcher
     execute, execute_bare, execute_many = dialect.do_execute, dialect.do_execute_no_params, dialect.do_executemany
+    is_sqlite = dialect.name == "sqlite"
 
     def do_execute(cursor: Any, statement: str, parameters: Any, context: Any = None) -> None:
         try:  # `_tracker`, inlined for the path that every query takes
@@ -39,6 +42,8 @@ def follow(engine: Engine, watcher: Watcher) -> None:
         except (AttributeError, KeyError):
             tracker = _tracker(dialect, context._dbapi_connection)
         if tracker is None or tracker.reads(statement, parameters):
+            if is_sqlite:
+                _hold(tracker, context)
             execute(cursor, statement, parameters, context)
         else:
             _run(tracker, context, cursor, statement, [parameters], execute, parameters)
@@ -46,6 +51,8 @@ def follow(engine: Engine, watcher: Watcher) -> None:
     def do_execute_no_params(cursor: Any, statement: str, context: Any = None) -> None:
         tracker = _tracker(dialect, context._dbapi_connection)
         if tracker is None or tracker.reads(statement, None):
+            if is_sqlite:
+                _hold(tracker, context)
             execute_bare(cursor, statement, context)
         else:
             _run(tracker, context, cursor, statement, [None], execute_bare)
@@ -63,6 +70,7 @@ def follow(engine: Engine, watcher: Watcher) -> None:
     dialect.do_rollback_twophase = _rolling_back(dialect.do_rollback_twophase)
     dialect.do_commit = _committing(dialect.do_commit)
     dialect.do_commit_twophase = _committing(dialect.do_commit_twophase)
+    dialect.set_isolation_level = _isolating(dialect.set_isolation_level)
     for name in ("invalidate", "close"):
         event.listen(engine, name, _lost)
     watcher.activate()
@@ -80,7 +88,7 @@ def _tracker(dialect: Any, pooled: Any) -> Tracker | None:
     tracker: Tracker | None = info.get(_KEY)
     if tracker is None:
         link = _link(dialect, pooled.dbapi_connection, await_only if dialect.is_async else None)
-        tracker = info[_KEY] = Tracker(dialect._seawall, link)
+        tracker = info[_KEY] = _trackers[id(pooled.dbapi_connection)] = Tracker(dialect._seawall, link)
     return tracker
 
 
@@ -101,6 +109,27 @@ def _run(tracker: Tracker, context: Any, cursor: Any, statement: str, sets: Any,
         context.fetchall_for_returning = lambda _: replay.fetchall()  # the batches of a bulk insert keep the old cursor
 
 
+def _hold(tracker: Tracker | None, context: Any) -> None:
+    """While a query has rows left, SQLite shows the whole connection its snapshot, even with no transaction."""
+    if tracker is not None and tracker.link.is_autocommit():
+        context.cursor = _Holding(context.cursor, tracker.hold())
+
+
+class _Holding:
+    """A cursor that says when it is closed or dropped."""
+
+    def __init__(self, cursor: Any, release: Callable[[], object]) -> None:
+        self._cursor = cursor
+        self._release = weakref.finalize(self, release)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cursor, name)
+
+    def close(self) -> None:
+        self._cursor.close()
+        self._release()
+
+
 def _existing(connection: Any) -> Tracker | None:
     try:
         tracker: Tracker | None = connection.info.get(_KEY)
@@ -115,6 +144,8 @@ def _committing(commit: Callable[..., None]) -> Callable[..., None]:
             commit(connection, *args, **kwargs)
         else:
             tracker.commit(lambda: commit(connection, *args, **kwargs))
+        if kwargs.get("recover") and (tracker := tracker_of(connection)) is not None:
+            tracker.recovered()
 
     return do_commit
 
@@ -129,6 +160,15 @@ def _rolling_back(rollback: Callable[..., None]) -> Callable[..., None]:
                 tracker.end()
 
     return do_rollback
+
+
+def _isolating(isolate: Callable[[Any, str], None]) -> Callable[[Any, str], None]:
+    def set_isolation_level(connection: Any, level: str) -> None:
+        isolate(connection, level)
+        if level != "AUTOCOMMIT" and (tracker := _trackers.get(id(connection))) is not None:
+            tracker.isolation.note(level)
+
+    return set_isolation_level
 
 
 def _lost(_: object, record: Any, *__: object) -> None:

@@ -1,0 +1,55 @@
+"""Whether a connection reads what other transactions have not committed. Their rollback would invalidate nothing.
+
+The level can come from the server's settings, from the driver or from a statement, so the server is asked: when
+it first matters, and again after whatever may have changed it. PostgreSQL never shows uncommitted rows.
+"""
+
+from __future__ import annotations
+
+import re
+
+from seawall.orm.link import Link
+
+# MySQL and MariaDB each have their own name for the variable.
+_ASK = {"mysql": "SHOW SESSION VARIABLES LIKE 't%_isolation'", "sqlite": "PRAGMA read_uncommitted"}
+_SET = {"mysql": "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED", "sqlite": "PRAGMA read_uncommitted = 0"}
+_MENTION = re.compile(r"isolation|read_uncommitted", re.IGNORECASE)
+_FOR_ONE_TRANSACTION = re.compile(r"\bset\s+transaction\b|@@t\w+_isolation\s*:?=", re.IGNORECASE)
+_SAFE_LEVEL = re.compile(r"\b(committed|repeatable|serializable)\b", re.IGNORECASE)
+
+
+def read_committed(link: Link) -> None:
+    if link.dialect in _SET:
+        link.query(_SET[link.dialect])
+
+
+class Isolation:
+    __slots__ = ("_lasting", "_link", "for_now")
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._lasting: bool | None = None  # whether the connection's own level is READ UNCOMMITTED
+        self.for_now = False  # this transaction's may be, which no variable shows
+
+    def is_dirty(self) -> bool:
+        if self._lasting is None and not self.for_now:
+            rows = self._link.query(_ASK[self._link.dialect]) if self._link.dialect in _ASK else ()
+            self._lasting = any(row[-1] in (1, "READ-UNCOMMITTED") for row in rows)
+        return self.for_now or bool(self._lasting)
+
+    def note(self, level: str) -> None:
+        """The connection's own level was set, between two transactions."""
+        self._lasting = level == "READ UNCOMMITTED" and self._link.dialect in _ASK
+
+    def forget(self) -> None:
+        self._lasting = None
+
+    def heed(self, sql: str, *, in_transaction: bool) -> None:
+        """Call it before each statement that neither reads nor writes rows."""
+        if self._link.dialect not in _ASK or not _MENTION.search(sql):
+            return
+        if _FOR_ONE_TRANSACTION.search(sql):
+            self.for_now |= not _SAFE_LEVEL.search(sql)
+        elif in_transaction and self._link.dialect == "mysql":
+            self.for_now = self.is_dirty()  # it keeps the level that it began with
+        self.forget()
