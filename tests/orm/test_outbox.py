@@ -251,3 +251,29 @@ def test_wrong_use_names_its_cause(own, rig, namespace, capsys, monkeypatch, tmp
         assert run() == status
         error = capsys.readouterr().err
         assert message in error and "secret" not in error
+
+
+@pytest.mark.parametrize("kind", ["mariadb", "postgresql"])
+def test_a_relay_leaves_a_replica_alone_until_it_is_promoted(apps, own, commands, capsys, caplog, monkeypatch):
+    monkeypatch.setattr("seawall.outbox.relay._ON_REPLICA", 0.05)
+    caplog.set_level("DEBUG", "seawall")
+    commands.outbox("--install", "--triggers", "tag")
+    own.sql("UPDATE tag SET name = 'x' WHERE id = 1")
+    switch = f"ALTER DATABASE {own.engine.url.database} SET default_transaction_read_only = "
+    switch = "SET GLOBAL read_only = " if own.kind == "mariadb" else switch
+    own.sql(switch + "ON")
+    try:
+        assert commands.relay_once() == 1 and "needs the primary" in capsys.readouterr().err
+        apps(own, relay=True).write("SELECT 1")
+        eventually(lambda: "The relay waits" in caplog.text)
+        assert commands.pending() == 1 and "keeps trying" not in caplog.text
+    finally:
+        own.sql(switch + "OFF")
+    eventually(lambda: not commands.pending())
+
+
+@on_sqlite
+def test_no_name_holds_up_the_relay(own, commands, namespace):
+    payload = json.dumps({"names": ["", "\ud800", "a\0b", "x" * 100_000]})
+    own.sql(f"INSERT INTO seawall_outbox VALUES ('{namespace}', 'a', 1, '{payload}')")
+    assert commands.relay_once() == 0 and commands.pending() == 0

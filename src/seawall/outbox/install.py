@@ -8,17 +8,33 @@ from seawall.core.errors import ConfigError
 from seawall.orm import catalog
 from seawall.orm.link import Link
 from seawall.orm.schema import Table
-from seawall.outbox.table import definition
+from seawall.outbox import table as outbox
 from seawall.outbox.triggers import Triggers
 
 
 def statements(link: Link, namespace: str | None, tables: Sequence[str] | None, *, remove: bool = False) -> list[str]:
     """`tables` are those to get triggers: None for none, and an empty list for all."""
+    is_there = link.dialect == "postgresql" and outbox.exists(link)  # see `outbox.EXISTS`
+    creation = [] if is_there else [outbox.definition(link.dialect)]
     if tables is None or namespace is None:
-        return [definition(link.dialect)]
-    triggers, chosen = Triggers(link, namespace), _chosen(link, tables)
-    dropping = list(triggers.drop(chosen if tables else None))
-    return dropping if remove else [definition(link.dialect), *dropping, *triggers.create(chosen)]
+        return creation
+    triggers = Triggers(link, namespace)
+    able = triggers.able(catalog.read(link))
+    for name in tables:
+        if name.lower() not in able:
+            raise ConfigError(f"{name!r} is not an ordinary table of this database, which has: {', '.join(able)}.")
+    chosen = {name.lower() for name in tables}
+    if remove:
+        return triggers.change([], chosen or None)
+    if link.dialect == "mysql":
+        chosen = _with_parents(chosen, able)
+    return [*creation, *triggers.change([able[name] for name in sorted(chosen or able)], chosen or None)]
+
+
+def for_console(link: Link, script: list[str]) -> str:
+    if link.dialect == "mysql" and any(";" in statement for statement in script):
+        return "".join(["DELIMITER //\n", *(f"{statement}//\n" for statement in script), "DELIMITER ;\n"])
+    return "".join(f"{statement};\n" for statement in script)
 
 
 def run(link: Link, script: list[str]) -> None:
@@ -29,14 +45,9 @@ def run(link: Link, script: list[str]) -> None:
     link.query("COMMIT")
 
 
-def _chosen(link: Link, names: Sequence[str]) -> list[Table]:
-    schema = catalog.read(link)
-    ordinary = {
-        name: table
-        for name, table in sorted(schema.tables.items())
-        if not table.opaque and name != catalog.OUTBOX and not name.startswith("sqlite_")
-    }
-    for name in names:
-        if name.lower() not in ordinary:
-            raise ConfigError(f"{name!r} is not an ordinary table of this database, which has: {', '.join(ordinary)}.")
-    return [ordinary[name] for name in dict.fromkeys(map(str.lower, names))] or list(ordinary.values())
+def _with_parents(names: set[str], tables: dict[str, Table]) -> set[str]:
+    """A cascade of MySQL fires no trigger, so the tables that can set one off need theirs."""
+    children = {name: table.on_delete | {child for child, _ in table.on_update} for name, table in tables.items()}
+    while more := {name for name in tables.keys() - names if children[name] & names}:
+        names = names | more
+    return names

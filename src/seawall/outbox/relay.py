@@ -13,10 +13,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from seawall.core.engine import log
+from seawall.core.errors import SeawallError
 from seawall.core.invalidation import invalidate
 from seawall.core.names import EVERYTHING, bounded
 from seawall.core.steps import Run, Steps, Wait
 from seawall.orm.changes import Changes
+from seawall.orm.isolation import read_committed
 from seawall.orm.link import Link
 from seawall.orm.schema import EVERY_READ
 from seawall.orm.writes import Sweep
@@ -28,9 +30,14 @@ if TYPE_CHECKING:
 INTERVAL = 0.2
 _AT_ONCE = 1000
 _AFTER_FAILURE = 0.5
+_ON_REPLICA = 2.0  # then it connects again, as the address may lead to a new primary
 
 # Calls its argument with a new connection that commits each statement, and closes it. It blocks.
 Opener = Callable[[Callable[[Link], Any]], Any]
+
+
+class ReadOnly(SeawallError):
+    """The rows are for the primary's relay. On MySQL, a user who may delete them here would stop replication."""
 
 
 @dataclass(slots=True)
@@ -47,16 +54,26 @@ class Relay:
         while not wiring.closing.fired:
             try:
                 yield Run(self.opener, (self._serve,), None)
+            except ReadOnly as error:
+                log.debug("The relay waits. %s", error)
+                yield Wait([wiring.closing], wiring.engine.now() + _ON_REPLICA)
             except Exception as error:
                 if not self._failing and not wiring.closing.fired:
                     log.warning("The relay cannot work through the outbox, and keeps trying: %s", error)
                 self._failing = True
                 yield Wait([wiring.closing], wiring.engine.now() + _AFTER_FAILURE)
 
+    def prepare(self, link: Link) -> None:
+        # Below that level, a row would be delivered before its commit. Above it, deleting a row that another relay
+        # has taken would lock a gap against MySQL's writers.
+        read_committed(link)
+
     def drain(self, link: Link) -> bool:
         """Deliver all that is there. False if Redis cannot be reached."""
         known, namespace = self.known, self.known.engine.settings.namespace
         while rows := outbox.take(link, namespace, _AT_ONCE):
+            if outbox.is_read_only(link):
+                raise ReadOnly("This database is read-only, as a replica is. A relay needs the primary.")
             layout, changes = known.current(link), Changes()
             for _, version, payload in rows:
                 changes.merge(self._changes(layout, version, payload))
@@ -75,8 +92,7 @@ class Relay:
 
     def _serve(self, link: Link) -> None:
         wiring = self.known.wiring
-        if link.dialect == "mysql":  # or deleting a row that another relay has taken would lock a gap against writers
-            link.query("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        self.prepare(link)
         while not wiring.closing.fired:
             self.drain(link)
             if self._failing:
@@ -89,7 +105,7 @@ class Relay:
         wiring = self.known.wiring
         yield Wait([wiring.closing], wiring.engine.now() + self.interval * random.uniform(0.5, 1))
 
-    def _changes(self, layout: Layout, version: int, payload: str) -> Changes:
+    def _changes(self, layout: Layout, version: int, payload: str | bytes) -> Changes:
         try:
             if version != outbox.VERSION:
                 raise ValueError(f"it has version {version}")

@@ -8,44 +8,63 @@ from hashlib import blake2b
 
 from seawall.orm.catalog import OUTBOX
 from seawall.orm.link import Link, quoted
-from seawall.orm.schema import Column, Rank, Table
+from seawall.orm.schema import Column, Schema, Table
 from seawall.outbox.table import COLUMNS, VERSION
 
 _IMAGES = {"INSERT": ("new",), "UPDATE": ("old", "new"), "DELETE": ("old",)}
 _RANDOM = {"sqlite": "lower(hex(randomblob(16)))", "mysql": "UUID()", "postgresql": "gen_random_uuid()::text"}
 _MOST_COLUMNS = 60  # a function of SQLite takes 127 arguments; a column that is left out is voided as a whole
+_ROOT = "(SELECT relname::text FROM pg_class WHERE oid = coalesce(pg_partition_root(c.oid), c.oid))"
+# Each trigger's name, schema and table, and the table that it reports on.
 _LISTS = {
-    "sqlite": "SELECT name, tbl_name, 'main' FROM sqlite_master WHERE type = 'trigger'",
-    "mysql": "SELECT trigger_name, event_object_table, trigger_schema FROM information_schema.triggers "
+    "sqlite": "SELECT name, '', tbl_name, tbl_name FROM sqlite_master WHERE type = 'trigger'",
+    "mysql": "SELECT trigger_name, '', event_object_table, event_object_table FROM information_schema.triggers "
     "WHERE trigger_schema = DATABASE()",
-    "postgresql": "SELECT t.tgname::text, c.relname::text, n.nspname::text FROM pg_trigger t "
+    "postgresql": f"SELECT t.tgname::text, n.nspname::text, c.relname::text, {_ROOT} FROM pg_trigger t "
     "JOIN pg_class c ON c.oid = t.tgrelid JOIN pg_namespace n ON n.oid = c.relnamespace WHERE t.tgparentid = 0",
 }
-_PLACES = """SELECT n.nspname::text, c.relname::text FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-    WHERE c.relkind IN ('r', 'p') AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema' ORDER BY 1, 2"""
+# An extension's tables are not the user's to alter.
+_PLACES = f"""SELECT n.nspname::text, c.relname::text, {_ROOT}, c.relispartition
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.relkind IN ('r', 'p') AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema' AND NOT EXISTS
+        (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e')
+    ORDER BY 1, 2"""
+_HOME = f"""SELECT coalesce((SELECT n.nspname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.oid = to_regclass('{OUTBOX}')), current_schema())::text"""
 
 # Its arguments are the namespace, the table and the columns. It runs as its owner, so that whoever may write a table
 # needs no right to the outbox, and with a fixed search path, so that they cannot put their own code in its way.
-_FUNCTION = """CREATE OR REPLACE FUNCTION {outbox}_note() RETURNS trigger
+_FUNCTION = """CREATE OR REPLACE FUNCTION {schema}.{outbox}_note() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $seawall$
 DECLARE
   payload jsonb := jsonb_build_object('table', TG_ARGV[1]);
 BEGIN
-  IF TG_OP IN ('UPDATE', 'DELETE') THEN
-    payload := payload || jsonb_build_object('old', (SELECT coalesce(jsonb_object_agg(key, value), '{{}}')
-      FROM jsonb_each(to_jsonb(OLD)) WHERE key = ANY (TG_ARGV[2:])));
-  END IF;
-  IF TG_OP IN ('INSERT', 'UPDATE') THEN
-    payload := payload || jsonb_build_object('new', (SELECT coalesce(jsonb_object_agg(key, value), '{{}}')
-      FROM jsonb_each(to_jsonb(NEW)) WHERE key = ANY (TG_ARGV[2:])));
-  END IF;
+  BEGIN
+    IF TG_OP IN ('UPDATE', 'DELETE') THEN
+      payload := payload || jsonb_build_object('old', (SELECT coalesce(jsonb_object_agg(key, value), '{{}}')
+        FROM jsonb_each(to_jsonb(OLD)) WHERE key = ANY (TG_ARGV[2:])));
+    END IF;
+    IF TG_OP IN ('INSERT', 'UPDATE') THEN
+      payload := payload || jsonb_build_object('new', (SELECT coalesce(jsonb_object_agg(key, value), '{{}}')
+        FROM jsonb_each(to_jsonb(NEW)) WHERE key = ANY (TG_ARGV[2:])));
+    END IF;
+  EXCEPTION WHEN data_exception OR program_limit_exceeded THEN  -- a value that jsonb cannot hold
+    payload := payload - 'old';
+  END;
   INSERT INTO {schema}.{outbox} {columns} VALUES (TG_ARGV[0], {random}, {version}, payload::text);
   RETURN NULL;
 END $seawall$"""
 
 
+Key = tuple[str, str, str]  # a trigger's name, schema and table
+
+
 class Triggers:
-    """The statements that add and drop the triggers of one namespace."""
+    """The statements that add and drop the triggers of one namespace.
+
+    A trigger's name holds a hash of its definition. So one that is up to date is left alone, without a lock on its
+    table, and a new one stands before the old one goes, also where the schema cannot change in a transaction.
+    """
 
     def __init__(self, link: Link, namespace: str) -> None:
         self._link = link
@@ -53,33 +72,57 @@ class Triggers:
         self._namespace = namespace
         self._prefix = f"seawall_{_tag(namespace)}_"
 
-    def drop(self, tables: list[Table] | None) -> Iterator[str]:
-        """Those of these tables, or all."""
-        names = None if tables is None else {table.name for table in tables}
-        for trigger, table, schema in sorted(map(tuple, self._link.query(_LISTS[self._dialect]))):
-            if trigger.startswith(self._prefix) and (names is None or table.lower() in names):
-                where = f" ON {self._name(schema)}.{self._name(table)}" if self._dialect == "postgresql" else ""
-                yield f"DROP TRIGGER IF EXISTS {self._name(trigger)}{where}"
-
-    def create(self, tables: list[Table]) -> Iterator[str]:
+    def able(self, schema: Schema) -> dict[str, Table]:
+        """The tables that can have triggers."""
         if self._dialect == "postgresql":
-            yield from self._postgresql(tables)
-            return
-        for table in tables:
-            for event, images in _IMAGES.items():
-                yield self._trigger(table, f"AFTER {event}", "", images)
-                if self._dialect == "sqlite" and event != "DELETE" and (clash := self._clash(table, event)):
-                    yield self._trigger(table, f"BEFORE {event}", f" WHEN {clash}", ())
+            names = {root.lower() for _, _, root, _ in self._link.query(_PLACES)} & schema.tables.keys()
+        else:
+            names = {name for name in schema.tables if schema.find([name]) and not name.startswith("sqlite_")}
+        return {name: schema.tables[name] for name in sorted(names - {OUTBOX})}
 
-    def _trigger(self, table: Table, moment: str, condition: str, images: tuple[str, ...]) -> str:
+    def change(self, tables: list[Table], among: set[str] | None) -> list[str]:
+        """Give these tables their triggers, and drop the other ones of the tables in `among`, or of all."""
+        present = {
+            (title, schema, table)
+            for title, schema, table, root in self._link.query(_LISTS[self._dialect])
+            if title.startswith(self._prefix) and (among is None or root.lower() in among)
+        }
+        script, wanted = [], {}
+        if self._dialect != "postgresql":
+            wanted = dict(trigger for table in tables for trigger in self._of_table(table))
+        elif tables:
+            home = self._name(self._link.query(_HOME)[0][0])
+            random = _RANDOM["postgresql"]
+            script.append(_FUNCTION.format(outbox=OUTBOX, schema=home, columns=COLUMNS, random=random, version=VERSION))
+            wanted = dict(self._postgresql(tables, home))
+        for key, definition in wanted.items():
+            if key not in present:
+                script.append(f"CREATE TRIGGER {self._name(key[0])} {definition}")
+                if self._dialect == "postgresql":  # or logical replication would not fire it
+                    script.append(f"ALTER TABLE {self._name(*key[1:])} ENABLE ALWAYS TRIGGER {self._name(key[0])}")
+        for title, *place in sorted(present - wanted.keys()):
+            where = f" ON {self._name(*place)}" if self._dialect == "postgresql" else ""
+            script.append(f"DROP TRIGGER IF EXISTS {self._name(title)}{where}")
+        return script
+
+    def _of_table(self, table: Table) -> Iterator[tuple[Key, str]]:
+        on, whole = f"ON {self._name(table.written)} FOR EACH ROW", self._insert(table, ())
+        # MySQL lets a column be dropped that a trigger names, and every write would then fail.
+        handler = f"DECLARE CONTINUE HANDLER FOR 1054 {whole};\n" if self._dialect == "mysql" else ""
+        for event, images in _IMAGES.items():
+            yield self._titled(
+                "", table.written, f"AFTER {event} {on}\nBEGIN {handler}{self._insert(table, images)}; END"
+            )
+            if self._dialect == "sqlite" and event != "DELETE" and (clash := self._clash(table, event)):
+                yield self._titled("", table.written, f"BEFORE {event} {on} WHEN {clash}\nBEGIN {whole}; END")
+
+    def _insert(self, table: Table, images: tuple[str, ...]) -> str:
         parts = [f"'table', {self._text(table.written)}"]
         for image in images:
             pairs = (f"{self._text(column.name)}, {self._value(image, column)}" for column in _carried(table))
             parts.append(f"'{image}', json_object({', '.join(pairs)})")
         values = f"{self._text(self._namespace)}, {_RANDOM[self._dialect]}, {VERSION}, json_object({', '.join(parts)})"
-        insert = f"INSERT INTO {OUTBOX} {COLUMNS} VALUES ({values})"
-        head = f"CREATE TRIGGER {self._title(table, moment)} {moment} ON {self._name(table.written)} FOR EACH ROW"
-        return f"{head}{condition}\n" + (f"BEGIN {insert}; END" if self._dialect == "sqlite" else insert)
+        return f"INSERT INTO {OUTBOX} {COLUMNS} VALUES ({values})"
 
     def _value(self, image: str, column: Column) -> str:
         value = f"{image.upper()}.{self._name(column.written)}"
@@ -92,13 +135,14 @@ class Triggers:
         """Whether the new row takes another's key. REPLACE then deletes that one, and fires no trigger for it."""
         mark = self._link.mark(1)
         keys = [[(column.written, "BINARY")] for column in table.primary if column.counts_up]
-        for (index,) in self._link.query(f'SELECT name FROM pragma_index_list({mark}) WHERE "unique"', [table.written]):
+        indexes = f'SELECT name, partial FROM pragma_index_list({mark}) WHERE "unique" ORDER BY 1'
+        for index, is_partial in self._link.query(indexes, [table.written]):
             rows = self._link.query(f"SELECT name, coll FROM pragma_index_xinfo({mark}) WHERE key", [index])
+            if is_partial or any(name is None for name, _ in rows):
+                return "1"  # the catalog does not give the index's condition or expression
             keys.append([(name, collation) for name, collation in rows])
         clashes = []
         for key in keys:
-            if any(name is None for name, _ in key):
-                return "1"  # an index on an expression
             pairs = [(self._name(name), self._name(collation)) for name, collation in key]
             same = " AND ".join(f"{name} = NEW.{name} COLLATE {collation}" for name, collation in pairs)
             if event == "UPDATE":
@@ -106,27 +150,23 @@ class Triggers:
             clashes.append(f"EXISTS (SELECT 1 FROM {self._name(table.written)} WHERE {same})")
         return " OR ".join(clashes)
 
-    def _postgresql(self, tables: list[Table]) -> Iterator[str]:
-        schema = self._name(self._link.query("SELECT current_schema()::text")[0][0])
-        yield _FUNCTION.format(
-            outbox=OUTBOX, schema=schema, columns=COLUMNS, random=_RANDOM["postgresql"], version=VERSION
-        )
+    def _postgresql(self, tables: list[Table], home: str) -> Iterator[tuple[Key, str]]:
         wanted = {table.name: table for table in tables}
-        for qualifier, written in self._link.query(_PLACES):
-            if (table := wanted.get(written.lower())) is not None:
-                arguments = map(self._text, [self._namespace, written, *(c.written for c in _carried(table))])
-                action = f"EXECUTE FUNCTION {schema}.{OUTBOX}_note({', '.join(arguments)})"
-                place = f"{self._name(qualifier)}.{self._name(written)}"
-                for events, each in ("INSERT OR UPDATE OR DELETE", "ROW"), ("TRUNCATE", "STATEMENT"):
-                    title = self._title(table, each)
-                    yield f"CREATE TRIGGER {title} AFTER {events} ON {place} FOR EACH {each}\n{action}"
+        for schema, written, root, is_partition in self._link.query(_PLACES):
+            if (table := wanted.get(root.lower())) is not None:
+                arguments = map(self._text, [self._namespace, root, *(c.written for c in _carried(table))])
+                on = f"ON {self._name(schema, written)} FOR EACH"
+                action = f"EXECUTE FUNCTION {home}.{OUTBOX}_note({', '.join(arguments)})"
+                yield self._titled(schema, written, f"AFTER TRUNCATE {on} STATEMENT\n{action}")
+                if not is_partition:  # which inherits this one
+                    yield self._titled(schema, written, f"AFTER INSERT OR UPDATE OR DELETE {on} ROW\n{action}")
 
-    def _title(self, table: Table, moment: str) -> str:
-        readable = re.sub(r"[^a-z0-9]+", "_", f"{table.name[:20]} {moment.lower()}")
-        return self._name(f"{self._prefix}{readable}_{_tag(table.name)}")
+    def _titled(self, schema: str, table: str, definition: str) -> tuple[Key, str]:
+        readable = re.sub(r"[^a-z0-9]+", "_", " ".join([table.lower()[:20], *definition.lower().split()[:2]]))
+        return (f"{self._prefix}{readable}_{_tag(definition)}", schema, table), definition
 
-    def _name(self, name: str) -> str:
-        return quoted(name, self._dialect)
+    def _name(self, *parts: str) -> str:
+        return ".".join(quoted(part, self._dialect) for part in parts)
 
     def _text(self, text: str) -> str:
         if "\\" in text and self._dialect != "sqlite":  # what a backslash means depends on the server's settings
@@ -141,6 +181,6 @@ def _tag(text: str) -> str:
 
 
 def _carried(table: Table) -> list[Column]:
-    """The columns that reads go by, and those that Bloom filters and foreign keys may."""
-    columns = [c for c in table.columns.values() if c.keyed or (c.kind and c.rank < Rank.PLAIN)]
+    # The relay has no use for the values of an opaque table, and a policy may hide them from the outbox's readers.
+    columns = [] if table.opaque else table.telling()
     return sorted(columns, key=lambda column: (column.rank, column.name))[:_MOST_COLUMNS]

@@ -48,6 +48,6 @@ def run(options: argparse.Namespace) -> None:
             install.run(link, script)
             print(f"Ran {len(script)} statement{'s' * (len(script) != 1)}.")
         else:
-            print("".join(f"{statement};\n" for statement in script), end="")
+            print(install.for_console(link, script), end="")
 
     opener(options)(work)

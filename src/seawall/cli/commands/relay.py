@@ -55,6 +55,7 @@ def run(options: argparse.Namespace) -> None:
                 raise ConfigError("This database has no outbox. Run `seawall outbox --install` first.")
             if unplaced := relay.known.current(link).unplaced:
                 raise ConfigError(f"No table fits the guard {unplaced[0]!r}. Write --guard '{unplaced[0]}=TABLE'.")
+            relay.prepare(link)
             if not relay.drain(link) and options.once:
                 raise SeawallError("Redis cannot be reached. The rows stay in the outbox.")
 
