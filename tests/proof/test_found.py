@@ -32,7 +32,7 @@ def test_whoever_sees_the_new_tick_finds_nothing_that_it_voided(own_rig, connect
     writer, cache = connect(own_rig), connect(own_rig, host_memory="2MB")
     engine, found = engine_of(cache), []
     cache.get_or_load("item:1", int, ttl="1h", tags=["group:1"])
-    _, call = cache._named.call("item:1", int, "1h", {}, blocking=True)
+    _, call = cache._named.call("item:1", int, "1h", {"tags": ["group:1"]}, blocking=True)
     engine.reader.remember({"group:1": b"stamp"}, engine.ledger.tick)
 
     def look():

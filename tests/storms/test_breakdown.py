@@ -340,20 +340,20 @@ def test_the_result_decides_its_tags(process, source):
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"), [({"ttl": lambda _: "soon"}, "ttl.result."), ({"tags": lambda _: "one"}, "tags.result.")]
+    ("option", "wrong", "right"), [("ttl", lambda _: "soon", lambda _: "1m"), ("tags", lambda _: "one", lambda _: [])]
 )
-def test_a_wrong_answer_from_such_a_function_is_named_and_holds_nobody_up(process, source, options, cause):
+def test_a_wrong_answer_from_such_a_function_is_named_and_holds_nobody_up(process, source, option, wrong, right):
     cache, other = process(), process()
     hold = source.hold_next()
-    product = product_in(cache, source, **options)
+    product = product_in(cache, source, **{option: wrong})
     calls = [start(product, 1), start(product, 1)]
     hold.reached()
     until_waiting(cache, 1)
-    elsewhere = start(product_in(other, source), 1)
+    elsewhere = start(product_in(other, source, **{option: right}), 1)
     until_waiting_elsewhere(other)
     hold.release()
     for call in calls:
-        with pytest.raises(ConfigError, match=cause):
+        with pytest.raises(ConfigError, match=f"{option}.result."):
             call.result(30)
     assert elsewhere.result(30) == "v1"
 

@@ -83,10 +83,6 @@ class Policy:
         """How long past its expiry `value` may be served."""
         return self.stale_ttl
 
-    def essence(self, value: object) -> object:
-        """What of a value has to agree with the source, when the two are compared."""
-        return value
-
     def tagging(self) -> tuple[str, ...]:
         """What can be said of the tags before there is a call."""
         return tuple(sorted(self.tags)) if self._tags_of is None else ("",)

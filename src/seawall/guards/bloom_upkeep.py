@@ -6,7 +6,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import inspect
-import threading
+import math
 import time
 from collections.abc import AsyncIterable, Callable, Iterable
 from itertools import islice
@@ -17,7 +17,7 @@ import msgspec
 from seawall.core.engine import log
 from seawall.core.errors import RedisError, Refused
 from seawall.core.policy import backoff
-from seawall.core.steps import Signal, Steps, Wait
+from seawall.core.steps import Signal, Spawn, Steps, Wait
 from seawall.guards.bloom import Facts, Filter, Replica
 
 _CHUNK = 500  # rows; between chunks, other threads and tasks get their turn
@@ -182,26 +182,27 @@ class Upkeep:
                     raise _Abandoned
                 new.add_rows(rows, design.pattern)
 
-            self._scan_afresh(add)
+            yield from self._scan_afresh(add)
             done = new
         finally:
             replica.finish(era, done)
 
-    def _scan_afresh(self, add: Callable[[list[Any]], None]) -> None:
+    def _scan_afresh(self, add: Callable[[list[Any]], None]) -> Steps[None]:
         """On a new thread: an old one's session may still be in the last scan's transaction, and miss newer rows."""
-        failures: list[BaseException] = []
+        done, failures = Signal(), []
 
-        def run() -> None:
+        def scan() -> Steps[None]:
             try:
                 self._scan(add)
-            except BaseException as error:
+            except Exception as error:
                 failures.append(error)
             finally:
+                done.fire()
                 self._engine.settings.tidy_thread()
+            yield from ()
 
-        thread = threading.Thread(target=run, name="seawall-scan", daemon=True)
-        thread.start()
-        thread.join()
+        yield Spawn(scan())
+        yield Wait([done], math.inf)
         if failures:
             raise failures.pop()
 

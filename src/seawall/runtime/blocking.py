@@ -52,7 +52,7 @@ class BlockingDriver:
                     elif type(step) is Wait:
                         self._wait(step)
                     elif type(step) is Spawn:
-                        self.spawn(step.job, "refresh")
+                        self.spawn(step.job, "job")
                 except BaseException as raised:
                     error = raised
         except StopIteration as stop:
