@@ -2,6 +2,7 @@ import json
 import ssl
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,12 @@ def test_what_each_call_returns(cache):
     assert cache.get_many(iter(["k", "j", "x"]), version=2) == {"j": 6}
     assert [cache.delete("k"), cache.delete("k"), cache.set_many({}), cache.get_many([])] == [True, False, [], {}]
     assert [cache.add("k", 1, 0), cache.get("k"), cache.set("k", 1, -5), cache.get("k")] == [True, None, None, None]
+
+
+@pytest.mark.parametrize("timeout", [timedelta(hours=1), float("nan")])
+def test_a_timeout_is_a_number_of_seconds(backend, timeout):
+    with pytest.raises(ValueError, match="number of seconds"):
+        backend("memory://").set("k", 1, timeout)
 
 
 def test_incr_refuses_what_it_cannot_add_and_changes_nothing(cache):

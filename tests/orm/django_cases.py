@@ -157,6 +157,17 @@ def test_an_old_snapshot_is_never_stored():
     assert price(1) == 0
 
 
+def test_nor_is_a_row_that_was_never_committed(monkeypatch):
+    if connection.vendor == "mysql":  # the others show no such rows at any level
+        monkeypatch.setitem(connection.settings_dict["OPTIONS"], "isolation_level", "read uncommitted")
+    price.invalidate(1)
+    with transaction.atomic():
+        Product.objects.filter(pk=1).update(price=0)
+        assert elsewhere(price, 1) == (0 if connection.vendor == "mysql" else 10)
+        transaction.set_rollback(True)
+    assert price(1) == 10
+
+
 FIRST_THREE = "SELECT * FROM site_product WHERE id < 4"
 
 
@@ -319,6 +330,11 @@ def test_our_own_threads_give_their_connections_back():
     refreshed = cache.cached("ids", ttl=0.05, stale_ttl="1h", background=True)(ids)
     eventually(lambda: refreshed() and len([each for each in opened if each is not connections["default"]]) > 1)
     eventually(lambda: all(each.connection is None for each in opened if each is not connections["default"]))
+
+
+def test_the_cache_says_that_it_is_not_djangos():
+    with pytest.raises(AttributeError, match=r"from django\.core\.cache import cache"):
+        cache.get("price:1")
 
 
 def test_async_code():

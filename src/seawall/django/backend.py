@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from asgiref.sync import sync_to_async
@@ -140,8 +141,8 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
         timeout = self.default_timeout if timeout is DEFAULT_TIMEOUT else timeout
         if timeout is None:
             return pack_number(0)
-        if (seconds := float(timeout)) != seconds:
-            raise ValueError("A cache timeout must be a number of seconds or None, not NaN.")
+        if isinstance(timeout, timedelta) or (seconds := float(timeout)) != seconds:
+            raise ValueError(f"A cache timeout must be a number of seconds or None, not {timeout!r}.")
         return pack_number(max(seconds * MICROSECONDS, _AT_ONCE))
 
     def _storing(self, action: bytes, data: Mapping[Any, Any], timeout: Any, version: int | None) -> Changes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
@@ -17,6 +17,18 @@ from seawall.orm.watcher import Options
 _KEYS = ("URL", "NAMESPACE", "OPTIONS", "DATABASES", "WAIT", "OUTBOX", "RELAY", "GUARDS")
 _REPLICA_LAG = "2s"
 _EXAMPLE = 'SEAWALL = {"URL": "redis://localhost:6379", "NAMESPACE": "shop"}'
+
+
+class _ProjectCache(Cache):
+    """It has the name of Django's own cache, and is easily taken for it."""
+
+    def _mistaken(self) -> NoReturn:
+        raise AttributeError(
+            "seawall.django.cache caches functions, and has no get, set, add or delete. "
+            "For those, write: from django.core.cache import cache"
+        )
+
+    get = set = add = delete = get_or_set = aget = aset = property(_mistaken)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +57,9 @@ def configured() -> Configured:
         raise ImproperlyConfigured(f'SEAWALL["DATABASES"] must be a list out of {list(settings.DATABASES)}.')
     lag = _REPLICA_LAG if any(map(is_replica, settings.DATABASES.values())) else 0
     try:
-        cache = Cache(given["URL"], namespace=given["NAMESPACE"], **{"replica_lag": lag, **given.get("OPTIONS", {})})
+        cache = _ProjectCache(
+            given["URL"], namespace=given["NAMESPACE"], **{"replica_lag": lag, **given.get("OPTIONS", {})}
+        )
         options = Options.of(
             given.get("WAIT", True), given.get("OUTBOX", False), given.get("RELAY"), given.get("GUARDS")
         )
