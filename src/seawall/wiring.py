@@ -149,7 +149,8 @@ class Wiring:
         self.closing.fire()
         if self._keeper is None:
             self._retire()
-        elif wait and self._keeper is not threading.current_thread():
+        # A signal's handler may have interrupted this thread while it holds the lock, which the keeper needs.
+        elif wait and self._keeper is not threading.current_thread() and not self.engine.lock._is_owned():  # type: ignore[attr-defined]
             self._keeper.join()
 
     def _keep(self) -> Steps[None]:

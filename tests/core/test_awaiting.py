@@ -107,3 +107,18 @@ def test_a_loop_that_starts_tasks_eagerly_hears_at_once_of_a_failed_connection(c
         Path(folder, "r.sock").unlink()
         assert asyncio.run(main()) == "loaded"
     assert "No such file" in caplog.text and "did not answer" not in caplog.text
+
+
+def test_an_argument_that_changes_before_its_load_begins_leaves_no_wrong_value(cache):
+    @cache.cached("page:{query}", ttl="5m")
+    async def page(query):
+        return query["page"]
+
+    async def main():
+        first = asyncio.create_task(page(query := {"page": 1}))
+        await asyncio.sleep(0)  # it has its name, and waits for Redis
+        query["page"] = 2
+        await first
+        return await page({"page": 1})
+
+    assert asyncio.run(main()) == 1

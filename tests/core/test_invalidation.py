@@ -200,12 +200,13 @@ def test_an_outer_value_depends_on_an_inner_call_that_raised(process, source):
     assert source.reads == [8, 8, 9, 9]
 
 
-def test_an_outer_value_built_on_another_cache_is_not_stored(cache, memory, source):
+def test_an_outer_value_built_on_another_cache_is_not_stored(cache, memory, source, caplog):
     product = product_in(memory, source)
     assert cache.get_or_load("page", lambda: product(1), ttl="5m") == "v1"
     source.rows[1] = "v2"
     product.invalidate(1)
     assert cache.get_or_load("page", lambda: product(1), ttl="5m") == "v2"
+    assert caplog.text.count("'product:1' from another Cache") == 1
 
 
 def test_untracked_reads_are_no_dependency(cache, source):

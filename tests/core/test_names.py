@@ -10,8 +10,10 @@ import sys
 import weakref
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
+from types import SimpleNamespace
 from uuid import UUID
 
+import freezegun
 import pytest
 from asyncpg.pgproto import pgproto
 from django.utils.safestring import SafeString
@@ -20,6 +22,8 @@ from hypothesis import strategies as st
 
 from seawall import Cache, ConfigError, UnstableArgument
 from seawall.core.names import MAX_LENGTH
+from tests.support.rigs import eventually
+from tests.support.staging import Source, engine_of
 
 
 class Colour(enum.StrEnum):
@@ -375,3 +379,41 @@ class Repo:
 def test_an_id_as_a_library_hands_it_out_has_the_name_of_the_plain_one(memory, plain, handed_out):
     kind = memory.cached("kind:{id}:{page}", ttl="5m")(lambda id, page=1: type(id).__module__)
     assert kind(handed_out) != kind(plain) and kind.key(handed_out) == kind.key(plain)
+
+
+def test_a_loader_that_changes_its_own_argument_is_cached_under_the_one_it_was_given(memory):
+    @memory.cached(ttl="5m")
+    def least(ids):
+        ids.sort()
+        return ids[0]
+
+    assert [least([2, 1]), least([2, 1])] == [1, 1] and memory.stats().total.loads == 1
+
+
+@pytest.mark.parametrize("key", ["page:{query}", "page:{query.page}"])
+def test_a_background_refresh_is_not_misled_by_an_argument_that_its_caller_changes(seawall_sandbox, memory, key):
+    make = dataclasses.make_dataclass("Query", ["page"]) if key == "page:{query}" else SimpleNamespace
+    source = Source()
+
+    @memory.cached(key, ttl=10, stale_ttl="1h", background=True)
+    def page(query):
+        source.read("any")
+        return query.page
+
+    query = make(page=1)
+    assert page(query) == 1
+    seawall_sandbox.advance(11)
+    hold = source.hold_next()
+    assert page(query) == 1
+    hold.reached()
+    query.page = 2
+    hold.release()
+    eventually(lambda: not engine_of(memory).flights.in_background)
+    assert page(make(page=1)) == 1
+
+
+def test_dates_work_in_a_test_that_freezes_time(memory):
+    now = memory.cached("now:{day}", ttl="5m")(lambda day: (day, datetime.now(UTC)))
+    with freezegun.freeze_time("2030-01-02"):
+        assert now(date.today()) == now(date.today()) == (date.today(), datetime.now(UTC))
+        assert now.key(date.today()) == "now:2030-01-02" and memory.stats().total.loads == 1

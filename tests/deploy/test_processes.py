@@ -255,3 +255,15 @@ def test_forked_workers_do_not_draw_the_same_jitter(stage):
         os.wait()
     """
     assert len(set(stage.script(code).communicate()[0].split())) == 2
+
+
+def test_a_signal_handler_may_close_the_cache_in_the_middle_of_a_call(stage):
+    code = """
+    import signal
+    read()
+    signal.signal(signal.SIGTERM, lambda *_: (cache.close(), sys.exit(3)))
+    with cache._holder.wiring.engine.lock:
+        signal.raise_signal(signal.SIGTERM)
+    """
+    assert stage.script(code).wait(30) == 3
+    assert stage.readers() == 0

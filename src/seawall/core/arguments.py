@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from datetime import date, datetime, time
+from datetime import date, time
 from decimal import Decimal
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
@@ -35,7 +35,7 @@ def spell(value: Any) -> tuple[str, str]:
         return str(value), cls.__name__
     if isinstance(value, enum.Enum) and type(value.value) in SIMPLE:
         text = str(value.value)
-    elif cls is datetime or cls is time:
+    elif isinstance(value, date | time):
         text = value.isoformat()
     elif cls is bytes:
         text = value.hex()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from seawall.core.arguments import is_indexable
+from seawall.core.copies import copy_if_data
 from seawall.core.counts import Counts
 from seawall.core.entry import Entry
 from seawall.core.names import Template, digest
@@ -119,6 +120,7 @@ class Call:
     deadline = 0.0
     outer: Frame | None = None  # the load that depends on this call
     batches: dict[Any, Any] | None = None  # where its load gathers with others
+    is_detached = False  # its caller has returned
     is_single = False  # not part of a `many`, so with nobody to merge with it uses the plain loader
     _tags: list[str] | None = None
 
@@ -137,7 +139,13 @@ class Call:
             if outer.engine is self.engine:
                 self.outer, self.horizon = outer, outer.horizon
             else:
-                outer.spoiled = True  # another cache's invalidations would not reach it
+                outer.spoiled = True
+                if outer.engine.settings is not self.engine.settings:
+                    outer.engine.warn_once(
+                        f"foreign {function.name}",
+                        f"A value is not cached, as its loader read {self.name!r} from another Cache, whose "
+                        "invalidations would not reach it. Use one Cache, or read it `with untracked():`.",
+                    )
 
     def tags(self) -> list[str]:
         """The names, other than its own, that the call is known to depend on before it loads."""
@@ -150,12 +158,20 @@ class Call:
         return self._tags
 
     def detached(self) -> Call:
-        """A twin that is part of no caller's context."""
-        twin = Call(self.function, self.recipe, self.arguments, None)
+        """A twin that is part of no caller's context, and keeps its arguments if the caller goes on to change them."""
+        bound = self.recipe.receiver is not None
+        arguments = (*self.arguments[:bound], *map(copy_if_data, self.arguments[bound:]))
+        twin = Call(self.function, self.recipe, arguments, None)
+        twin.name, twin.variant, twin.key, twin.is_detached = self.name, self.variant, self.key, True
         twin.trusted, twin.offline, twin.deadline = self.trusted, self.offline, self.deadline
         twin.held, twin.held_since, twin.seen = self.held, self.held_since, self.seen
         twin._tags = self._tags
         return twin
+
+    def has_drifted(self) -> bool:
+        """Whether another task or thread has changed an argument, so that a load would not be that of our key."""
+        name, _, variant = self.recipe.identify(self.arguments)
+        return name != self.name or variant != self.variant
 
     def hold(self, entry: Entry, since: int) -> None:
         """Keep an entry that is due for a refresh, to serve if that takes time or fails."""

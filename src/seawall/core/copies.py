@@ -84,3 +84,12 @@ class Plan:
             return result
 
         return patched
+
+
+def copy_if_data(value: Any) -> Any:
+    """An independent copy, or the value itself if that cannot be changed or is of no type that we know."""
+    try:
+        copier = Plan(value).copy
+    except Unsupported:
+        return value
+    return value if copier is None else copier()

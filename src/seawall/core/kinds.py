@@ -129,6 +129,9 @@ FOREIGN = dict(
         _foreign(34, "asyncpg.pgproto.pgproto.UUID", str),
         _foreign(35, "django.utils.safestring.SafeString", str.__str__),
         _foreign(36, "markupsafe.Markup", str.__str__),
+        # All dates are of these classes in a test that freezes time.
+        ("freezegun.api.FakeDate", KINDS[date]),
+        ("freezegun.api.FakeDatetime", KINDS[datetime]),
     ]
 )
 

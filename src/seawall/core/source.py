@@ -51,8 +51,12 @@ def run(call: Call, frame: Frame, loader: Callable[..., Any], arguments: tuple[A
     started = frame.started = engine.now()
     try:
         counts.loads += items
+        frame.spoiled |= call.has_drifted()
         step = Run(loader, arguments, Scope(frame, True, call.scope.bypasses if call.scope else ()))
-        return (yield from engine.watcher.load(call, step))
+        value = yield from engine.watcher.load(call, step)
+        # Only in the background: a loader may well change its own arguments, as in `ids.sort()`.
+        frame.spoiled |= call.is_detached and call.has_drifted()
+        return value
     except Exception:
         counts.load_errors += 1
         raise

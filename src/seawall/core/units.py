@@ -24,6 +24,8 @@ def seconds(value: object, option: str, *, zero: bool = False) -> float:
         result = value
     elif isinstance(value, str) and value.strip() and not _PART.sub("", value).strip():
         result = sum(float(number) * _SECONDS[unit] for number, unit in _PART.findall(value))
+    elif value is None:
+        raise ConfigError(f'{option}=None is not a duration, and nothing lasts for ever. Write one such as "1d".')
     else:
         raise ConfigError(
             f"{option}={value!r} is not a duration. Write seconds, a timedelta, or text in which every number has "

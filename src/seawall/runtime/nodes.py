@@ -14,6 +14,7 @@ from seawall.runtime.url import Address, Endpoint, Login, show
 pack: Callable[[tuple[bytes | str | int | float, ...]], bytes] = hiredis.pack_command  # type: ignore[assignment]
 
 INFO = pack(("INFO",))  # with no sections: Redis 6 takes only one, and must still tell us its version
+_IDENTITY = pack(("INFO", "server", "replication"))
 _KEEPIDLE: int = getattr(socket, "TCP_KEEPIDLE", None) or vars(socket)["TCP_KEEPALIVE"]  # Linux, or macOS
 NOT_YET: Any = False  # what a parser gives while a reply is incomplete
 
@@ -55,7 +56,7 @@ class Node:
         if login.db:
             commands.append(pack(("SELECT", login.db)))
         if self._checked:
-            commands.append(INFO)
+            commands.append(_IDENTITY)
         return b"".join(commands), len(commands)
 
     def check(self, replies: list[Any]) -> None:
