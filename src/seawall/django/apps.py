@@ -23,7 +23,8 @@ class SeawallConfig(AppConfig):  # type: ignore[misc]
         holder.settings.tidiers.append(connections.close_all)  # as the end of a request would
         pre_migrate.connect(databases.create_outbox)
         connection_created.connect(databases.connected)
-        for connection in connections.all():
-            databases.watcher_of(connection.alias)
+        for alias in connections:
+            databases.watcher_of(alias)
+        for connection in connections.all(initialized_only=True):
             if connection.connection is not None:
                 databases.connected(connection=connection)

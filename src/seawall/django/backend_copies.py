@@ -48,6 +48,8 @@ class _Plan:
         self.size += getsizeof(value)
         if cls in _IMMUTABLE or (cls in (datetime, time) and type(value.tzinfo) in _ZONES):
             return None
+        if cls.__module__ == "django.db.models.fetch_modes":  # constants, in each instance's state since Django 6.1
+            return None
         if id(value) in self._seen:
             raise _Intricate
         self._seen.add(id(value))

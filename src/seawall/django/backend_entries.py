@@ -95,7 +95,7 @@ class Entries(Site):
         engine, (copy, size) = function.engine, copier(value)
         entry = Entry(expires, 0.0, 0.0, 0.0, False, UNSTAMPED, {self.name: UNSTAMPED}, b"" if copy else payload)
         entry.key, entry.name, entry.function = self._local_prefix + key, writes.name_of(place), function
-        entry.copy = copy or partial(self._loads, payload)
+        entry.value, entry.copy = ABSENT, copy or partial(self._loads, payload)
         with engine.lock:
             if not engine.ledger.changed(entry.names(), born):
                 engine.local.put(entry, missing=False)
