@@ -2,10 +2,14 @@
 
 import asyncio
 import dataclasses
+import enum
 import itertools
 import subprocess
 import sys
 import threading
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from uuid import UUID
 
 import pydantic
 
@@ -34,6 +38,26 @@ class Model(pydantic.BaseModel):
     tags: list[str]
 
 
+class Status(enum.Enum):
+    OPEN, PAID = "open", "paid"
+
+
+@dataclasses.dataclass
+class Order:
+    id: UUID
+    total: Decimal
+    placed: datetime
+    shipped: date | None
+    status: Status
+
+
+def order(n):
+    placed = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(seconds=977.3 * n)
+    return Order(
+        UUID(int=7919**9 * n % 2**128), Decimal(n) / 4, placed, placed.date() if n % 3 else None, [*Status][n % 2]
+    )
+
+
 def row(n):
     return {"id": n, "name": f"Product {n}", "price": n / 7, "stock": n % 90, "sku": f"SKU-{n * 7919:012}"} | {
         "brand": "Northwind",
@@ -58,6 +82,9 @@ VALUES = {
     "dataclass": (item(Item, 1), "deep"),
     "100 dataclasses": ([item(Item, n) for n in range(100)], "deep"),
     "Pydantic model": (item(Model, 1), "deep"),
+    "100 Pydantic models": ([item(Model, n) for n in range(100)], "deep"),
+    "100 orders": ([order(n) for n in range(100)], "deep"),
+    "100 orders as dicts": ([vars(order(n)) for n in range(100)], "deep"),
 }
 
 
@@ -235,6 +262,9 @@ def writes(rig, loop):
             decorators = {"Seawall": ours(ourselves, "id"), "dogpile.cache": peers.dogpile(rig.url, locks=True)}
             functions = {name: decorate(function(row(1))) for name, decorate in decorators.items()}
             yield contest(label, functions, "f(next(keys))", show=rate, seconds=0.06, keys=keys)
+        decorators = {"Seawall": ours(bare, "id"), "dogpile.cache": peers.dogpile(rig.url, locks=True)}
+        functions = {name: decorate(function(VALUES["100 orders"][0])) for name, decorate in decorators.items()}
+        yield contest("the same, with 100 orders", functions, "f(next(keys))", show=rate, seconds=0.06, keys=keys)
         shews = peers.cashews(rig.url, local=False)
         decorators = {"Seawall": ours(cache, "id"), "cashews": shews(ttl=peers.TTL, lock=True)}
         functions = {name: decorate(function(row(1), loop=loop)) for name, decorate in decorators.items()}

@@ -9,11 +9,12 @@ from msgspec.msgpack import Ext, encode
 from xxhash import xxh3_64_digest
 
 from seawall.core import entry, values
+from seawall.core.columns import FEWEST
 from seawall.tiers.redis import events
 from tests.core.test_values import zoo
 
 codec, chance = values.Codec("n", b"s" * 16), random.Random(7)
-payloads = [codec.encode(value, "key") for value in zoo()]
+payloads = [codec.encode(value, "key") for value in [*zoo(), *([value, None] * FEWEST for value in zoo())]]
 stored = [entry.Entry(1.0, 1.0, 0.0, 0.0, False, b"s", {"tag": b"t"}, p).pack(0) for p in [*payloads, bytes(20000)]]
 names = [encode(["a", "b" * 40])]
 deep = encode([])
@@ -31,6 +32,9 @@ bombs += [
     b"\xdd\x00\x01\x00\x00" * 50000,
     b"\xff\xff\xff\x7f\x00",
     encode(Ext(7, encode([2**40]))),
+    encode(Ext(1, encode(endless := Ext(9, encode([0, 2**40, 1]))))),
+    *(encode(Ext(code, encode([head, endless]))) for code, head in [(65, [1]), (67, ["key"]), (68, [1])]),
+    encode(Ext(66, encode([[0, endless], []]))),
     encode(Ext(10, encode(["1e999999999", None]))),
 ]
 if sys.platform == "linux":

@@ -1,4 +1,6 @@
+import dataclasses
 import tracemalloc
+from decimal import Decimal
 
 import pytest
 
@@ -36,7 +38,16 @@ def test_a_value_that_fits_only_as_bytes_is_still_served(small):
     assert small.stats().total.loads == 1
 
 
-@pytest.mark.parametrize("value", ["text", {"id": 1, "name": "n" * 200, "tags": ["a", "b"]}, [{"n": 1.5}] * 50])
+@dataclasses.dataclass
+class Line:
+    price: Decimal
+    tags: list
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["text", {"id": 1, "name": "n" * 200, "tags": ["a", "b"]}, [{"n": 1.5}] * 50, [Line(Decimal(1), ["new"])] * 8],
+)
 def test_the_accounted_size_is_near_the_real_one(value):
     with Cache("memory://", namespace="n", local_memory="2MB") as cache:
         row = cache.cached("row:{id}", ttl="5m", tags=["group:{id}"])(lambda id: value)

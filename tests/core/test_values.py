@@ -28,7 +28,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seawall import Cache, UnsupportedValue, depends_on
-from seawall.core import entry, values
+from seawall.core import entry, packing, values
 from seawall.core.copies import Plan
 from seawall.core.fills import MAX_DEPENDENCIES
 from tests.support.staging import key_of, results, start, until_waiting
@@ -178,7 +178,7 @@ def mutable_parts(value):
     parts += [
         getattr(value, slot)
         for slot in ("content", "_content", "_private", "__pydantic_extra__")
-        if hasattr(value, slot)
+        if hasattr(value, slot) and slot not in getattr(value, "__dict__", ())
     ]
     parts += [value.items] if isinstance(value, Struct | Lazy) else []
     return found + [
@@ -336,11 +336,15 @@ def looped():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: bytes(values.MAX_SIZE + 1), "more than 32 MB"),
+        (lambda: bytes(packing.MAX_SIZE + 1), "more than 32 MB"),
         (lambda: ["x" * 2**20] * 100_000, "more than 32 MB"),
-        (lambda: nested(values.MAX_NESTING + 1), "nested more than"),
+        (lambda: nested(packing.MAX_NESTING + 1), "nested more than"),
         (looped, "contains itself"),
         (lambda: [[0] * 100_000] * 100_000, "parts"),
+        (lambda: [(0,) * 100_000] * 100_000, "parts"),
+        (lambda: [Frozen([0] * 100_000), None] * 100_000, "parts"),
+        (lambda: [{"x" * 2**20: 1}] * 100_000, "more than 32 MB"),
+        (lambda: [nested(packing.MAX_NESTING - 1)] * 10, "nested more than"),
         (lambda: depends_on(*map(str, range(MAX_DEPENDENCIES + 1))) or "value", "depends on more than"),
     ],
 )
@@ -352,10 +356,16 @@ def test_a_value_past_a_limit_is_returned_and_not_kept(memory, caplog, make, rea
     assert [reason in record.message for record in caplog.records if "not cached" in record.message] == [True]
 
 
+def test_many_values_at_the_nesting_limit_are_kept(memory):
+    value = [nested(packing.MAX_NESTING - 2)] * 10
+    assert [memory.get_or_load("deep", lambda: value, ttl="5m") for _ in range(3)] == [value] * 3
+    assert memory.stats().total.loads == 1
+
+
 def test_a_value_at_the_nesting_limit_is_kept(memory):
     for _ in range(3):
-        assert memory.get_or_load("deep", lambda: nested(values.MAX_NESTING - 1), ttl="5m") == nested(
-            values.MAX_NESTING - 1
+        assert memory.get_or_load("deep", lambda: nested(packing.MAX_NESTING - 1), ttl="5m") == nested(
+            packing.MAX_NESTING - 1
         )
     assert memory.stats().total.loads == 1
 

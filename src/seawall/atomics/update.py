@@ -21,11 +21,12 @@ from seawall.atomics.store import (
     whole,
 )
 from seawall.core.errors import UnsupportedValue
+from seawall.core.packing import TooBig
 from seawall.core.policy import backoff
 from seawall.core.scope import current
 from seawall.core.steps import Run, Steps, Wait
 from seawall.core.units import Duration, seconds
-from seawall.core.values import TooBig, Unreadable
+from seawall.core.values import Unreadable
 
 if TYPE_CHECKING:
     from seawall.atomics.api import Atomics
@@ -121,7 +122,7 @@ class Atomic(Stored):
 
     def _write(self, store: Store, action: bytes, revision: bytes, value: object) -> Steps[bool]:
         try:
-            data = self._holder.settings.codec.encode(value, self._place)
+            data = self._holder.settings.codec.encode(value, self._place, lasting=True)
         except (TooBig, UnsupportedValue) as error:
             raise UnsupportedValue(f"The value of {self.name!r} cannot be stored: {error}") from error.__cause__
         reply = yield from store.write(_ATOMIC, self._key, action, self._life, revision, os.urandom(_REVISION), data)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from datetime import date, datetime, timedelta
+from decimal import Decimal
 from operator import call
 from sys import getsizeof
 from typing import Any, TypeAlias
 
+from seawall.core.columns import FEWEST, transposed
 from seawall.core.kinds import ATOMS, Unsupported
+from seawall.core.packing import MAX_NESTING
 from seawall.core.records import kind_of
-from seawall.core.values import MAX_NESTING
 
 Copier: TypeAlias = Callable[[], Any]
 
+_LEAVES = ATOMS | {datetime, date, timedelta, Decimal}
 _CLOSURE = 360  # bytes: a function, its cells and the list that it keeps
 _METHOD = 72
 
@@ -28,12 +32,12 @@ class Plan:
     def _plan(self, value: Any, depth: int) -> Copier | None:
         cls = type(value)
         self.size += getsizeof(value)
-        if cls in ATOMS:
+        if cls in _LEAVES:
             return None
         if depth > MAX_NESTING:
             raise Unsupported(value)
         if cls is list:
-            return self._container(value, self._mutable(enumerate(value), depth))
+            return self._records(value, depth) or self._container(value, self._mutable(enumerate(value), depth))
         if cls is dict and ATOMS.issuperset(map(type, value)):
             # The decoder gives dicts of one shape the same key objects.
             self.size += sum(getsizeof(key) for key in value if id(key) not in self._keys)
@@ -58,10 +62,21 @@ class Plan:
         self.size += _CLOSURE + getsizeof(parts)
         return lambda: join(copy_parts())
 
+    def _records(self, rows: list[Any], depth: int) -> Copier | None:
+        """Many mutable records of one class are copied a field at a time, as in `columns`."""
+        if len(rows) < FEWEST or len(types := set(map(type, rows))) > 1 or types <= _LEAVES or list in types:
+            return None
+        if (kind := kind_of(rows[0])).frozen or (join_all := kind.join_all) is None:
+            return None
+        fields = transposed(map(kind.split, rows))
+        copiers = [self._container(field, self._mutable(enumerate(field), depth + 1)) for field in fields]
+        self.size += _CLOSURE + sum(map(getsizeof, (*rows, *fields)))
+        return lambda: join_all(list(map(call, copiers)))
+
     def _mutable(self, members: Any, depth: int) -> list[tuple[Any, Copier]]:
         found = []
         for place, member in members:
-            if type(member) in ATOMS:
+            if type(member) in _LEAVES:
                 self.size += getsizeof(member)
             elif (copier := self._plan(member, depth + 1)) is not None:
                 found.append((place, copier))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ipaddress
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
@@ -31,6 +31,7 @@ class Kind:
     join: Callable[[list[Any]], Any]
     frozen: bool = True  # nothing about it can change, unless one of its parts can
     label: str = ""  # records only: the class and its fields
+    join_all: Callable[[list[list[Any]]], list[Any]] | None = None  # `join` for many: a list per part
 
 
 class Unsupported(Exception):
@@ -38,6 +39,11 @@ class Unsupported(Exception):
 
     def __init__(self, value: object) -> None:
         self.value = value
+
+
+def each(calls: Iterable[object]) -> None:
+    """Run through a `map` for its effects, which is several times faster than a loop."""
+    deque(calls, 0)
 
 
 def _items(mapping: Mapping[Any, Any]) -> list[Any]:
@@ -76,13 +82,17 @@ def _textual(code: int, cls: Callable[[str], Any]) -> Kind:
     return Kind(code, lambda value: [str(value)], lambda parts: cls(parts[0]))
 
 
+def _datetime(p: Sequence[Any]) -> datetime:
+    return datetime(p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], fold=p[8])
+
+
 def _foreign(code: int, place: str, part: Callable[[Any], Any]) -> tuple[str, Kind]:
     module, _, name = place.rpartition(".")
     return place, Kind(code, lambda value: [part(value)], lambda parts: vars(sys.modules[module])[name](parts[0]))
 
 
 KINDS: dict[type, Kind] = {
-    tuple: Kind(1, list, tuple),
+    tuple: Kind(1, list, tuple, join_all=lambda columns: list(zip(*columns, strict=True))),
     set: Kind(2, list, set, frozen=False),
     frozenset: Kind(3, list, frozenset),
     dict: Kind(4, _items, _mapping, frozen=False),  # only where a key is no atom
@@ -101,7 +111,8 @@ KINDS: dict[type, Kind] = {
     datetime: Kind(
         15,
         lambda v: [v.year, v.month, v.day, *_clock(v)],
-        lambda p: datetime(p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], fold=p[8]),
+        _datetime,
+        join_all=lambda c: list(map(_datetime, zip(*c, strict=True)) if any(c[8]) else map(datetime, *c[:8])),
     ),
     timedelta: Kind(16, lambda v: [v.days, v.seconds, v.microseconds], lambda p: timedelta(*p)),
     timezone: Kind(17, _split_timezone, lambda p: timezone(*p)),

@@ -13,6 +13,7 @@ import functools
 import os
 import sys
 import weakref
+from itertools import repeat
 from pathlib import Path
 from types import MemberDescriptorType
 from typing import Any
@@ -20,7 +21,7 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_hexdigest
 
-from seawall.core.kinds import FOREIGN, KINDS, RECORD, Kind, Unsupported
+from seawall.core.kinds import FOREIGN, KINDS, RECORD, Kind, Unsupported, each
 
 _MOST_CLASSES = 10_000  # so that classes made per request cannot pile up
 _kinds: dict[type, Kind] = dict(KINDS)
@@ -137,7 +138,8 @@ def _label(cls: type, fields: list[str]) -> str:
 def _named_tuple(cls: Any) -> Kind:
     label = _label(cls, list(cls._fields))
     if not cls.__dictoffset__:
-        return Kind(RECORD, list, functools.partial(tuple.__new__, cls), label=label)
+        new = functools.partial(tuple.__new__, cls)
+        return Kind(RECORD, list, new, label=label, join_all=lambda c: list(map(new, zip(*c, strict=True))))
 
     def join(parts: list[Any]) -> Any:
         record = tuple.__new__(cls, parts[1:])
@@ -204,6 +206,14 @@ def _instance(cls: Any, fields: list[str], frozen: bool) -> Kind:
             assign(record, "_attrs_cached_hash", None)
         return record
 
+    def join_all(columns: list[list[Any]]) -> list[Any]:
+        records: list[Any] = list(map(new, repeat(cls, len(columns[0]))))
+        if has_dict:
+            each(map(assign, records, repeat("__dict__"), columns[0]))
+        for slot, column in zip(slots.values(), columns[1:], strict=True):
+            each(map(slot.__set__, records, column))
+        return records
+
     # A cached property would hang its result on a shared instance, frozen or not.
     frozen = frozen and not any(isinstance(member, functools.cached_property) for member in members.values())
-    return Kind(RECORD, split, join, frozen, _label(cls, [*fields, *slots]))
+    return Kind(RECORD, split, join, frozen, _label(cls, [*fields, *slots]), None if caches_hash else join_all)

@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any
 
-OPEN_UNTIL, ALIVE = 0, 1
+ALIVE = 1
 _MADV_WIPEONFORK = 18  # Linux 4.14; Python has no name for it
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from typing import TypedDict
 
 from seawall.core.errors import ConfigError
+from seawall.core.packing import MAX_SIZE
 from seawall.core.policy import refuse_unknown, text_list
 from seawall.core.units import Duration, seconds, size
-from seawall.core.values import MAX_SIZE
 from seawall.web.fields import Changes, Header
 from seawall.web.routes import Routes, RouteTable
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from seawall.core.calls import Call
 from seawall.core.errors import Refused, UnsupportedValue
 from seawall.core.names import digest
+from seawall.core.packing import TooBig
 from seawall.core.steps import Steps
-from seawall.core.values import TooBig, Unreadable
+from seawall.core.values import Unreadable
 from seawall.ops.observing.top_counts import TopCounts
 
 if TYPE_CHECKING:
