@@ -173,3 +173,17 @@ def test_a_query_inside_a_set_statement(app):
     assert app.loaded(prices, 1, 1) == [1]
     app.write(ZERO)
     assert app.loaded(prices, 1) == [1]
+
+
+@on_sqlite
+@pytest.mark.parametrize("opening", ["BEGIN", "SAVEPOINT s"])
+def test_reading_the_catalog_leaves_a_transaction_free_to_write(apps, plain, style, opening):
+    app = apps(plain, style, engine=AUTOCOMMIT)
+
+    def overtaken(session):
+        statements(opening, "SELECT 1")(session)
+        plain.sql("UPDATE tag SET name = 'x'")
+        statements(ZERO, "COMMIT")(session)
+
+    app.write(overtaken)
+    assert plain.sql("SELECT price FROM product WHERE id = 1") == [(0,)]

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from seawall.cli import main
 from seawall.sqlalchemy import create_outbox, invalidate_on_commit
+from seawall.sqlalchemy.engines import opener
 from tests.orm.crasher import Crasher
 from tests.orm.store import Product, listing, price
 from tests.support.rigs import eventually
@@ -86,7 +87,7 @@ def test_rows_share_the_fate_of_their_transaction(apps, own, commands, style):
     assert len(payloads) == 2 and {"names": ['it\'s "mine" 100% \\ é']} in payloads
 
 
-def test_the_relay_in_a_process_that_only_serves_hits(apps, own, commands, style):
+def test_the_relay_in_a_process_that_only_serves_hits(apps, own, commands, style, caplog):
     filler = apps(own)
     filler.ask(filler.query("price", price), 1)
     assert commands.outbox("--install", "--triggers", "product") == 0
@@ -95,6 +96,7 @@ def test_the_relay_in_a_process_that_only_serves_hits(apps, own, commands, style
     assert app.run(prices, 1) == 10
     own.database.run_in_console("UPDATE product SET price = 0 WHERE id = 1;")
     eventually(lambda: app.run(prices, 1) == 0 and not commands.pending())
+    assert "event loop" not in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["mariadb", "postgresql"])
@@ -227,8 +229,9 @@ def test_migrations_run_before_and_after_the_outbox_exists(apps, own, style):
 
 
 def test_a_missing_outbox_fails_the_write(apps, plain):
-    with pytest.raises(sa.exc.DBAPIError, match="seawall_outbox"):
+    with pytest.raises(sa.exc.DBAPIError, match="seawall_outbox") as caught:
         apps(plain, outbox=True, relay=False).write("UPDATE product SET price = 0 WHERE id = 1")
+    assert "seawall outbox --install" in caught.value.orig.__notes__[0]
     assert plain.sql("SELECT price FROM product WHERE id = 1") == [(10,)]
 
 
@@ -266,7 +269,7 @@ def test_a_relay_leaves_a_replica_alone_until_it_is_promoted(apps, own, commands
         assert commands.relay_once() == 1 and "needs the primary" in capsys.readouterr().err
         apps(own, relay=True).write("SELECT 1")
         eventually(lambda: "The relay waits" in caplog.text)
-        assert commands.pending() == 1 and "keeps trying" not in caplog.text
+        assert commands.pending() == 1
     finally:
         own.sql(switch + "OFF")
     eventually(lambda: not commands.pending())
@@ -277,3 +280,31 @@ def test_no_name_holds_up_the_relay(own, commands, namespace):
     payload = json.dumps({"names": ["", "\ud800", "a\0b", "x" * 100_000]})
     own.sql(f"INSERT INTO seawall_outbox VALUES ('{namespace}', 'a', 1, '{payload}')")
     assert commands.relay_once() == 0 and commands.pending() == 0
+
+
+@pytest.mark.parametrize("kind", ["postgresql"])
+def test_a_relay_needs_nothing_that_a_pooler_would_take_away(apps, own, commands, style, namespace):
+    def look(link):
+        transactions = {link.query("SELECT txid_current()")[0][0] for _ in range(8)}
+        return len(transactions), link.query("SELECT name FROM pg_prepared_statements WHERE statement ~ 'txid_'")
+
+    assert opener(apps(own, style).engine)(look) == (1 if style == "async" else 8, [])
+    apps(own, style, relay=True).write("SELECT 1")
+    own.sql(f"""INSERT INTO seawall_outbox VALUES ('{namespace}', 'a', 1, '{{"names": []}}')""")
+    eventually(lambda: not commands.pending())
+    polled = "SELECT max(query_start) FROM pg_stat_activity WHERE datname = current_database() AND state = 'idle'"
+    since = own.sql("SELECT now()")[0][0]
+    eventually(lambda: (own.sql(polled)[0][0] or since) > since)  # it rests outside a transaction
+
+
+@on_sqlite
+def test_a_relay_reports_a_failure_that_lasts(apps, own, caplog, monkeypatch):
+    monkeypatch.setattr("seawall.outbox.relay._AFTER_FAILURE", 0.02)
+    monkeypatch.setattr("seawall.outbox.relay._PATIENCE", 0.05)
+    caplog.set_level("INFO", "seawall")
+    app = apps(own, relay=True)
+    app.write("SELECT 1")
+    eventually(lambda: "keeps trying: no such table: seawall_outbox" in caplog.text)
+    app.write(lambda session: create_outbox(session.connection()))
+    eventually(lambda: "The relay works again" in caplog.text)
+    assert caplog.text.count("keeps trying") == 1

@@ -92,6 +92,18 @@ def test_renewal_leaves_no_gap_and_touches_only_what_changed(own, notices, capsy
     assert not notices("SELECT id FROM tag WHERE weight = :v", "UPDATE tag SET weight = 2 WHERE id = 1")
 
 
+@pytest.mark.parametrize("kind", ["sqlite", "mariadb"])
+def test_renewal_after_names_change_hands(own, notices):
+    create = "CREATE TABLE note (a INT, b INT)"
+    own.sql(create)
+    assert notices.install("note")
+    own.sql("ALTER TABLE note RENAME TO former", create)
+    assert notices.install("note")
+    own.sql(*(f"ALTER TABLE note RENAME COLUMN {old} TO {new}" for old, new in ("ac", "ba", "cb")))
+    assert notices.install("note")
+    assert notices("SELECT b FROM note WHERE a = :v", "INSERT INTO note (a, b) VALUES (1, 2)")
+
+
 @on_mariadb
 def test_a_cascade_from_a_table_that_was_not_named(own, notices):
     assert notices.install("product")

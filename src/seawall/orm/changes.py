@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 from seawall.orm.schema import ANY_WRITE, EVERY_READ, MOST_VALUES, Table
 from seawall.orm.writes import Sweep
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 UNKNOWN: Any = object()  # a value that the database worked out
 _MOST_NEW_ROWS = 10_000  # more than this, and a Bloom filter is rebuilt instead
+_SIMPLE = frozenset({int, bool, str, UUID, type(None)})  # equal values of these have one name
 
 Row = Mapping[str, Any]  # a column that it lacks is UNKNOWN
 
@@ -78,8 +80,11 @@ class Changes:
         self._plain.update((ANY_WRITE, table.label))
         for column in table.keyed():
             names = set()
-            for row in rows:
-                if (value := row.get(column.name, UNKNOWN)) is not None:
+            values: Collection[Any] = [row.get(column.name, UNKNOWN) for row in rows]
+            if len(rows) > 2 and _SIMPLE.issuperset(map(type, values)):
+                values = set(values)  # most come twice or more, and naming one costs a hash
+            for value in values:
+                if value is not None:
                     names.add(name := column.name_of(value))
                     if name is None or len(names) > MOST_VALUES:
                         break

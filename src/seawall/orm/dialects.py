@@ -132,16 +132,16 @@ def _mysql(link: Link) -> Facts:
 
 
 _OWN = "n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'"
-_RELATIONS = (
+PG_RELATIONS = (
     f"pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace AND {_OWN} AND c.relkind IN ('r','p','v','m','f')"
 )
-_ROOT = "(SELECT relname::text FROM pg_class WHERE oid = coalesce(pg_partition_root({0}), {0}))"
+PG_ROOT = "(SELECT relname::text FROM pg_class WHERE oid = coalesce(pg_partition_root({0}), {0}))"
 _POSTGRESQL = (
     # A policy may consult other tables, and rows are shared along inheritance. Partitions go by their root.
     f"""SELECT n.nspname::text, c.relname::text, c.relkind NOT IN ('r', 'p') OR c.relrowsecurity OR c.relhasrules
         OR c.relispartition
         OR c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE c.oid IN (inhrelid, inhparent)), true
-    FROM {_RELATIONS}""",
+    FROM {PG_RELATIONS}""",
     f"""SELECT c.relname::text, a.attname::text,
         CASE WHEN a.atttypid IN ('int2'::regtype, 'int4'::regtype, 'int8'::regtype) THEN 'integer'
             WHEN a.atttypid IN ('varchar'::regtype, 'bpchar'::regtype) THEN 'string'
@@ -149,20 +149,20 @@ _POSTGRESQL = (
             WHEN a.atttypid = 'uuid'::regtype THEN 'uuid' ELSE '' END,
         bool_and(coalesce(o.collisdeterministic, true) AND a.attgenerated = ''),
         bool_or(a.atthasdef OR a.attidentity <> ''), false, count(*)
-    FROM {_RELATIONS} JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
+    FROM {PG_RELATIONS} JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
         LEFT JOIN pg_collation o ON o.oid = a.attcollation
     WHERE NOT c.relispartition GROUP BY 1, 2, 3""",
     f"""SELECT DISTINCT c.relname::text, a.attname::text, i.indisunique AND i.indnatts = 1 AND i.indpred IS NULL,
         i.indisprimary
-    FROM {_RELATIONS} JOIN pg_index i ON i.indrelid = c.oid
+    FROM {PG_RELATIONS} JOIN pg_index i ON i.indrelid = c.oid
         JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = ANY (i.indkey)""",
-    f"""SELECT DISTINCT {_ROOT.format("k.conrelid")}, a.attname::text, {_ROOT.format("k.confrelid")}, b.attname::text,
-        k.confdeltype NOT IN ('a', 'r'), k.confupdtype NOT IN ('a', 'r')
+    f"""SELECT DISTINCT {PG_ROOT.format("k.conrelid")}, a.attname::text, {PG_ROOT.format("k.confrelid")},
+        b.attname::text, k.confdeltype NOT IN ('a', 'r'), k.confupdtype NOT IN ('a', 'r')
     FROM pg_constraint k JOIN pg_attribute a ON a.attrelid = k.conrelid AND a.attnum = ANY (k.conkey)
         JOIN pg_attribute b ON b.attrelid = k.confrelid AND b.attnum = ANY (k.confkey)
     WHERE k.contype = 'f'""",
     # The server's own trigger functions change the new row, and no other table.
-    f"""SELECT DISTINCT {_ROOT.format("t.tgrelid")}, CASE WHEN l.lanname = 'plpgsql' THEN p.prosrc
+    f"""SELECT DISTINCT {PG_ROOT.format("t.tgrelid")}, CASE WHEN l.lanname = 'plpgsql' THEN p.prosrc
         WHEN l.lanname = 'internal' OR p.proname = 'moddatetime' THEN '' END, t.tgname::text
     FROM pg_trigger t JOIN pg_proc p ON p.oid = t.tgfoid JOIN pg_language l ON l.oid = p.prolang
     WHERE NOT t.tgisinternal""",
@@ -177,11 +177,11 @@ _POSTGRESQL = (
 def _postgresql(link: Link) -> Facts:
     tables, columns, indexes, references, triggers, routines = map(link.query, _POSTGRESQL)
     unreadable = link.query(
-        f"SELECT c.relname::text FROM {_RELATIONS} "
+        f"SELECT c.relname::text FROM {PG_RELATIONS} "
         "WHERE NOT (has_table_privilege(c.oid, 'SELECT') AND has_any_column_privilege(c.oid, 'UPDATE'))"
     )
     defaults = link.query(
-        f"SELECT {_ROOT.format('d.adrelid')}, p.proname::text FROM pg_attrdef d "
+        f"SELECT {PG_ROOT.format('d.adrelid')}, p.proname::text FROM pg_attrdef d "
         "JOIN pg_depend e ON e.classid = 'pg_attrdef'::regclass AND e.objid = d.oid "
         "JOIN pg_proc p ON e.refclassid = 'pg_proc'::regclass AND p.oid = e.refobjid"
     )

@@ -39,6 +39,7 @@ class Link:
     is_autocommit: Callable[[], bool]
     driver: Any  # the driver's own connection
     wait: Callable[[Any], Any] | None = None  # awaits, where blocking code runs in a greenlet of an event loop
+    finish: Callable[[], None] | None = None  # the driver's commit, if it begins our transactions by itself
 
     def mark(self, number: int) -> str:
         """The placeholder for the parameter with this number, from 1."""
@@ -60,17 +61,21 @@ class Link:
 
     def begin(self) -> None:
         """Begin a transaction that is going to write, on a connection that commits each statement."""
-        self.query("BEGIN IMMEDIATE" if self.dialect == "sqlite" else "BEGIN")
+        if self.finish is None:
+            self.query("BEGIN IMMEDIATE" if self.dialect == "sqlite" else "BEGIN")
+
+    def commit(self) -> None:
+        if self.finish is None:
+            self.query("COMMIT")
+        else:
+            self.finish()
 
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[Sequence[Any]]:
-        return self.described(sql, values)[1]
-
-    def described(self, sql: str, values: Sequence[Any] = ()) -> tuple[list[str], list[Sequence[Any]]]:
-        """The columns and rows of a statement. Without values, a % in it is plain text."""
+        """The rows of a statement. Without values, a % in it is plain text."""
         cursor = self.cursor()
         try:
             cursor.execute(sql, *([self._parameters(values)] if values else []))
-            return described(cursor)
+            return described(cursor)[1]
         finally:
             cursor.close()
 

@@ -104,6 +104,8 @@ class Tracker(Transaction):
             if isinstance(plan, Write) and sets:
                 with self._alone() if self._commits_itself(sql) else contextlib.nullcontext():
                     return self._write(layout, plan, sets, style, cursor, run)
+        if self.link.dialect == "sqlite" and verb_of(sql) in ("begin", "savepoint") and not self.link.in_transaction():
+            self.known.current(self.link)  # a transaction that has read, if only the catalog, does not wait to write
         self.isolation.heed(sql, in_transaction=self._is_open())
         if plan is Control.COMMIT:
             self.commit(run)

@@ -42,7 +42,7 @@ def run(link: Link, script: list[str]) -> None:
     link.begin()
     for statement in script:
         link.query(statement)
-    link.query("COMMIT")
+    link.commit()
 
 
 def _with_parents(names: set[str], tables: dict[str, Table]) -> set[str]:

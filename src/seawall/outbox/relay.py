@@ -30,9 +30,10 @@ if TYPE_CHECKING:
 INTERVAL = 0.2
 _AT_ONCE = 1000
 _AFTER_FAILURE = 0.5
+_PATIENCE = 5.0  # a failure is not reported sooner, as the first migration may be about to create the table
 _ON_REPLICA = 2.0  # then it connects again, as the address may lead to a new primary
 
-# Calls its argument with a new connection that commits each statement, and closes it. It blocks.
+# Calls its argument with a new connection that commits each statement or has `finish`, and closes it. It blocks.
 Opener = Callable[[Callable[[Link], Any]], Any]
 
 
@@ -46,7 +47,8 @@ class Relay:
     opener: Opener
     interval: float = INTERVAL
     delivered: int = 0
-    _failing: bool = False
+    _failing_since: float | None = None
+    _has_warned: bool = False
 
     def job(self) -> Steps[None]:
         """Deliver until the cache is closed, whatever happens to the database."""
@@ -58,12 +60,16 @@ class Relay:
                 log.debug("The relay waits. %s", error)
                 yield Wait([wiring.closing], wiring.engine.now() + _ON_REPLICA)
             except Exception as error:
-                if not self._failing and not wiring.closing.fired:
+                now = wiring.engine.now()
+                if self._failing_since is None:
+                    self._failing_since = now
+                if now >= self._failing_since + _PATIENCE and not self._has_warned and not wiring.closing.fired:
                     log.warning("The relay cannot work through the outbox, and keeps trying: %s", error)
-                self._failing = True
-                yield Wait([wiring.closing], wiring.engine.now() + _AFTER_FAILURE)
+                    self._has_warned = True
+                yield Wait([wiring.closing], now + _AFTER_FAILURE)
 
-    def prepare(self, link: Link) -> None:
+    @staticmethod
+    def prepare(link: Link) -> None:
         # Below that level, a row would be delivered before its commit. Above it, deleting a row that another relay
         # has taken would lock a gap against MySQL's writers.
         read_committed(link)
@@ -84,7 +90,7 @@ class Relay:
                 return False
             link.begin()
             outbox.remove(link, namespace, [row[0] for row in rows])
-            link.query("COMMIT")
+            link.commit()
             self.delivered += len(rows)
             if len(rows) < _AT_ONCE:
                 break
@@ -95,10 +101,12 @@ class Relay:
         self.prepare(link)
         while not wiring.closing.fired:
             self.drain(link)
-            if self._failing:
-                self._failing = False
+            if link.finish is not None:
+                link.finish()
+            if self._has_warned:
                 log.info("The relay works again.")
-            wiring.blocking.run(self._pause())
+            self._failing_since, self._has_warned = None, False
+            self.known.run(link, self._pause())
 
     def _pause(self) -> Steps[None]:
         # At random, so that relays do not fall into step and deliver the same rows.

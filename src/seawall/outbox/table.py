@@ -48,10 +48,13 @@ def is_read_only(link: Link) -> bool:
 
 
 def put(link: Link, namespace: str, names: list[str]) -> None:
-    link.query(
-        f"INSERT INTO {OUTBOX} {COLUMNS} VALUES ({link.mark(1)}, {link.mark(2)}, {VERSION}, {link.mark(3)})",
-        [namespace, os.urandom(16).hex(), json.dumps({"names": names})],
-    )
+    sql = f"INSERT INTO {OUTBOX} {COLUMNS} VALUES ({link.mark(1)}, {link.mark(2)}, {VERSION}, {link.mark(3)})"
+    try:
+        link.query(sql, [namespace, os.urandom(16).hex(), json.dumps({"names": names})])
+    except Exception as error:
+        if OUTBOX in str(error):
+            error.add_note("Seawall's outbox is on. If its table is missing, run `seawall outbox --install`.")
+        raise
 
 
 def take(link: Link, namespace: str, most: int) -> list[tuple[str, int, str | bytes]]:

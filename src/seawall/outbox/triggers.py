@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from hashlib import blake2b
 
 from seawall.orm.catalog import OUTBOX
+from seawall.orm.dialects import PG_RELATIONS, PG_ROOT
 from seawall.orm.link import Link, quoted
 from seawall.orm.schema import Column, Schema, Table
 from seawall.outbox.table import COLUMNS, VERSION
@@ -14,23 +15,22 @@ from seawall.outbox.table import COLUMNS, VERSION
 _IMAGES = {"INSERT": ("new",), "UPDATE": ("old", "new"), "DELETE": ("old",)}
 _RANDOM = {"sqlite": "lower(hex(randomblob(16)))", "mysql": "UUID()", "postgresql": "gen_random_uuid()::text"}
 _MOST_COLUMNS = 60  # a function of SQLite takes 127 arguments; a column that is left out is voided as a whole
-_ROOT = "(SELECT relname::text FROM pg_class WHERE oid = coalesce(pg_partition_root(c.oid), c.oid))"
-# Each trigger's name, schema and table, and the table that it reports on.
+_ROOT = PG_ROOT.format("c.oid")
+# Each trigger's name, schema and table, the table that it reports on, and its text where a rename rewrites that.
 _LISTS = {
-    "sqlite": "SELECT name, '', tbl_name, tbl_name FROM sqlite_master WHERE type = 'trigger'",
-    "mysql": "SELECT trigger_name, '', event_object_table, event_object_table FROM information_schema.triggers "
+    "sqlite": "SELECT name, '', tbl_name, tbl_name, sql FROM sqlite_master WHERE type = 'trigger'",
+    "mysql": "SELECT trigger_name, '', event_object_table, event_object_table, '' FROM information_schema.triggers "
     "WHERE trigger_schema = DATABASE()",
-    "postgresql": f"SELECT t.tgname::text, n.nspname::text, c.relname::text, {_ROOT} FROM pg_trigger t "
+    "postgresql": f"SELECT t.tgname::text, n.nspname::text, c.relname::text, {_ROOT}, '' FROM pg_trigger t "
     "JOIN pg_class c ON c.oid = t.tgrelid JOIN pg_namespace n ON n.oid = c.relnamespace WHERE t.tgparentid = 0",
 }
 # An extension's tables are not the user's to alter.
 _PLACES = f"""SELECT n.nspname::text, c.relname::text, {_ROOT}, c.relispartition
-    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-    WHERE c.relkind IN ('r', 'p') AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema' AND NOT EXISTS
+    FROM {PG_RELATIONS} WHERE c.relkind IN ('r', 'p') AND NOT EXISTS
         (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e')
     ORDER BY 1, 2"""
-_HOME = f"""SELECT coalesce((SELECT n.nspname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-    WHERE c.oid = to_regclass('{OUTBOX}')), current_schema())::text"""
+_HOME = f"""SELECT coalesce((SELECT n.nspname FROM {PG_RELATIONS} WHERE c.oid = to_regclass('{OUTBOX}')),
+    current_schema())::text"""
 
 # Its arguments are the namespace, the table and the columns. It runs as its owner, so that whoever may write a table
 # needs no right to the outbox, and with a fixed search path, so that they cannot put their own code in its way.
@@ -82,11 +82,6 @@ class Triggers:
 
     def change(self, tables: list[Table], among: set[str] | None) -> list[str]:
         """Give these tables their triggers, and drop the other ones of the tables in `among`, or of all."""
-        present = {
-            (title, schema, table)
-            for title, schema, table, root in self._link.query(_LISTS[self._dialect])
-            if title.startswith(self._prefix) and (among is None or root.lower() in among)
-        }
         script, wanted = [], {}
         if self._dialect != "postgresql":
             wanted = dict(trigger for table in tables for trigger in self._of_table(table))
@@ -95,15 +90,24 @@ class Triggers:
             random = _RANDOM["postgresql"]
             script.append(_FUNCTION.format(outbox=OUTBOX, schema=home, columns=COLUMNS, random=random, version=VERSION))
             wanted = dict(self._postgresql(tables, home))
-        for key, definition in wanted.items():
-            if key not in present:
-                script.append(f"CREATE TRIGGER {self._name(key[0])} {definition}")
-                if self._dialect == "postgresql":  # or logical replication would not fire it
-                    script.append(f"ALTER TABLE {self._name(*key[1:])} ENABLE ALWAYS TRIGGER {self._name(key[0])}")
-        for title, *place in sorted(present - wanted.keys()):
-            where = f" ON {self._name(*place)}" if self._dialect == "postgresql" else ""
-            script.append(f"DROP TRIGGER IF EXISTS {self._name(title)}{where}")
-        return script
+        titles, outdated = {title for title, _, _ in wanted}, []
+        for title, schema, table, root, text in sorted(map(tuple, self._link.query(_LISTS[self._dialect]))):
+            key = title, schema, table
+            if key in wanted and (not text or text.endswith(wanted[key])):
+                del wanted[key]
+            elif title in titles:  # its table or a column was renamed, and its name is needed again
+                script.append(self._drop(key))
+            elif title.startswith(self._prefix) and (among is None or root.lower() in among):
+                outdated.append(self._drop(key))
+        for (title, *place), definition in wanted.items():
+            script.append(f"CREATE TRIGGER {self._name(title)} {definition}")
+            if self._dialect == "postgresql":  # or logical replication would not fire it
+                script.append(f"ALTER TABLE {self._name(*place)} ENABLE ALWAYS TRIGGER {self._name(title)}")
+        return script + outdated
+
+    def _drop(self, key: Key) -> str:
+        where = f" ON {self._name(*key[1:])}" if self._dialect == "postgresql" else ""
+        return f"DROP TRIGGER IF EXISTS {self._name(key[0])}{where}"
 
     def _of_table(self, table: Table) -> Iterator[tuple[Key, str]]:
         on, whole = f"ON {self._name(table.written)} FOR EACH ROW", self._insert(table, ())

@@ -87,14 +87,13 @@ def _tracker(dialect: Any, pooled: Any) -> Tracker | None:
         return None
     tracker: Tracker | None = info.get(_KEY)
     if tracker is None:
-        link = _link(dialect, pooled.dbapi_connection, await_only if dialect.is_async else None)
+        link = _link(dialect, pooled.dbapi_connection)
         tracker = info[_KEY] = _trackers[id(pooled.dbapi_connection)] = Tracker(dialect._seawall, link)
     return tracker
 
 
-def _link(dialect: Any, connection: Any, wait: Callable[[Any], Any] | None) -> Link:
-    driver = dialect.get_driver_connection(connection)
-
+def _link(dialect: Any, connection: Any) -> Link:
+    driver, wait = dialect.get_driver_connection(connection), await_only if dialect.is_async else None
     is_autocommit = functools.partial(dialect.detect_autocommit_setting, connection)
     if dialect.name == "sqlite" and isinstance(getattr(driver, "autocommit", None), bool):
         # From Python 3.12 on, this overrides the isolation level that the dialect looks at.
@@ -191,11 +190,23 @@ def opener(engine: Engine) -> Opener:
         assert connection is not None
         try:
             engine.dialect.do_rollback(pooled)
-            engine.dialect.set_isolation_level(connection, "AUTOCOMMIT")
-            return work(_link(engine.dialect, connection, None))
+            return work(_link_aside(engine.dialect, connection))
         finally:
             pooled.invalidate()
 
     if engine.dialect.is_async:
         return lambda work: asyncio.run(greenlet_spawn(use, work))
     return use
+
+
+def _link_aside(dialect: Any, connection: Any) -> Link:
+    """Behind PgBouncer each transaction may get another server connection, so no statement stays prepared."""
+    link = _link(dialect, connection)
+    if dialect.driver == "psycopg":
+        link.driver.prepare_threshold = None
+    elif dialect.driver == "asyncpg":
+        # It prepares and executes in two steps, and only a transaction keeps them on one server connection.
+        connection._prepared_statement_cache, connection._prepared_statement_name_func = None, lambda: ""
+        link.finish = connection.commit
+    dialect.set_isolation_level(connection, "READ COMMITTED" if link.finish else "AUTOCOMMIT")
+    return link

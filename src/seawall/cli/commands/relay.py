@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import logging
 import signal
+import threading
 
 from seawall import ConfigError, SeawallError
 from seawall.cli.options import Commands, add_connection, connect
@@ -61,7 +62,8 @@ def run(options: argparse.Namespace) -> None:
 
         use(begin)
         if not options.once:
-            signal.signal(signal.SIGTERM, lambda *_: wiring.closing.fire())
+            # From a thread, since a handler cannot wake the event loop of an async driver that it has interrupted.
+            signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=wiring.closing.fire).start())
             logging.getLogger("seawall").info("Relaying the outbox to %r.", cache)
             wiring.blocking.run(relay.job())
         print(f"Delivered {relay.delivered} row{'s' * (relay.delivered != 1)}.")
