@@ -1,5 +1,6 @@
 """What reads depend on and what writes invalidate. `app.ask` also checks each answer against the database."""
 
+import asyncio
 import uuid
 
 import pytest
@@ -9,7 +10,7 @@ from sqlalchemy.ext.asyncio import async_scoped_session, async_sessionmaker
 
 from seawall import Cache, ConfigError
 from seawall.orm import rows as written
-from seawall.sqlalchemy import ainvalidate_on_commit, invalidate_on_commit, watch
+from seawall.sqlalchemy import ainvalidate_on_commit, create_outbox, invalidate_on_commit, watch
 from tests.orm.store import Book, Category, Product, Review, Tag, listing, price, rows
 
 ALL = range(1, 7)
@@ -349,6 +350,10 @@ def test_wrong_use_names_its_cause(app):
     with orm.Session(sa.create_engine("sqlite://")) as session, pytest.raises(ConfigError, match="not watched"):
         invalidate_on_commit(session, "name")
     with app.Session() as session:
+        with pytest.raises(TypeError, match=r"call invalidate_on_commit\(\)"):
+            asyncio.run(ainvalidate_on_commit(session, "name"))
+        with pytest.raises(TypeError, match=r"takes a Connection.*not a Session"):
+            create_outbox(session)
         with pytest.raises(TypeError, match="Put a \\*"):
             invalidate_on_commit(session, ["name"])
         with pytest.raises(sa.exc.OperationalError, match="no such column: nope"):

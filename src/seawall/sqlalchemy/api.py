@@ -70,11 +70,21 @@ async def ainvalidate_on_commit(
 ) -> None:
     """Like `invalidate_on_commit`."""
     actual: Any = target() if callable(target) else target
+    if not hasattr(actual, "run_sync"):
+        raise TypeError(
+            f"ainvalidate_on_commit() takes an AsyncSession or AsyncConnection first, not a {type(target).__name__}. "
+            "For their blocking kinds, call invalidate_on_commit()."
+        )
     await actual.run_sync(invalidate_on_commit, *names)
 
 
 def create_outbox(connection: Connection) -> None:
     """Create the outbox table if it is missing, as in a migration or beside `create_all`. It suits `run_sync` too."""
+    if not isinstance(connection, Connection):
+        raise TypeError(
+            f"create_outbox() takes a Connection, as from engine.begin(), not a {type(connection).__name__}. "
+            "With an AsyncConnection, await connection.run_sync(create_outbox)."
+        )
     dialect = dialect_of(connection.dialect.name)
     if connection.exec_driver_sql(table.EXISTS[dialect]).first() is None:
         connection.exec_driver_sql(table.definition(dialect))
