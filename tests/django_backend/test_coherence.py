@@ -202,6 +202,40 @@ def test_add_and_incr_are_atomic_and_count_once_when_replies_are_lost(rig, backe
     assert proxy.lost >= 20
 
 
+def refused_incr(cache):
+    with pytest.raises(TypeError):
+        cache.incr("k")
+
+
+@pytest.mark.parametrize(
+    ("before", "write", "after"),
+    [
+        ({"k": 1}, lambda cache: cache.add("k", 2), {}),
+        ({}, lambda cache: cache.delete_many(["j", "k"]), {"k": 5}),
+        ({}, lambda cache: cache.touch("k", 0), {"k": 5}),
+        ({"k": "text"}, refused_incr, {"k": 5}),
+        ({"k": 1}, lambda cache: cache.clear(), {"k": 5}),
+    ],
+)
+def test_a_request_that_arrives_after_its_own_retry_changes_nothing(rig, backend, steps, before, write, after):
+    cache, other = backend(rig), backend(rig, {"local_memory": 0})
+    other.set_many(before)
+    store, held = cache._entries._store(), []
+    send = store._send
+
+    def holding_the_first_write(keys, commands):
+        if held or b"EVALSHA" not in commands[0]:
+            return send(keys, commands)
+        held.extend([keys, commands])
+        return at_once([Unreachable("no reply", outcome_unknown=True) for _ in commands])
+
+    store._send = holding_the_first_write
+    write(cache)
+    other.set_many(after) if after else other.delete("k")
+    store.wiring.blocking.run(store.send(*held))
+    assert other.get_many(["k"]) == after
+
+
 def test_entries_outlive_a_new_epoch_and_the_clearing_of_cached_values(rig, backend, namespace):
     cache = backend(rig)
     cache.set_many({"session": {"user": 7}, "visits": 41})
@@ -228,5 +262,10 @@ def test_clear_removes_its_own_key_prefix_and_nothing_else(shared_rig, backend, 
     for number, cache in enumerate(caches):
         assert all(len(left.get_many(["k", "x" * 220])) == 2 for left in caches[number:])
         cache.clear()
-    assert not [key for server in rig.primaries() for key in rig.client(server).keys(f"seawall:{namespace}:django*")]
+    for redis in map(rig.client, rig.primaries()):  # all that stays for a while is the record of each removal
+        left = redis.pipeline(transaction=False)
+        for key in redis.keys(f"seawall:{namespace}:django*"):
+            left.hexists(key, "v").ttl(key)
+        replies = left.execute()
+        assert not any(replies[::2]) and all(0 < life <= 62 for life in replies[1::2])
     assert counter.get() == 1

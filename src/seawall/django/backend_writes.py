@@ -82,7 +82,7 @@ def clear(store: Store, prefix: bytes, name: str) -> Steps[None]:
             while True:
                 scan = pack(("SCAN", cursor, "MATCH", prefix + b"[:#]*", "COUNT", _SCANNED))
                 ((cursor, keys),) = yield from store.send([route], [scan])
-                yield from write(store, dict.fromkeys(keys, Change(b"c")), name)
+                yield from write(store, dict.fromkeys(keys, Change(b"d")), name)
                 if cursor == b"0":
                     break
     yield from _confirm(store, [name])  # for the copies of what Redis had evicted

@@ -1,23 +1,28 @@
 -- Change entries of the Django backend. A get is a plain HMGET, since Lua would copy a large value.
 --
 -- An entry's state is its value if that is an integer; otherwise field `v` has the value.
--- Actions: 's' set, 'a' add, 't' touch, 'i' incr, 'd' delete, 'c' clear, which leaves no record.
+-- Actions: 's' set, 'a' add, 't' touch, 'i' incr, 'd' delete.
 -- ARGV[4]: the life or 0. ARGV[5]: the integer or '', or the change. ARGV[6]: any other value.
 -- Replies: 'n' if the entry is absent or, for add, present.
--- An incr has 'y' and the sum, 'v' if the value is no integer, or 'o' on overflow.
+-- An incr has 'y' and the sum, 'v' if the value is no integer, or decline('o') on overflow.
 local function change(KEYS, ARGV)
-  if ARGV[3] == 'c' then return redis.call('UNLINK', KEYS[1]) > 0 and 'y' or 'n' end
   local FORM = 'd1'
 -- include ../../atomics/lua/_record.lua
 -- include ../../atomics/lua/_integers.lua
+  -- A refusal leaves a record too, or a copy of the call that was held up on its way could be granted later.
+  local function decline(reply)
+    redis.call('HDEL', key, '') -- after any write, a full server lets the script go on
+    return save(reply, state or '', ends)
+  end
+
   if action == 's' or (action == 'a' and not state) then return save('y', ARGV[5], after(ARGV[4]), 'v', ARGV[6]) end
-  if action == 'a' or not state then return 'n' end
+  if action == 'a' or not state then return decline('n') end
 
   if action == 't' then return save('y', state, after(ARGV[4])) end
   if action == 'd' then return remove() end
-  if state == '' then return 'v' end
+  if state == '' then return decline('v') end
   local sum = plus(state, ARGV[5])
-  return sum and save('y' .. sum, sum, ends) or 'o'
+  return sum and save('y' .. sum, sum, ends) or decline('o')
 end
 
 if #KEYS == 1 then return change(KEYS, ARGV) end
@@ -44,7 +49,7 @@ for i = 1, #KEYS - 5 do
   replies[i], changed = reply, changed or ARGV[at] ~= 'a' or reply ~= 'n'
 end
 if changed then
-  redis.call('HDEL', state, '') -- after any write, a full server lets the script go on
+  redis.call('HDEL', state, '') -- as above, for a call that was only replayed
   ticket = announce(epoch, position, settled, now_ms())
 end
 return failure or {replies, ticket}
