@@ -88,6 +88,20 @@ VALUES = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Query:
+    text: str
+    page: int
+
+
+ARGUMENTS = {
+    "UUID": UUID(int=7919**9),
+    "datetime": datetime(2026, 1, 1, tzinfo=UTC),
+    "tuple of 3": (1, 2, "en"),
+    "dataclass": Query("shoes", 1),
+}
+
+
 def ours(cache, *fields, **options):
     return cache.cached(":".join([f"f{next(_numbers)}", *(f"{{{field}}}" for field in fields)]), ttl="1h", **options)
 
@@ -129,6 +143,9 @@ def local(rig, loop):
         yield contest(f"five arguments{style}", five, "f(1, 'en', 20, 'price', True)", loop=on)
         keywords = in_memory(cache, "text", "id, page=1", loop=on)
         yield contest(f"keywords{style}", keywords, "f(id=42, page=2)", loop=on)
+
+    for label, argument in ARGUMENTS.items():
+        yield contest(f"{label} as the argument", in_memory(cache, "text"), "f(argument)", argument=argument)
 
     class Repo:
         tenant = "acme"

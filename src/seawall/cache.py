@@ -22,7 +22,7 @@ from seawall.core.policy import LoadOptions, Policy, text_list
 from seawall.core.units import Duration, seconds, size
 from seawall.core.values import Codec
 from seawall.methods import ClassMethod, Method
-from seawall.named import Named
+from seawall.named import Named, alias_of
 from seawall.ops.api import Operations
 from seawall.recipes import Registry, make_recipe
 from seawall.runtime import url as urls
@@ -188,7 +188,7 @@ class Cache(Atomics, Operations):
         **options: Unpack[LoadOptions],
     ) -> T:
         """The value under `name`, from `loader` if no tier has it. `tags` are plain names here, not templates."""
-        value: T = ABSENT if options and "version" in options else self._peek(name)
+        value: T = self._peek(alias_of(name, options) if options else name)
         if value is ABSENT:
             wiring, call = self._named.call(name, loader, ttl, options, blocking=True)
             value = wiring.blocking.run(call.function.lookup(call))
@@ -203,7 +203,7 @@ class Cache(Atomics, Operations):
         **options: Unpack[LoadOptions],
     ) -> T:
         """Like `get_or_load`."""
-        value: T = ABSENT if options and "version" in options else self._peek(name)
+        value: T = self._peek(alias_of(name, options) if options else name)
         if value is ABSENT:
             wiring, call = self._named.call(name, loader, ttl, options, blocking=False)
             value = await wiring.aio.run(call.function.lookup(call))

@@ -80,6 +80,7 @@ class Cached(Site):
         self._bloom = bloom
         self._pattern = None if bloom is None else Template(bloom._design.pattern.text, signature.names, self._label)
 
+        recipe.on_fingerprint = functools.partial(self.globals.update, _sw_printing=True)
         self.globals.update(_sw_miss=self._miss, _sw_rejects=lambda _: False)
         otherwise = f"    return {'' if recipe.blocking else 'await '}_sw_miss({{arguments}})"
         if bloom is not None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from seawall.cached import Site
@@ -32,7 +31,7 @@ class Named(Site):
         self._name_only = Signature(lambda name: None)
 
     @functools.cached_property
-    def peek(self) -> Callable[[str], Any]:
+    def peek(self) -> Callable[[Any], Any]:
         """The local hit, or `ABSENT`."""
         return self._name_only.compile_hit(["name"], None, self.globals, "    return _sw_absent", awaits=False)  # type: ignore[no-any-return]
 
@@ -46,13 +45,12 @@ class Named(Site):
             raise TypeError(f"get_or_load() takes a function that loads the value, not a {type(loader).__name__}.")
         tags = options.get("tags", ())
         names = [] if callable(tags) else checked(tags, "tags")
+        qualifiers = _qualifiers(options)
         if names or not tags:
             options.pop("tags", None)
         # A function or a fallback value is often new in each call, and not worth remembering.
-        plain = not options and isinstance(ttl, str | int | float)
-        recipe = _plain_recipe(ttl) if plain else _recipe(ttl, options)
-        if names:
-            recipe = dataclasses.replace(recipe, tagging=tuple(sorted(names)), variants={})
+        plain = not options and not names and isinstance(ttl, str | int | float)
+        recipe = _plain_recipe(ttl) if plain else _recipe(ttl, options, names, qualifiers)
         wiring, function = self.bind()
         call = Call(function, recipe, (name, loader), current.get())
         call.blocking = blocking
@@ -60,11 +58,26 @@ class Named(Site):
         return wiring, call
 
 
-def _recipe(ttl: Any, options: LoadOptions) -> Recipe:
-    recipe = Recipe(_TEMPLATE, Policy(ttl, options), _load, lambda fallback, *_: fallback())
-    recipe.indexed = "version" not in options  # the index goes by name alone
-    recipe.tagging = recipe.policy.tagging()
-    return recipe
+def alias_of(name: str, options: LoadOptions) -> object:
+    """Where the index has a call with these options."""
+    qualifiers = _qualifiers(options)
+    return (name, *qualifiers) if qualifiers else name
+
+
+def _qualifiers(options: LoadOptions) -> tuple[Any, ...]:
+    """Those options that give a name another variant."""
+    version, tags = options.get("version", ""), options.get("tags", ())
+    if callable(tags):
+        tags = ("",)
+    elif type(tags) is not list and type(tags) is not tuple:
+        tags = options["tags"] = checked(tags, "tags")  # it may be an iterator, and is needed again
+    return (version, *tags) if tags or version != "" else ()
+
+
+def _recipe(ttl: Any, options: LoadOptions, names: Sequence[str] = (), qualifiers: tuple[Any, ...] = ()) -> Recipe:
+    policy = Policy(ttl, options)
+    tagging = (*policy.tagging(), *sorted(names))
+    return Recipe(_TEMPLATE, policy, _load, lambda fallback, *_: fallback(), qualifiers=qualifiers, tagging=tagging)
 
 
 @functools.lru_cache(256, typed=True)

@@ -11,7 +11,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from seawall.core.arguments import Intricate, fingerprint
 from seawall.core.calls import ABSENT as ABSENT
+from seawall.core.kinds import Unsupported
 from seawall.core.scope import current
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -48,7 +50,9 @@ def hit_globals() -> dict[str, Any]:
         "_sw_scope": current.get,
         "_sw_sorted": sorted_keywords,
         "_sw_absent": ABSENT,
-        "_sw_unindexed": (KeyError, TypeError, AttributeError),
+        "_sw_unindexed": (KeyError, TypeError, AttributeError, Intricate, Unsupported),
+        "_sw_print": fingerprint,
+        "_sw_printing": False,
     }
 
 
@@ -95,14 +99,17 @@ class Signature:
         With `flat`, it takes each item of the tuple by position. With `bound`, it is the `__call__` of an object
         that holds the receiver. With `guarded`, a miss must be quick too, and so raises no KeyError.
         """
-        values = [*fields, *{"self": ["_sw_type(self)"], "cls": ["cls"], None: []}[receiver]]
+        owner = {"self": ["_sw_type(self)"], "cls": ["cls"], None: []}[receiver]
+        unsorted = [p.name for p in self.parameters if p.kind is _P.VAR_KEYWORD]
+        prints = [f"_sw_print({f'_sw_sorted({field})' if field in unsorted else field})" for field in fields]
+        # Until an argument has needed a fingerprint, the hit does not pay for them.
+        alias = f"({_key([*prints, *owner])} if _sw_printing else {_key([*fields, *owner])})"
         expected = ["_sw_entry.types"] if len(fields) == 1 else [f"_sw_t{i}" for i in range(len(fields))]
-        alias = values[0] if len(values) == 1 else f"({''.join(f'{value},' for value in values)})"
         source = _HIT.format(
             define="async def" if awaits else "def",
             declaration=", ".join(self.names) if flat else self._declaration(),
-            alias=alias,
-            indexed=f"{alias} in _sw_index" if guarded else "True",
+            alias="_sw_alias" if guarded else alias,
+            indexed=f"(_sw_alias := {alias}) in _sw_index" if guarded else "True",
             prelude=f"{receiver} = {receiver}.__self__" if bound else "",
             unpack=f"{', '.join(expected)} = _sw_entry.types" if len(fields) > 1 else "",
             types="".join(f"{cls} is _sw_type({field}) and " for cls, field in zip(expected, fields, strict=True)),
@@ -149,6 +156,10 @@ class Signature:
     def _declaration(self) -> str:
         bare = [p.replace(default=_P.empty, annotation=_P.empty) for p in self.parameters]
         return str(inspect.Signature(bare))[1:-1]
+
+
+def _key(parts: Sequence[str]) -> str:
+    return parts[0] if len(parts) == 1 else f"({''.join(f'{part},' for part in parts)})"
 
 
 def sorted_keywords(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,8 @@
+import copy
 import dataclasses
+import math
 import tracemalloc
+from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
@@ -7,6 +10,7 @@ import pytest
 from seawall import Cache
 from seawall.core.ledger import MOST_KEPT, Ledger
 from tests.conftest import check_invariants
+from tests.support.staging import engine_of
 
 
 @pytest.fixture
@@ -70,3 +74,49 @@ def test_the_ledger_says_yes_when_it_cannot_know():
         ledger.record(map(str, range(start, start + 1000)))
     assert ledger.changed(["other"], 0)
     assert len(ledger._last) < MOST_KEPT + 10_000
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [(1, "a"), [1.5, 0.0], {"a": [1]}, {"a", "b"}, Decimal("1.0"), datetime.now(UTC), Line(Decimal(1), ["new"])],
+    ids=lambda argument: type(argument).__name__,
+)
+def test_any_kind_of_argument_gets_the_short_way_to_its_value(small, monkeypatch, argument):
+    plain = small.cached("plain:{argument}", ttl="5m")(lambda argument: repr(argument))
+    starred = small.cached("starred:{rest}:{named}", ttl="5m")(lambda *rest, **named: repr(rest))
+
+    def read():
+        return [plain(copy.deepcopy(argument)), plain(7), starred(argument, b=1, a=2), starred(argument, a=2, b=1)]
+
+    expected = [repr(argument), "7", *[repr((argument,))] * 2]
+    assert read() == read() == expected
+    engine_of(small).reader.gate[0] = math.inf
+    monkeypatch.setattr("seawall.cached.Call", None)
+    assert read() == expected
+
+
+def test_a_changed_argument_is_another_call(small):
+    total, numbers = small.cached("total:{rows}", ttl="5m")(lambda rows: sum(rows[0])), [[1]]
+    assert [total(numbers) for _ in range(3)] == [1] * 3
+    numbers[0].append(2)
+    assert [total(numbers), total([[1]])] == [3, 1]
+
+
+def test_a_name_with_other_tags_or_another_version_has_its_own_value(small):
+    options = [{}, {"tags": ["a"]}, {"tags": {"b"}}, {"tags": lambda _: []}, {"version": 2}, {"version": "2"}]
+    for _ in range(3):
+        got = [small.get_or_load("k", lambda n=n: n, ttl="5m", **each) for n, each in enumerate(options)]
+        assert got == [0, 1, 2, 3, 4, 5]
+    assert small.get_or_load("k", pytest.fail, ttl="5m", tags=iter(["a"]), timeout=1) == 1
+
+
+def test_long_arguments_count_towards_the_size():
+    with Cache("memory://", namespace="n", local_memory="2MB") as cache:
+        length = cache.cached("length:{text}", ttl="5m")(lambda text: len(text))
+        tracemalloc.start()
+        for number in range(300):
+            text = f"{number:100000}"
+            assert length(text) == length(text) == 100_000
+        used = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+    assert used < 4 << 20

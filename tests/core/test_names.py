@@ -12,6 +12,7 @@ from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from types import SimpleNamespace
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import freezegun
 import pytest
@@ -44,6 +45,10 @@ LOOKALIKES = [
     *(None, "", "None", b"", 0, 0.0, -0.0, False, "Bob", "bob", "bob ", Colour.RED, "red", Query("a"), Query("b")),
     *({"a": 1, "b": 2}, {"b": 2, "a": 1}, date(2020, 1, 1), "2020-01-01", UUID(int=1), str(UUID(int=1)), 10**5000),
     *(datetime(2020, 1, 1, tzinfo=UTC), datetime(2020, 1, 1, 1, tzinfo=timezone(timedelta(hours=1)))),
+    *([[1]], [(1,)], [[True]], [0.0], [-0.0], [Decimal("1.0")], [Decimal("1.00")], ["1.0"], {1: 2}, {True: 2}, [1, 2]),
+    *(Query(1), Query(True), timedelta(0), [Colour.RED], ["red"], frozenset({1}), frozenset({True}), [0] * 10_001),
+    *(datetime(2020, 1, 1), datetime(2020, 1, 1, fold=1), datetime(2020, 1, 1, tzinfo=ZoneInfo("Europe/London"))),
+    *(datetime(2020, 1, 1, tzinfo=timezone(timedelta(0), "GMT")), ((int,), (1,)), [b"1"], [bytearray(b"1")]),
     *("{tag}", "a b\r\nc", "日本語", "\udc80", "\udc81", "?", "\0", "%00", "x" * 5000, "x" * 5001),
 ]
 

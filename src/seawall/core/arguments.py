@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import enum
-from datetime import date, time
+from collections.abc import Hashable
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
+from sys import getsizeof
 from typing import Any
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 from seawall.core.kinds import ATOMS
 from seawall.core.records import identity, kind_of, qualified
@@ -18,6 +21,8 @@ MAX_PARTS = 1_000_000
 
 # Where two of these are equal and of one type, their text is equal, and the other way round.
 SIMPLE = frozenset({str, int, bool, type(None), UUID, date})
+_OWN_KEY = SIMPLE | {bytes, timedelta}
+_NAMED = (type, enum.Enum)
 _PRINTED = (str, UUID, float, Decimal, PurePath, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 
 
@@ -46,12 +51,43 @@ def spell(value: Any) -> tuple[str, str]:
     return text, _Spelling(exact=True).of(value, 0)
 
 
-def is_indexable(value: object) -> bool:
-    """Whether a dict keyed by `value`, with a check of its type, finds only arguments that are spelt like it."""
+def fingerprint(value: Any, parts_left: int = 10_000) -> Hashable:
+    """A key for the local hit, many times quicker to make than a name. Raises `Unsupported` or `Intricate`.
+
+    Arguments of one type that have equal keys are spelt alike. `==` alone would not do: it holds for `(1,)` and
+    `(True,)`, and for one moment in two zones. Most ids are their own key.
+    """
     cls = type(value)
-    if cls is float:
-        return value == value and value != 0
-    return cls in SIMPLE or cls is bytes or isinstance(value, type | enum.Enum)
+    if cls is tuple or cls is list:
+        parts = value
+    elif cls in _OWN_KEY:
+        return value  # type: ignore[no-any-return]
+    elif cls is dict:
+        parts = (*value, *value.values())
+    elif cls is float:
+        return value if value == value and value != 0 else repr(value)
+    elif cls is Decimal:
+        return str(value)
+    elif cls is datetime and ((zone := value.tzinfo) is None or zone is UTC or type(zone) is ZoneInfo):
+        return value, zone, value.fold
+    elif isinstance(value, _NAMED):
+        return value
+    else:
+        parts = kind_of(value).split(value)
+    if len(parts) > parts_left:
+        raise Intricate
+    types = tuple(map(type, parts))
+    if _OWN_KEY.issuperset(types):
+        return types, tuple(parts)
+    share = parts_left // (len(parts) + 1)
+    return types, tuple([fingerprint(part, share) for part in parts])
+
+
+def weight(key: object) -> int:
+    """The bytes that a fingerprint keeps alive. It may hold a whole document, where the name has only a hash."""
+    if type(key) is tuple:
+        return getsizeof(key) + sum(map(weight, key))
+    return 0 if isinstance(key, _NAMED) else getsizeof(key)
 
 
 def _huge(value: object) -> bool:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import is_
 from typing import TYPE_CHECKING, Any
 
-from seawall.core.arguments import is_indexable
+from seawall.core.arguments import Intricate, fingerprint
 from seawall.core.copies import copy_if_data
 from seawall.core.counts import Counts
 from seawall.core.entry import Entry
+from seawall.core.kinds import Unsupported
 from seawall.core.names import Template, digest
 from seawall.core.policy import Policy
 from seawall.core.records import identity
@@ -69,7 +71,8 @@ class Recipe:
     receiver: Callable[[Any], type] | None = None  # for methods: the class behind the first argument
     batch: BatchLoader | None = None
     blocking: bool = True
-    indexed: bool = True
+    qualifiers: tuple[Any, ...] = ()  # where recipes share an index: what follows the name in an alias
+    on_fingerprint: Callable[[], object] = tuple  # told when an argument is not its own key
     # Part of the variant: once a deploy has added a tag, an entry that was stored without it must not be served.
     tagging: tuple[str, ...] = ()
     variants: dict[tuple[type, ...], str] = field(default_factory=dict)
@@ -90,12 +93,18 @@ class Recipe:
     def alias(self, arguments: tuple[Any, ...]) -> tuple[Any, Any] | None:
         """The key and the types under which the local hit looks the call up, if its arguments allow that."""
         values = self.template.values(arguments)
-        if not self.indexed or not all(map(is_indexable, values)):
+        if self.qualifiers:
+            return (*values, *self.qualifiers), tuple
+        try:
+            keys = tuple(map(fingerprint, values))
+        except (Intricate, Unsupported):
             return None
+        if not all(map(is_, keys, values)):
+            self.on_fingerprint()
         types = tuple(map(type, values))
         if self.receiver is not None:
-            values += (self.receiver(arguments[0]),)
-        return values[0] if len(values) == 1 else values, types[0] if len(types) == 1 else types
+            keys += (self.receiver(arguments[0]),)
+        return keys[0] if len(keys) == 1 else keys, types[0] if len(types) == 1 else types
 
 
 class Call:

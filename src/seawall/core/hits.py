@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from seawall.core.arguments import weight
 from seawall.core.calls import ABSENT, Call
 from seawall.core.copies import Plan
 from seawall.core.engine import log
@@ -16,6 +17,8 @@ from seawall.core.ports import Guard
 from seawall.core.scope import Frame
 from seawall.core.steps import Steps
 from seawall.core.values import NONE, Unreadable
+
+_USUAL_ALIAS = 64  # bytes, which are part of every entry's size
 
 
 def from_local(call: Call) -> bool:
@@ -224,6 +227,8 @@ def _open(call: Call, entry: Entry) -> bool:
     elif entry.types is not None and call.function.index.get(entry.alias) is entry:
         return True
     alias = call.recipe.alias(call.arguments)
+    if call.has_drifted():
+        alias = None
     if size is None and alias is None:
         return True
     with engine.lock:
@@ -231,6 +236,9 @@ def _open(call: Call, entry: Entry) -> bool:
             entry.payload = b""
             engine.local.resize(entry, size - len(payload))
         if engine.local.get(call.key) is entry and engine.watcher.opened(call, entry) and alias is not None:
+            is_first = entry.types is None
             entry.alias, entry.types = alias
             call.function.index[entry.alias] = entry
+            if is_first and (extra := weight(entry.alias) - _USUAL_ALIAS) > 0:
+                engine.local.resize(entry, extra)
     return True
