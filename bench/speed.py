@@ -235,6 +235,11 @@ def redis(rig, loop):
     cache = Cache(url, namespace="redis", local_memory=0)
     for label, (value, _) in VALUES.items():
         yield contest(f"blocking, {label}", in_redis(cache, url, value), show=rate, seconds=0.04)
+    with Cache(url, namespace="overflowing", local_memory="300KB") as small:
+        functions = in_redis(small, url, flat)
+        runs = {name: repeated("[f(id) for id in range(2000)]", 1, f=f) for name, f in functions.items()}
+        times = {name: seconds / 2000 for name, seconds in race(runs).items()}
+        yield versus("blocking, into a full local tier", times, rate)
     for count in 3, 1000:
         functions = in_redis(cache, url, flat, tags=[f"t{n}" for n in range(count)])
         yield contest(f"blocking, {count:,} dependencies (the peer has none)", functions, show=rate, seconds=0.04)

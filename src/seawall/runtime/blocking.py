@@ -84,7 +84,8 @@ class BlockingDriver:
         if asyncio._get_running_loop() is not None and not self._warned:
             self._warned = True
             ours = os.path.dirname(os.path.dirname(__file__))
-            frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith((ours, "<seawall"))]
+            stack = traceback.extract_stack()
+            frames = [frame for frame in stack if not frame.filename.startswith((ours, "<seawall"))] or stack
             log.warning(
                 "A blocking call of Seawall, at %s:%s, holds up an event loop while it waits for Redis. In async code, "
                 "cache an `async def`, and await the methods that start with an a, such as ainvalidate.",
