@@ -62,6 +62,7 @@ def test_answers_429_with_headers_once_a_client_has_used_its_quota(boxed, sandbo
         "no-store",
     )
     assert 3500 < int(refused.headers["retry-after"]) == int(refused.headers["ratelimit-reset"]) <= 3600
+    assert refused.text == f"Too Many Requests. Try again in {refused.headers['retry-after']} s.\n"
     assert get(method="HEAD").content == b""
     assert get(address="192.0.2.2").status_code == 200
     sandbox.advance(int(refused.headers["retry-after"]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from seawall.atomics.awaiting import needs_await
 from seawall.atomics.errors import OutOfBounds
 from seawall.atomics.integers import LEAST, MOST, bound_ahead, packed, unpacked
 from seawall.atomics.store import (
@@ -64,6 +65,7 @@ class Counter(Stored):
         """The value. A counter that was never written, was reset or has expired is 0."""
         return self._block(self._get)
 
+    @needs_await
     async def aget(self) -> int:
         """Like `get`."""
         return await self._await(self._get)

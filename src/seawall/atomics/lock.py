@@ -10,6 +10,7 @@ from collections.abc import Callable
 from itertools import count
 from typing import TYPE_CHECKING
 
+from seawall.atomics.awaiting import needs_await
 from seawall.atomics.errors import LockLost, LockTimeout
 from seawall.atomics.leases import LOCK, Held
 from seawall.atomics.store import MICROSECONDS, YES, Store, Stored, checked_name, key_prefix, pack_number, spelt
@@ -55,6 +56,7 @@ class Lock(Stored):
         """Wait for the lock, and raise `LockTimeout` at the deadline. Prefer `with`, which also releases it."""
         return self._block(self._acquire)
 
+    @needs_await
     async def aacquire(self) -> Held:
         """Like `acquire`."""
         return await self._await(self._acquire)
@@ -63,6 +65,7 @@ class Lock(Stored):
         """Whether anyone holds it at this moment."""
         return self._block(self._locked)
 
+    @needs_await
     async def alocked(self) -> bool:
         """Like `locked`."""
         return await self._await(self._locked)

@@ -73,7 +73,8 @@ class _Middleware:
         else:
             status, headers = HTTPStatus.SERVICE_UNAVAILABLE, {"Retry-After": "1"}
             self._warn("refuse", f"Requests get 503, as the quota {self.quota.name!r} failed: {outcome}")
-        body = f"{status.phrase}\n".encode()
+        advice = f" Try again in {headers['Retry-After']} s." if "Retry-After" in headers else ""
+        body = f"{status.phrase}.{advice}\n".encode()
         headers |= {"Content-Type": "text/plain", "Content-Length": str(len(body)), "Cache-Control": "no-store"}
         return status, list(headers.items()), b"" if method == "HEAD" else body
 

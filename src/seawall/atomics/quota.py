@@ -7,6 +7,7 @@ import struct
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from seawall.atomics.awaiting import needs_await
 from seawall.atomics.store import MICROSECONDS, YES, Store, Stored, Text, checked_name, key_prefix, script, spelt, whole
 from seawall.core.errors import ConfigError, RedisError
 from seawall.core.steps import Steps
@@ -99,6 +100,7 @@ class Quota(Stored):
         store = self._live()
         return store.wiring.blocking.run(self._take(store, subject, cost, request_id))
 
+    @needs_await
     async def atake(self, subject: Text = "", cost: int = 1, request_id: Text | None = None) -> Decision:
         """Like `take`."""
         store = self._live()
@@ -108,6 +110,7 @@ class Quota(Stored):
         """Whether `take` would allow this cost now, and what the subject has left. It charges nothing."""
         return self._block(self._peek, subject, cost)
 
+    @needs_await
     async def apeek(self, subject: Text = "", cost: int = 1) -> Decision:
         """Like `peek`."""
         return await self._await(self._peek, subject, cost)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Awaitable, Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from seawall.atomics.awaiting import needs_await
 from seawall.atomics.errors import Conflict, Contended
 from seawall.atomics.store import (
     MICROSECONDS,
@@ -68,6 +69,7 @@ class Atomic(Stored):
         """The value, or `default` if there is none."""
         return self._block(self._read, default)[1]
 
+    @needs_await
     async def aget(self, default: Any = None) -> Any:
         """Like `get`."""
         return (await self._await(self._read, default))[1]
@@ -84,6 +86,7 @@ class Atomic(Stored):
         """Remove the value. False if there was none."""
         return self._block(Store.write, _ATOMIC, self._key, b"d")[0] == YES
 
+    @needs_await
     async def adelete(self) -> bool:
         """Like `delete`."""
         return (await self._await(Store.write, _ATOMIC, self._key, b"d"))[0] == YES
@@ -99,7 +102,7 @@ class Atomic(Stored):
             if value is None and not isinstance(old, Hashable):  # as from `lambda items: items.append(1)`
                 raise TypeError(
                     f"The function that updates {self.name!r} returned None, which would replace the value. Nothing "
-                    f"was changed. Have it return the changed {type(old).__name__}, or call delete()."
+                    f"was changed. Have it return the changed {type(old).__name__}, or an empty one to clear it."
                 )
             if (yield from self._write(store, b"u", revision, value)):
                 return value
