@@ -288,6 +288,37 @@ def test_starlette_with_a_file_under_a_root_path(cache, tmp_path):
     assert (second.headers["content-encoding"], second.headers["etag"][:3]) == ("gzip", 'W/"')
 
 
+@pytest.mark.parametrize("method", ["GET", "PUT"])
+def test_outer_middleware_learns_the_route_though_cookies_are_hidden(cache, method):
+    api, routes = FastAPI(), []
+    api.api_route("/products/{id}", methods=[method])(lambda id: id)
+    pages = ASGIPageCache(api, cache, ROUTES, ignore_cookies=["_ga"])
+
+    async def metrics(scope, receive, send):
+        await pages(scope, receive, send)
+        routes.append(scope["route"].path)
+
+    TestClient(metrics).request(method, "/products/1")
+    assert routes == ["/products/{id}"]
+
+
+@pytest.mark.filterwarnings("ignore:The `root_path` parameter")
+def test_fastapi_with_a_root_path_of_its_own(cache, source):
+    """It tells only what is inside it, and answers both with and without the root."""
+    api = FastAPI(root_path="/api")
+    api.get("/{section}/{id}")(lambda section, id: source.read(int(id)))
+    app = ASGIPageCache(api, cache, {"/*": "5m", "/admin/*": False})
+    client, paths = TestClient(app), ("/products/1", "/api/products/1")
+    for path in "/admin/1", "/api/admin/1":
+        assert client.get(path).headers["cache-status"] == "seawall; fwd=bypass"
+    for url in paths:
+        old = [client.get(path).json() for path in paths]
+        source.rows[1] = url
+        assert [client.get(path).json() for path in paths] == old
+        app.purge(url)
+        assert [client.get(path).json() for path in paths] == [url, url]
+
+
 def test_flask(cache, row, source):
     app = flask.Flask(__name__)
     app.secret_key = "for a test"

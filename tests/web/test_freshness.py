@@ -5,6 +5,7 @@ import contextvars
 import pytest
 
 from seawall import depends_on
+from seawall.testing import Sandbox
 from seawall.web import Route, page_name
 from tests.support.rigs import eventually
 from tests.support.staging import engine_of, results, start, until_waiting, until_waiting_elsewhere
@@ -285,6 +286,16 @@ def test_a_mode_reaches_pages(alone, mode):
     assert site.bodies({}, {}) == [2, 3]
     site.age(61)
     assert site.bodies({}, {}) == [4, 5]
+
+
+def test_a_canary_does_not_keep_a_page_past_its_max_age(memory, alone, backend):
+    backend.says({"Cache-Control": "max-age=10"})
+    with Sandbox() as sandbox:
+        site = alone()
+        memory.canary("pages", ttl="1h", share=0.999999, check=0)
+        assert site.bodies({}, {}) == [1, 1]
+        sandbox.advance(11)
+        assert site.bodies({}) == [2]
 
 
 def test_two_page_caches_on_one_cache_both_hear_a_purge(memory, backend):

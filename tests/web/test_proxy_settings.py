@@ -156,6 +156,8 @@ def test_guards_for_other_ids(origin, tmp_path, kind, stored, known, unknown):
         async with gateway(origin, routes={"/p/{id}": {"guard": guard}}) as (app, client):
             assert await app._guards["/p/{id}"].bloom.await_ready()
             assert [(await client.get(f"/p/{id}")).status_code for id in (known, unknown, "A!")] == [200, 404, 400]
+            await app.cache.aset_mode("on", check=0.01)
+            assert (await client.get(f"/p/{unknown}")).status_code == 404
             await app.cache.aset_mode("off", function="pages")
             assert (await client.get(f"/p/{unknown}")).status_code == 200
 
@@ -176,9 +178,10 @@ def test_a_page_for_one_address_does_not_go_to_another(origin):
     asyncio.run(scenario())
 
 
-def test_a_body_that_ends_with_its_connection_is_not_kept(origin, caplog):
+@pytest.mark.parametrize("head", [b"HTTP/1.0 200 OK", b"HTTP/1.1 200 OK\r\nTransfer-Encoding: identity"])
+def test_a_body_that_ends_with_its_connection_is_not_kept(origin, caplog, head):
     async def dying(request):
-        request.transport.write(b"HTTP/1.0 200 OK\r\n\r\n<html>half a pa")
+        request.transport.write(head + b"\r\n\r\n<html>half a pa")
         request.transport.close()
         return web.Response()
 
@@ -191,6 +194,24 @@ def test_a_body_that_ends_with_its_connection_is_not_kept(origin, caplog):
 
     asyncio.run(scenario())
     assert caplog.text.count("Have the upstream send a Content-Length") == 1
+
+
+@pytest.mark.parametrize("codings", ["gzip", "gzip, chunked", "gzip\r\nTransfer-Encoding: chunked"])
+def test_a_body_in_another_transfer_coding_is_not_taken_for_the_content(origin, caplog, codings):
+    async def coded(request):
+        head = f"HTTP/1.1 200 OK\r\nTransfer-Encoding: {codings}\r\n\r\n"
+        request.transport.write(head.encode() + b"2\r\n\x1f\x8b\r\n0\r\n\r\n")
+        request.transport.close()
+        return web.Response()
+
+    async def scenario():
+        origin.handlers["/a"] = coded
+        async with gateway(origin, routes={"/*": "1m"}) as (_, client):
+            assert (await client.get("/a")).status_code == 502
+            assert (await client.post("/b", headers={"Transfer-Encoding": "gzip, chunked"})).status_code == 501
+
+    asyncio.run(scenario())
+    assert "other than chunked" in caplog.text
 
 
 def test_an_upstream_that_stops_reading_an_upload_times_out(origin):

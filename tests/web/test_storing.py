@@ -173,6 +173,18 @@ def test_ranges(site, backend):
     assert len(backend.asked) == 2
 
 
+@pytest.mark.parametrize(
+    ("body", "headers", "status"),
+    [(b"0123456789", {}, 206), (TEXT, HTML, 200), (b"0123456789", {"Date": PAST}, 200)],
+    ids=["one form", "a gzip form too", "sent in the second of its change"],
+)
+def test_a_download_resumes_by_date_only_if_that_stands_for_the_same_bytes(site, backend, body, headers, status):
+    backend.view = lambda _: Answer(body, {**headers, "Last-Modified": PAST})
+    site.get("/p/1", {"Accept-Encoding": "gzip"})
+    got = site.get("/p/1", {"Accept-Encoding": "gzip", "Range": "bytes=5-", "If-Range": PAST})
+    assert (got.status, got.outcome) == (status, "hit")
+
+
 def test_text_is_compressed_once(site, backend, monkeypatch):
     backend.view = lambda _: Answer(TEXT, {**HTML, "Vary": "Accept-Encoding"})
     packed = site.get("/p/1", {"Accept-Encoding": "gzip, br"})
@@ -237,4 +249,4 @@ def test_page_names():
         page_name("products/42")
     with pytest.raises(ConfigError, match="takes no pattern"):
         page_name("/products/*")
-    assert page_name("/%2A?q=*") == "page:/*?q=*"
+    assert (page_name("/%2A?q=*"), page_name("/wiki/A*")) == ("page:/*?q=*", "page:/wiki/A*")

@@ -50,6 +50,8 @@ class ASGIPageCache(Pages):
         refuse_other_protocol(app, parameters=2, advice="a WSGI application. Use WSGIPageCache")
         super().__init__(cache, routes, options)
         self.app = app
+        if isinstance(root := getattr(app, "root_path", None), str):  # FastAPI
+            self._rules.own_root = root
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -103,9 +105,12 @@ class ASGIPageCache(Pages):
             await render.send(message)
 
         hidden = self._rules.hidden(render.asked)
+        scope = render.scope_with(hidden) if hidden else render.scope
         try:
-            await self.app(render.scope_with(hidden) if hidden else render.scope, render.receive, send)
+            await self.app(scope, render.receive, send)
         finally:
+            if hidden:
+                render.report(scope)
             if names and self._commits_late:
                 await self._wiring().aio.run(self._void(names, wait=False))
 
@@ -134,6 +139,10 @@ class ASGIRender(Render):
 
     def scope_with(self, changes: Changes) -> Scope:
         return {**self.scope, "headers": changed(self.asked, changes)}
+
+    def report(self, copy: Scope) -> None:
+        """Outer middleware reads from its own scope what the router found."""
+        self.scope.update({key: copy[key] for key in copy.keys() - self.scope.keys() - {RENDER}})
 
     async def load(self) -> Page | None:
         scope = {**self.scope_with(self.start()), RENDER: self}
@@ -190,8 +199,8 @@ class ASGIRender(Render):
                 self.log_error()
         finally:
             self._decided.set()
-            if not self.detached:  # outer middleware reads what the router found
-                self.scope.update({key: scope[key] for key in scope.keys() - self.scope.keys() - {RENDER}})
+            if not self.detached:
+                self.report(scope)
 
     async def _receive(self) -> Message:
         if not self._has_asked:

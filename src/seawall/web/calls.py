@@ -43,10 +43,18 @@ class _PagePolicy(Policy):
 
 @functools.lru_cache(256)
 def _recipe(expected_life: float, background: bool) -> Recipe:
-    """With the life known in advance, the stamps that are taken before the render last long enough."""
+    """The ttl is a function, so that no canary makes a page outlive its max-age.
+
+    `stale_ttl` only makes the stamps that are taken before the render last long enough.
+    """
     policy = _PagePolicy(
-        expected_life or 1,
-        {"background": background, "timeout": _PATIENCE, "store_if": lambda page: page is not None},
+        lambda page: page.terms.life,
+        {
+            "stale_ttl": expected_life,
+            "background": background,
+            "timeout": _PATIENCE,
+            "store_if": lambda page: page is not None,
+        },
     )
     return Recipe(_TEMPLATE, policy, lambda _, render: render(), lambda *_: None)
 

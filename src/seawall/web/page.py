@@ -68,7 +68,7 @@ class Page:
             whole = self.status, [*self.gzip_headers, age, how], self.gzip_body
         else:
             whole = self.status, [*self.headers, age, how], self.body
-        return whole if request.is_plain else _narrowed(request, *whole)
+        return whole if request.is_plain else _narrowed(self, request, *whole)
 
 
 def make_page(
@@ -139,13 +139,13 @@ def _compressed(fields: dict[bytes, bytes], body: bytes) -> bytes:
     return packed if len(packed) < 0.9 * len(body) else b""
 
 
-def _narrowed(request: Request, status: int, headers: list[Header], body: bytes) -> Reply:
+def _narrowed(page: Page, request: Request, status: int, headers: list[Header], body: bytes) -> Reply:
     """The reply to a HEAD, a conditional request or a request for a range."""
     if status == 200 and request.conditions:
         fields = by_name(headers)
         if _is_unchanged(request.conditions, fields):
             return 304, changed(headers, _OF_THE_BODY), b""
-        if request.method == "GET" and (span := _span(request.conditions, fields, len(body))) is not None:
+        if request.method == "GET" and (span := _span(page, request.conditions, fields)) is not None:
             if not span:
                 return plain_reply(416, "No such range.", (b"content-range", b"bytes */%d" % len(body)), headers[-1])
             where = b"bytes %d-%d/%d" % (span.start, span.stop - 1, len(body))
@@ -162,12 +162,10 @@ def _is_unchanged(conditions: dict[bytes, bytes], fields: dict[bytes, bytes]) ->
     return since is not None and modified is not None and modified <= since
 
 
-def _span(conditions: dict[bytes, bytes], fields: dict[bytes, bytes], length: int) -> range | None:
+def _span(page: Page, conditions: dict[bytes, bytes], fields: dict[bytes, bytes]) -> range | None:
     """The bytes asked for, or None for all of them. Several ranges at once get the whole body, as RFC 9110 allows."""
     found, basis = _RANGE.fullmatch(conditions.get(b"range", b"")), conditions.get(b"if-range")
-    if found is None or not length:
-        return None
-    if basis is not None and (basis.startswith(b"W/") or basis not in (fields[b"etag"], fields.get(b"last-modified"))):
+    if found is None or not (length := len(page.body)) or (basis is not None and not _is_exact(page, basis, fields)):
         return None
     first, last = number(found[1]), number(found[2])
     if first is None:
@@ -175,3 +173,12 @@ def _span(conditions: dict[bytes, bytes], fields: dict[bytes, bytes], length: in
     if last is not None and last < first:
         return None
     return range(min(first, length), length if last is None else min(last + 1, length))
+
+
+def _is_exact(page: Page, validator: bytes, fields: dict[bytes, bytes]) -> bool:
+    """Whether it stands for these very bytes, so that a client may join a part to what it has (RFC 9110, 13.1.5)."""
+    if (modified := date(validator)) is None:
+        return validator == fields[b"etag"] and not validator.startswith(b"W/")
+    # The gzip form has the same date, and so has a page that changed again within that second.
+    sent = date(fields.get(b"date")) or page.born
+    return validator == fields.get(b"last-modified") and not page.gzip_body and sent >= modified + 1

@@ -55,13 +55,13 @@ class Target:
         self, rules: Rules, scheme: str, root: str, path: str, raw: bytes | None, query: bytes, keyed: Sequence[Header]
     ) -> None:
         self.path = path
-        # Not every server puts the root in the path.
-        inner = (path.removeprefix(root) or "/") if f"{path}/".startswith(f"{root}/") else path
-        self.rule, self.values = rules.routes.find(inner)
+        inner, mount = _below(root, path), rules.own_root or root
+        routed = _below(mount, path)
+        self.rule, self.values = rules.routes.find(inner, routed)
         ordered = _in_order(query)
         self.is_reordered = ordered != query
         # A purge may give the path as clients see it, or as the routes do.
-        paths = (path, inner, root.rstrip("/") + inner) if root else (path,)
+        paths = (path, inner, routed, mount.rstrip("/") + routed) if mount else (path,)
         names = dict.fromkeys(_name(each, part) for each in paths for part in (b"", ordered))
         self.tags = [*names, *self.rule.tags(self.values)]
         key = digest(repr((rules.identity, self.rule.identity, scheme, root, path, raw, ordered, keyed)), 18)
@@ -194,6 +194,11 @@ def is_forwarding(name: bytes) -> bool:
     return plain in (b"x-forwarded-for", b"x-real-ip") or bool(_KEYED.fullmatch(plain))
 
 
+def _below(root: str, path: str) -> str:
+    """Not every server puts the root in the path."""
+    return (path.removeprefix(root) or "/") if f"{path}/".startswith(f"{root}/") else path
+
+
 def _key(pair: bytes) -> bytes:
     return pair.partition(b"=")[0].strip()
 
@@ -230,7 +235,7 @@ def page_name(url: str) -> str:
         raise ConfigError(
             f'{url!r} is not a URL. Write one such as "/products/42" or "https://example.com/products/42".'
         )
-    if parts.path.endswith("*"):
+    if parts.path.endswith("/*"):
         raise ConfigError(
             f"A purge takes no pattern, and {url!r} would reach no page. Give the pages a tag or a Surrogate-Key, "
             "and invalidate that. Write a star that is part of the path as %2A."

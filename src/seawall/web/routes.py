@@ -100,11 +100,12 @@ class RouteTable:
         self._rules = sorted(rules, key=lambda rule: (rule.pattern.precision, rule.never), reverse=True)
         self._default = Rule("*", Route())
 
-    def find(self, path: str) -> tuple[Rule, tuple[str, ...]]:
-        """The most precise rule for a path, and the values of its fields."""
+    def find(self, path: str, routed: str) -> tuple[Rule, tuple[str, ...]]:
+        """The most precise rule for a path, and the values of its fields. The application's router sees `routed`."""
         # Many routers heed neither case nor a last slash, and an exclusion must cover all that they take for its path.
-        twin = path[:-1] if path.endswith("/") else f"{path}/"
+        twins = [each[:-1] if each.endswith("/") else f"{each}/" for each in (path, routed)]
         for rule in self._rules:
-            if found := rule.pattern.match(path) or (rule.never and rule.pattern.match(twin)):
-                return rule, found.groups()
+            for each in (path, routed, *twins) if rule.never else (path,):
+                if found := rule.pattern.match(each):
+                    return rule, found.groups()
         return self._default, ()

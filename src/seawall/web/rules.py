@@ -36,6 +36,7 @@ class PageOptions(TypedDict, total=False):
 
 class Rules:
     if_unreachable = 0.0  # how long past its expiry a page is served while a gateway cannot reach its upstream
+    own_root = ""  # a root path that the application sets itself, and so only after we have seen the request
 
     def __init__(self, routes: Routes | None, options: PageOptions) -> None:
         refuse_unknown(options, PageOptions.__annotations__)

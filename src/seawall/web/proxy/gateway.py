@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from seawall.ops.attach import watcher_of
 from seawall.web.asgi import ASGIPageCache, ASGIRender, Receive, Scope, Send, deliver
 from seawall.web.fields import Header, by_name
 from seawall.web.page import outcome, plain_reply
@@ -57,7 +58,7 @@ class Gateway(ASGIPageCache):
             return await super()._miss(render)
         wiring, values = self._wiring(), request.target.values
         verdict = await wiring.aio.run(guard.judge(wiring, values))
-        if verdict is Verdict.UNKNOWN and self._site.bind()[1].is_steered:
+        if verdict is Verdict.UNKNOWN and self._is_switched_off(request):
             verdict = Verdict.MAY_EXIST  # whoever switches the cache off must be rid of its filter too
         if verdict in _REFUSALS:
             return await deliver(_REFUSALS[verdict], render.send)
@@ -66,6 +67,12 @@ class Gateway(ASGIPageCache):
         if verdict is Verdict.SAMPLED and render.status == 200:
             await wiring.aio.run(guard.bound(wiring).refute(guard.name_of(values)))
         return None
+
+    def _is_switched_off(self, request: Request) -> bool:
+        """A check, a canary's ttl and a mode for other pages all leave the filter in place."""
+        if not (pages := self._site.bind()[1]).is_steered:
+            return False
+        return watcher_of(self.cache._holder).switches.route(pages, request.target.names[request.signed]).mode != "on"
 
     def _changed(self, request: Request, headers: Sequence[Header]) -> list[str]:
         names = super()._changed(request, headers)

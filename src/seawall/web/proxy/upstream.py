@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import NoReturn
 
 import aiohttp
@@ -22,7 +22,8 @@ from seawall.web.terms import varies_by
 
 _CONNECT_TIMEOUT = 5.0
 _LONGEST_HEADER = 64 * 1024
-_FRAMING = ("content-length", "transfer-encoding")
+# Transfer-Encoding is not passed on, so with any other, the next reader would take coded bytes for the content.
+_DECODED = (b"", b"chunked", b"identity")
 _FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
@@ -105,6 +106,8 @@ class Upstream:
         self, url: URL, headers: list[tuple[str, str]], scope: Scope, receive: Receive, send: Send
     ) -> None:
         render: Render | None = scope.get(RENDER)
+        if _transfer_codings(scope["headers"]) not in _DECODED:
+            raise _Refused(501, "The only Transfer-Encoding is chunked.")
         upload = _Upload(receive, self._config)
         body = await upload.body(by_name(scope["headers"]))
         async with contextlib.AsyncExitStack() as stack:
@@ -112,6 +115,8 @@ class Upstream:
                 asking = self._client().request(scope["method"], url, headers=headers, data=body, allow_redirects=False)
                 async with upload.watched():
                     response = await stack.enter_async_context(asking)
+                if _transfer_codings(response.raw_headers) not in _DECODED:
+                    raise aiohttp.ClientError("it used a Transfer-Encoding other than chunked")
                 whole = await response.read() if response.content.is_eof() else None
             except _FAULTS as error:
                 if upload.refusal is not None:
@@ -135,7 +140,8 @@ class Upstream:
     def _is_unfit(self, render: Render, response: aiohttp.ClientResponse, answer: list[Header]) -> bool:
         if b"x-forwarded-for" in varies_by(by_name(answer)):
             return True  # we wrote that header, so the client's own say nothing of it
-        if response.status in (204, 304) or any(name in response.headers for name in _FRAMING):
+        is_chunked = _transfer_codings(response.raw_headers) == b"chunked"
+        if is_chunked or "content-length" in response.headers or response.status in (204, 304):
             return False
         if not self._has_warned and render.judge(response.status, answer) is not None:
             self._has_warned = True
@@ -219,6 +225,10 @@ class _Upload:
     def _refuse(self, status: int, text: str) -> NoReturn:
         self.refusal = _Refused(status, text)
         raise self.refusal from None
+
+
+def _transfer_codings(headers: Iterable[Header]) -> bytes:
+    return b",".join(value.strip().lower() for name, value in headers if name.lower() == b"transfer-encoding")
 
 
 async def _without_redirects(request: aiohttp.ClientRequest, ask: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
