@@ -169,3 +169,11 @@ def test_a_reader_that_leaves_early_causes_no_traceback(seawall, product):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_switches_that_cannot_be_read_stop_no_invalidation(seawall, cache, rig, product, source):
+    key = cache._holder.live().redis.keys.state
+    rig.at(key.decode()).hset(key, "switches", '{"format": 99}')
+    source.rows[1] = "v2"
+    assert "Invalidated 1 name" in seawall("invalidate", "product:1")
+    assert product(1) == "v2"

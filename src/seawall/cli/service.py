@@ -15,17 +15,19 @@ from seawall.core import invalidation
 from seawall.core.engine import log
 from seawall.core.names import bounded
 from seawall.core.units import seconds
-from seawall.ops.results import Fleet
+from seawall.ops.attach import watcher_of
+from seawall.ops.observing.fleet import Fleet, read
 
 
 @contextmanager
-def reach(options: argparse.Namespace) -> Iterator[tuple[Cache, Fleet]]:
+def reach(options: argparse.Namespace, *, with_switches: bool = True) -> Iterator[tuple[Cache, Fleet]]:
     """A cache on the service's namespace, and what its processes have reported. Raises `Unreachable`."""
     level = log.level
     log.setLevel(logging.ERROR)  # the error says what a service's warnings would
     try:
         with connect(options) as cache:
-            if is_unused(fleet := cache.fleet()):
+            fleet = cache._operate(read(watcher_of(cache._holder), with_switches=with_switches))
+            if is_unused(fleet):
                 terminal.warn(f"No process has used the namespace {cache.namespace!r}. Is it misspelt?")
             yield cache, fleet
     finally:

@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> int:
     if not names or "" in names:  # as from a shell variable that is not set
         raise ConfigError("Give names to invalidate, such as product:42, or a --page. None may be empty.")
     try:
-        with service.reach(options) as (_, fleet):
+        with service.reach(options, with_switches=False) as (_, fleet):  # damaged ones must not stop it
             receipt = service.invalidate(options, fleet, checked(names, "seawall invalidate"))
     except Unreachable as error:
         raise SeawallError(f"{_UNCONFIRMED} {error}") from None

@@ -101,10 +101,10 @@ class Invalidation:
     writer: str
 
 
-def read(watcher: Watcher) -> Steps[Fleet]:
+def read(watcher: Watcher, *, with_switches: bool = True) -> Steps[Fleet]:
     yield from _report_first(watcher)
     posted = yield from watcher.store.read()
-    switches = unpack((yield from watcher.store.switches()))
+    switches = unpack((yield from watcher.store.switches()) if with_switches else b"")
     used, fullness = yield from _redis_memory(watcher)
     totals, now = posted.totals, watcher.time()
 
