@@ -28,6 +28,14 @@ def test_it_starts_empty(request, fixture):
     rows[1] = request.node.name
     assert product(1) == product(1) == request.node.name
     assert cache.stats().total.loads == 1
+
+@pytest.fixture
+def seeded():
+    yield cache.counter("stock").set(5)
+    cache.counter("stock").reset()
+
+def test_a_fixture_that_is_named_first_is_inside_too(seeded, seawall_sandbox):
+    assert cache.counter("stock").get() == 5
 """
 
 
@@ -35,7 +43,7 @@ def test_the_fixtures_need_no_import_and_leave_the_real_server_alone(own_rig, tm
     (tmp_path / "test_shop.py").write_text(SUITE.format(url=own_rig.url))
     before = own_rig.at("any").info("stats")["total_connections_received"]
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
-    assert "4 passed" in done.stdout, done.stdout
+    assert "5 passed" in done.stdout, done.stdout
     assert own_rig.at("any").info("stats")["total_connections_received"] == before
 
 

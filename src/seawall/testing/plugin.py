@@ -19,3 +19,11 @@ def seawall_redis() -> Iterator[RedisServer]:
     """Every `Cache` uses a real, empty server, which the test may kill or pause."""
     with RedisServer() as server, Sandbox(server.url):
         yield server
+
+
+@pytest.fixture(autouse=True)
+def _seawall_first(request: pytest.FixtureRequest) -> None:
+    """Or a test's other fixtures could begin before its sandbox and end after it, on the real server."""
+    for name in request.fixturenames:
+        if name in ("seawall_sandbox", "seawall_redis"):
+            request.getfixturevalue(name)
