@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import random
 import statistics
 import time
@@ -57,7 +58,7 @@ def row(kind, rig, count):
         plain = store.Store(server.create())
         plain.refill()
         commands, app = Commands(plain, rig, kind), store.App(plain.database, rig, kind, "def")
-        with contextlib.redirect_stdout(None):
+        with contextlib.redirect_stdout(io.StringIO()):
             commands.outbox("--install")
             relays = [commands.start_relay() for _ in range(2)]
             try:
