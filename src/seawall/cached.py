@@ -34,12 +34,12 @@ _WARMED_AT_ONCE = 1000
 class Site:
     """Where calls enter the cache. It finds this process's `Function`, and keeps the generated hit pointed at it."""
 
-    def __init__(self, cache: Cache, name: str, most_loads: int | None = None) -> None:
+    def __init__(self, cache: Cache, name: str, most_loads: int | None = None, token: object = None) -> None:
         self.cache = cache  # which stays open for as long as its functions exist
         self.name = function_name(name)
         self.globals = hit_globals()
         self._most_loads = most_loads
-        self._token = object()  # the threads reach it, and must not keep the cache from being collected
+        self._token = token or object()  # the threads reach it, and must not keep the cache from being collected
         self._bound: tuple[Wiring, Function] | None = None
 
     def bind(self) -> tuple[Wiring, Function]:
@@ -71,7 +71,9 @@ class Cached(Site):
         most_loads: int | None,
         bloom: Bloom | None,
     ) -> None:
-        super().__init__(cache, recipe.template.text, most_loads)
+        # A function that is decorated anew in each request must not leave its state behind each time.
+        token = None if bloom else (recipe.template.text, recipe.policy.version, recipe.tagging, most_loads, *ignore)
+        super().__init__(cache, recipe.template.text, most_loads, token)
         self.recipe = recipe
         self._label = label(plain)
         self._signature = signature
@@ -92,15 +94,14 @@ class Cached(Site):
         vars(self.hit).update({name: self._helper(name) for name in HELPERS}, batch=self.batch, _seawall=self)
 
     def key(self, /, *args: Any, **kwargs: Any) -> str:
-        name, *others = self._names(args, kwargs)
+        name, *others = {self.recipe.identify(arguments)[0] for arguments in self._readings(args, kwargs)}
         if others:
             raise TypeError(f"With or without its ignored arguments, this call fits {self._label}. Use keywords.")
         return name
 
     def invalidate(self, /, *args: Any, **kwargs: Any) -> Any:
-        # The row may be new, and the guard hears only names of its own pattern.
-        guarded = self._names(args, kwargs, self._pattern) if self._pattern else []
-        return self._invalidate("invalidate", self._names(args, kwargs) + guarded)
+        names = [name for arguments in self._readings(args, kwargs) for name in self._names(arguments)]
+        return self._invalidate("invalidate", names)
 
     def invalidate_all(self) -> Any:
         # Whoever needs this has changed rows without saying which, and may have added some.
@@ -108,7 +109,7 @@ class Cached(Site):
 
     def refresh(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = self._signature.bind(args, kwargs)
-        names = [self.recipe.identify(arguments)[0], *([self._pattern.tag(arguments)] if self._pattern else [])]
+        names = self._names(arguments)
         return self._run("refresh", self._refresh(names, arguments), names)
 
     def many(self, /, *items: Any, **shared: Any) -> Any:
@@ -205,19 +206,27 @@ class Cached(Site):
         before, after = arguments[:position], arguments[position + 1 :]
         return zip(given[-1]) if len(names) == 1 else ((*before, item, *after) for item in given[-1])
 
-    def _names(self, args: tuple[Any, ...], kwargs: dict[str, Any], template: Template | None = None) -> list[str]:
-        """The name for these arguments, with or without the ignored ones. If they fit both ways, both names."""
-        template, names, errors = template or self.recipe.template, [], []
+    def _names(self, arguments: tuple[Any, ...]) -> list[str]:
+        """What to invalidate for a call. Its row may be new, and the guard hears only names of its own pattern."""
+        template, pattern = self.recipe.template, self._pattern
+        guarded = pattern.render(pattern.values(arguments))[0] if pattern else ""
+        return [self.recipe.identify(arguments)[0], *filter(None, [template.loose(arguments), guarded])]
+
+    def _readings(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, ...]]:
+        """These arguments as those of a call, with or without the ignored ones. They may fit both ways."""
+        template, readings, errors = self.recipe.template, [], []
         omitted = self._ignore.difference(kwargs)
         for without in dict.fromkeys([frozenset(), omitted - {self.receiver}, omitted]):
             try:
-                names.append(template.render(template.values(self._signature.bind(args, kwargs, without)))[0])
+                template.render(template.values(arguments := self._signature.bind(args, kwargs, without)))
             except TypeError as error:
                 errors.append(error)
-        if not names:
+            else:
+                readings.append(arguments)
+        if not readings:
             unstable = [error for error in errors if isinstance(error, UnstableArgument)]
             raise unstable[0] if unstable else TypeError(f"{self._label}: {errors[-1]}")
-        return list(dict.fromkeys(names))
+        return readings
 
 
 async def _ready(value: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from seawall.cached import HELPERS, Cached
@@ -17,6 +17,14 @@ class Method:
         functools.update_wrapper(self, cached.hit)
         self._hit = cached.hit
         self._bound = _bound_class(cached)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """In a class's body, decorators, Pydantic and `mock` must take it for the function that it stands for."""
+        return FunctionType
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._hit, name)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:

@@ -68,10 +68,11 @@ def make_recipe(
                 f"Add {{{name}}} to the key, or write ignore=[{name!r}] if the result does not depend on it."
             )
     apply = signature.compile_apply()
+    load = function if signature.is_positional() else functools.partial(apply, function)
     return Recipe(
         template,
         policy,
-        function if signature.is_positional() else functools.partial(apply, function),
+        functools.partial(signature.apply_sparingly, function) if hasattr(function, "__wrapped__") else load,
         apply,
         [Template(tag, parameters, owner) for tag in policy.tags],
         # Subclasses inherit the method, and may well give other results.

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -133,6 +134,17 @@ class Signature:
         forms = {_P.VAR_POSITIONAL: "*{0}", _P.VAR_KEYWORD: "**{0}", _P.KEYWORD_ONLY: "{0}={0}"}
         passed = ", ".join(forms.get(p.kind, "{0}").format(p.name) for p in self.parameters)  # type: ignore[call-overload]
         return eval(f"lambda _sw_function, {', '.join(self.names)}: _sw_function({passed})")  # type: ignore[no-any-return]  # noqa: S307
+
+    def apply_sparingly(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call without the arguments that have their default: a decorator may fill in those that it is not given."""
+        given = OrderedDict(zip(self.names, arguments, strict=True))
+        by_position = any(p.kind is _P.VAR_POSITIONAL and given[p.name] for p in self.parameters)
+        for p in self.parameters:
+            by_name = p.kind is _P.KEYWORD_ONLY or (p.kind is _P.POSITIONAL_OR_KEYWORD and not by_position)
+            if (by_name and given[p.name] is p.default) or (p.kind is _P.VAR_POSITIONAL and not by_position):
+                del given[p.name]
+        bound = inspect.BoundArguments(self.signature, given)
+        return function(*bound.args, **bound.kwargs)
 
     def is_positional(self) -> bool:
         return all(p.kind in (_P.POSITIONAL_ONLY, _P.POSITIONAL_OR_KEYWORD) for p in self.parameters)

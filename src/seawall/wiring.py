@@ -18,13 +18,14 @@ from seawall.core.errors import RedisError
 from seawall.core.fills import tend_leases
 from seawall.core.invalidation import deliver_backlog, queue
 from seawall.core.policy import chance
-from seawall.core.steps import Pause, Signal, Steps
+from seawall.core.steps import Signal, Steps, or_else
 from seawall.guards.limit import LoadLimit
 from seawall.ops.attach import attach
 from seawall.runtime import workers
 from seawall.runtime.aio import AsyncDriver
 from seawall.runtime.blocking import BlockingDriver
 from seawall.runtime.forks import ALIVE, new_gate
+from seawall.runtime.owed import Owed
 from seawall.runtime.router import Router
 from seawall.runtime.scout import Scout
 from seawall.runtime.url import Endpoint
@@ -72,8 +73,10 @@ class Wiring:
         self._threads: list[threading.Thread] = []
         self._parts: dict[object, Any] = {}
         self._successor: dict[None, Wiring] = {}
+        self._started = False
         self._keeper: threading.Thread | None = None
         self.on_function: list[Callable[[Function], None]] = []  # told of each function, before its first call
+        engine.on_queued = self._see_delivered
         attach(self)
         _all.add(self)
 
@@ -97,8 +100,9 @@ class Wiring:
 
     def start(self) -> None:
         with self.engine.lock:
-            if self._keeper is not None or self.closing.fired or not self.gate[ALIVE]:
+            if self._started or self.closing.fired or not self.gate[ALIVE]:
                 return
+            self._started = True  # first: under gevent, starting a thread may let other greenlets in here
             try:
                 if self.scout is not None:
                     self._threads.append(self.blocking.spawn(self.scout.watch(self.closing), "scout"))
@@ -126,25 +130,17 @@ class Wiring:
 
         The write is committed by then, so neither a forgotten `await` nor an early `cancel` may lose them.
         """
-
-        def guarded() -> Steps[T]:
-            try:
-                yield Pause()
-            except GeneratorExit as dropped:
-                if names:
-                    queue(self.engine, names, dropped)
-                    self.start()
-                raise
-            return (yield from job)
-
-        next(steps := guarded())
-        pending = self.aio.run(steps)
+        if names:
+            job = or_else(job, lambda: queue(self.engine, names))
+        pending = self.aio.run(job)
         pending.__qualname__ = called  # type: ignore[attr-defined]  # for Python's warning of a forgotten await
-        return pending
+        return Owed(pending, job) if names else pending
 
     def close(self, *, wait: bool = True) -> None:
         """The keeper does the work, so that a finaliser can ask for it from any thread and at any moment."""
         if not self.gate[ALIVE]:
+            for successor in list(self._successor.values()):
+                successor.close(wait=wait)
             return
         self.closing.fire()
         if self._keeper is None:
@@ -153,8 +149,15 @@ class Wiring:
         elif wait and self._keeper is not threading.current_thread() and not self.engine.lock._is_owned():  # type: ignore[attr-defined]
             self._keeper.join()
 
+    def _see_delivered(self) -> None:
+        """What is queued after a close passes to the successor, which has to run to deliver it."""
+        wiring = self
+        while not wiring.gate[ALIVE] and self._pid == os.getpid():
+            wiring = wiring.successor()
+        wiring.start()
+
     def _keep(self) -> Steps[None]:
-        engine = self.engine
+        engine, given_up = self.engine, None
         yield from workers.keep(engine, self.chores, self.closing)
         try:
             engine.reader.holds = False
@@ -170,7 +173,7 @@ class Wiring:
                     yield from engine.shared.leave()
                     for farewell in self.farewells:
                         yield from farewell()
-            if engine.backlog.names:
+            if given_up := engine.backlog.names.copy():
                 log.error(
                     "%d invalidations never reached Redis, so old values may be served.", len(engine.backlog.names)
                 )
@@ -178,6 +181,8 @@ class Wiring:
             self._retire()
             self._end_threads(min(self.endpoint.timeout, 1.0))
             self.blocking.close()
+        if engine.backlog.names not in ({}, given_up):  # more came while we were closing
+            self._see_delivered()
 
     def _end_threads(self, patience: float) -> None:
         deadline = time.monotonic() + patience
@@ -241,9 +246,13 @@ def _close_all() -> None:
 
 
 def _after_fork() -> None:
-    """A child that was forked inside a loader finishes that call with its parent's engine, whose lock may be held."""
+    """A child that was forked inside a loader finishes that call with its parent's engine, whose lock may be held.
+
+    Under gevent it also has its parent's greenlets, which must not read the parent's replies.
+    """
     for wiring in list(_all):
         wiring.engine.lock = threading.RLock()
+        wiring.blocking.disown()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,16 +1,18 @@
 """Awaitables in other people's hands: forgotten, cancelled early, or given to a framework."""
 
 import asyncio
-import gc
+import contextvars
 import tempfile
 from pathlib import Path
 
 import pytest
 from starlette.background import BackgroundTask
 
-from seawall import Cache
+from seawall import Cache, ConfigError, SeawallError
+from seawall.core.scope import current
 from tests.core.test_invalidation import product_in
 from tests.support.rigs import Single, eventually
+from tests.support.staging import engine_of, key_of
 
 
 @pytest.fixture
@@ -84,12 +86,120 @@ def test_an_invalidation_that_is_cancelled_before_it_starts_still_arrives(proces
     source.rows[1] = "v2"
 
     async def main():
-        asyncio.create_task(writer.ainvalidate("product:1")).cancel()
+        task = asyncio.create_task(writer.ainvalidate("product:1"))
+        task.cancel()
+        return task
 
-    asyncio.run(main())
-    gc.collect()
-    writer.close()
+    held = asyncio.run(main())
     eventually(lambda: product(1) == "v2")
+    assert held.cancelled()
+
+
+@pytest.mark.parametrize("used", [True, False])
+def test_an_invalidation_that_runs_after_its_cache_was_closed_still_arrives(process, source, used):
+    product, writer = product_in(process(), source), process()
+    assert product(1) == "v1"
+    if used:
+        writer.invalidate("other")
+    source.rows[1] = "v2"
+    last_request = writer.ainvalidate("product:1")
+    writer.close()
+    asyncio.run(last_request)
+    eventually(lambda: product(1) == "v2")
+
+
+@pytest.mark.parametrize("ending", ["stopped", "cancelled"])
+def test_a_background_refresh_that_cannot_go_on_holds_nobody_up(rig, process, ending):
+    def define(cache, is_endless):
+        @cache.cached("page", ttl="5m", stale_ttl="1h", background=True, timeout="1h")
+        async def page():
+            loads.append(None)
+            if is_endless and len(loads) == 2:
+                await asyncio.Event().wait()
+            return len(loads)
+
+        return page
+
+    async def refresh():
+        assert await here() == 1
+        for task in asyncio.all_tasks() if ending == "cancelled" else ():
+            if task.get_name() == "seawall-refresh":
+                task.cancel()
+        while ending == "stopped" and len(loads) < 2:
+            await asyncio.sleep(0)
+
+    loads, cache = [], process()
+    here, engine = define(cache, ending == "stopped"), engine_of(cache)
+    with asyncio.Runner() as runner:
+        assert runner.run(here()) == 1
+        (entry,) = engine.local.named("page")
+        entry.until = 0.0  # it is due, and Redis has no newer one
+        rig.at("").delete(key_of(cache, "page"))
+        runner.run(refresh())
+        if ending == "stopped":
+            (flight,) = engine.flights.leased
+            eventually(lambda: flight.claim.lease is None)
+        else:
+            runner.run(asyncio.sleep(0))
+            assert not engine.flights.flying
+        eventually(lambda: asyncio.run(until_refreshed(here)))
+
+
+async def until_refreshed(page):
+    value = await page()
+    await asyncio.gather(*(task for task in asyncio.all_tasks() if task.get_name() == "seawall-refresh"))
+    return value > 1
+
+
+def test_an_argument_that_changes_while_the_loader_awaits_leaves_no_wrong_value(cache, caplog):
+    @cache.cached("page:{query}", ttl="5m")
+    async def page(query):
+        loading.set()
+        await changed.wait()
+        return query["page"]
+
+    async def main():
+        first = asyncio.create_task(page(query := {"page": 1}))
+        await loading.wait()
+        query["page"] = 2
+        changed.set()
+        await first
+        return await page({"page": 1})
+
+    loading, changed = asyncio.Event(), asyncio.Event()
+    assert asyncio.run(main()) == 1
+    assert caplog.text.count("an argument was changed") == 1
+
+
+def test_a_task_that_outlives_its_loader_leaves_the_loaders_scope(cache):
+    async def later():
+        await loaded.wait()
+        await cache.aget_or_load("other", int, ttl="5m")
+        return current.get()
+
+    async def load():
+        tasks.append(asyncio.create_task(later()))
+
+    async def main():
+        await cache.aget_or_load("k", load, ttl="5m")
+        loaded.set()
+        return await tasks[0]
+
+    tasks, loaded = [], asyncio.Event()
+    assert asyncio.run(main()) is None
+
+
+def test_a_bypass_whose_halves_run_in_different_contexts_says_so(cache):
+    block = cache.bypass()
+    contextvars.copy_context().run(block.__enter__)  # as FastAPI runs a `def` dependency
+    with pytest.raises(SeawallError, match="make the dependency an `async def`"):
+        contextvars.copy_context().run(block.__exit__, None, None, None)
+
+
+@pytest.mark.parametrize("option", ["ttl", "tags", "store_if"])
+def test_a_function_of_the_result_cannot_be_async(cache, option):
+    with pytest.raises(ConfigError, match=f"{option} must be a plain function"):
+        cache.cached(**{"ttl": 1, option: asyncio.sleep})
 
 
 def test_a_loop_that_starts_tasks_eagerly_hears_at_once_of_a_failed_connection(caplog):

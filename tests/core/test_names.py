@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import weakref
+from collections import Counter
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import freezegun
+import pydantic
 import pytest
 from asyncpg.pgproto import pgproto
 from django.utils.safestring import SafeString
@@ -386,7 +388,9 @@ def test_an_id_as_a_library_hands_it_out_has_the_name_of_the_plain_one(memory, p
     assert kind(handed_out) != kind(plain) and kind.key(handed_out) == kind.key(plain)
 
 
-def test_a_loader_that_changes_its_own_argument_is_cached_under_the_one_it_was_given(memory):
+def test_a_blocking_loader_that_changes_its_own_argument_is_cached_under_the_one_it_was_given():
+    memory = Cache("memory://", namespace="n")
+
     @memory.cached(ttl="5m")
     def least(ids):
         ids.sort()
@@ -422,3 +426,60 @@ def test_dates_work_in_a_test_that_freezes_time(memory):
     with freezegun.freeze_time("2030-01-02"):
         assert now(date.today()) == now(date.today()) == (date.today(), datetime.now(UTC))
         assert now.key(date.today()) == "now:2030-01-02" and memory.stats().total.loads == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    text: str
+
+    @functools.cached_property
+    def words(self):
+        return self.text.split()
+
+
+class Filters(pydantic.BaseModel):
+    status: str
+    page: int = 1
+
+
+def used(search):
+    assert search.words
+    return search
+
+
+@pytest.mark.parametrize(
+    "equal",
+    [
+        (5, 5.0, Decimal("5.00")),
+        (Decimal("9.9"), Decimal("9.90")),
+        (0.0, -0.0),
+        (datetime(2026, 1, 1, tzinfo=UTC), datetime(2026, 1, 1, 1, tzinfo=ZoneInfo("Europe/Paris"))),
+        ([1.0, Decimal("0.50")], [1, Decimal("0.5")]),
+        (Counter("ab"), Counter("ba"), {"a": 1, "b": 1}),
+        (Search("a b"), used(Search("a b"))),
+        (Filters(status="open"), Filters(status="open", page=1)),
+    ],
+    ids=lambda equal: type(equal[0]).__name__,
+)
+def test_an_invalidation_reaches_the_calls_with_equal_arguments(process, source, equal):
+    writer, reader = (
+        cache.cached("row:{id}", ttl="5m", tags=["tag:{id}"])(lambda id: source.read(1))
+        for cache in (process(), process())
+    )
+    for version, argument in enumerate(equal):
+        [reader(each) for each in equal]
+        source.rows[1] = version
+        assert writer.invalidate(argument)
+        assert [reader(each) for each in equal] == [version] * len(equal)
+
+
+def test_a_tag_reaches_the_calls_with_equal_arguments(memory, source):
+    row = memory.cached("row:{id}", ttl="5m", tags=["tag:{id}"])(lambda id: source.read(id))
+    assert row(1.0) == "v1"
+    source.rows[1] = "v2"
+    assert memory.invalidate("tag:1") and row(1.0) == "v2"
+
+
+def test_a_loader_may_read_a_cached_property_of_its_argument(memory):
+    count, search = memory.cached("count:{search}", ttl="5m")(lambda search: len(search.words)), Search("a b")
+    assert [count(search), count(search), count(Search("a b"))] == [2] * 3 and memory.stats().total.loads == 1

@@ -107,6 +107,39 @@ class Struct(msgspec.Struct, kw_only=True):
     items: list
 
 
+class Currency(enum.Enum):
+    UNKNOWN = ""
+
+    @classmethod
+    def _missing_(cls, value):
+        member = object.__new__(cls)
+        member._name_, member._value_ = "UNKNOWN", value
+        return cls._value2member_map_.setdefault(value, member)
+
+
+@attrs.define
+class Cart:
+    prices: list
+
+    @functools.cached_property
+    def total(self):
+        return sum(self.prices)
+
+
+class Public(pydantic.BaseModel):
+    id: int
+
+    def __new__(cls, **_):  # as SQLModel has
+        return super().__new__(cls)
+
+
+T = typing.TypeVar("T")
+
+
+class Page(pydantic.BaseModel, typing.Generic[T]):
+    items: list[T]
+
+
 class Opaque:
     def __init__(self):
         self.items = [1]
@@ -158,6 +191,7 @@ def zoo():
         Order(UUID(int=1), Decimal("9.90"), datetime(2020, 1, 1, tzinfo=ZoneInfo("Asia/Tokyo")), b"\xff", [{"n": 1}]),
         *(Box([1]), Model(when="2020-01-01T00:00+02:00", site="https://example.com/a", more=[1]), Struct(items=[[1]])),
         *(pgproto.UUID(str(UUID(int=7))), SafeString("<b>é"), markupsafe.Markup("<i>")),
+        *(Currency("XTS"), Currency.UNKNOWN, Cart([1]), Public(id=1)),
         *(ipaddress.ip_interface("10.0.0.1/8"), ipaddress.ip_interface("::1/64")),
     ]
 
@@ -430,3 +464,25 @@ def test_a_pickle_that_does_not_load_is_reported_and_every_caller_gets_a_value(p
     hold.release()
     assert [each.args for each in [*results(calls), value()]] == [("v1",)] * 4
     assert caplog.text.count("cannot be rebuilt") == 1 and "'second'" in caplog.text
+
+
+def test_generic_models_whose_arguments_have_one_name_are_not_confused(monkeypatch):
+    def pack_in_new_process(cls):
+        monkeypatch.setattr("seawall.core.records._classes", {})
+        return values.Codec("n", None).encode(cls(items=[]), "key")
+
+    users, shop = (Page[pydantic.create_model("Item", __module__=module)] for module in ("users", "shop"))
+    stored = pack_in_new_process(users)
+    pack_in_new_process(shop)
+    with pytest.raises(values.Unreadable):
+        values.Codec("n", None).decode(stored, "key")
+
+
+def test_a_generic_model_that_release_0_1_stored_still_opens():
+    codec = values.Codec("n", None)
+    codec.encode(Page[int](items=[]), "key")
+    stored = (
+        "c741009581a56974656d739101c0c7070291a56974656d73c0d92974657374732e636f72652e746573745f76616c7565733a"
+        "506167655b696e745d7c3136623964623065"
+    )
+    assert codec.decode(bytes.fromhex(stored), "key") == Page[int](items=[1])

@@ -267,3 +267,35 @@ def test_a_signal_handler_may_close_the_cache_in_the_middle_of_a_call(stage):
     """
     assert stage.script(code).wait(30) == 3
     assert stage.readers() == 0
+
+
+def test_a_cache_that_was_made_before_gevents_patch_starts_its_threads_once(stage):
+    code = """
+    import threading
+    late = Cache(os.environ["SERVICE_URL"], namespace=cache.namespace)
+    cache.close()
+    from gevent import joinall, monkey, spawn
+    monkey.patch_all(ssl=False)
+    joinall([spawn(late.get_or_load, f"k{n}", int, ttl=60) for n in range(20)], raise_error=True)
+    print(sum(thread.name == "seawall-follower" for thread in threading.enumerate()))
+    """
+    assert stage.script(code).communicate()[0] == "1\n"
+
+
+def test_a_child_of_a_gevent_process_reads_none_of_its_parents_replies(stage):
+    code = """
+from gevent import monkey; monkey.patch_all()
+import os, gevent
+from tests.deploy.service import cache
+pool = cache._holder.wiring.redis.router.only.pool
+while len(pool._idle) == len(pool._open):  # until the follower waits for a reply
+    gevent.sleep(0)
+sockets = [connection.socket for connection in pool._open]
+if os.fork():
+    os.wait()
+    print(bool(cache.invalidate("row")))
+else:
+    print(all(each.closed for each in sockets), flush=True)
+    os._exit(0)
+"""
+    assert stage.launch("-c", code).communicate()[0] == "True\nTrue\n"

@@ -137,10 +137,10 @@ def test_whatever_redis_answers_the_call_succeeds_and_the_invalidation_arrives(c
 def test_a_full_redis_is_no_outage(own_rig, connect, source, caplog):
     cache, other = connect(own_rig, outage_ttl=0), connect(own_rig)
     product, elsewhere = product_in(cache, source), product_in(other, source)
-    elsewhere(1)
+    elsewhere.many([1, 4])
     refuse(own_rig, "OOM")
-    assert [product(id) for id in (1, 2, 2, 3, 3, 2)] == ["v1", "two", "two", "three", "three", "two"]
-    assert source.reads == [1, 2, 3]
+    assert [product(id) for id in (1, 2, 2, 3, 3, 2, 4)] == ["v1", "two", "two", "three", "three", "two", None]
+    assert source.reads == [1, 4, 2, 3]
     source.rows[2] = "new"
     assert elsewhere.invalidate(2)
     assert product(2) == "new"

@@ -405,3 +405,89 @@ def test_a_call_in_a_slow_merged_query_gets_its_fallback():
 
     with Cache("memory://", namespace="test") as cache:
         asyncio.run(main(cache))
+
+
+def ancestors(cache, queried):
+    """Item 3 needs 2, which needs 1."""
+
+    @cache.cached("path:{id}", ttl="1h", timeout="1h")
+    async def path(id):
+        return (await paths([id]))[id]
+
+    @path.batch
+    async def paths(ids):
+        await queried(ids)
+        return {id: [*(await path(id - 1) if id > 1 else []), id] for id in ids}
+
+    return path
+
+
+def test_a_batch_that_waits_for_a_load_which_needs_one_of_its_keys_ends(plain, monkeypatch):
+    monkeypatch.setattr("seawall.core.lookup._TANGLED_WAIT", 0.01)
+
+    async def main():
+        batch_began, both = asyncio.Event(), asyncio.Barrier(2)
+
+        async def queried(ids):
+            if not released:
+                batch_began.set()
+                await both.wait()
+                released.append(True)
+
+        async def second():
+            await batch_began.wait()
+            return await path(2)
+
+        path, released = ancestors(plain, queried), []
+        return await asyncio.wait_for(asyncio.gather(path(1), path(3), second()), 30)
+
+    assert asyncio.run(main()) == [[1], [1, 2, 3], [1, 2]]
+
+
+def test_a_call_that_merges_beneath_a_load_may_need_that_loads_key(plain, monkeypatch):
+    monkeypatch.setattr("seawall.core.lookup._TANGLED_WAIT", 0.01)
+
+    async def main():
+        began, go = asyncio.Event(), asyncio.Event()
+
+        async def queried(ids):
+            began.set()
+            await go.wait()
+
+        async def third():
+            await go.wait()
+            return await path(3)
+
+        path = ancestors(plain, queried)
+        tasks = [asyncio.create_task(path(2))]
+        await began.wait()
+        tasks.append(asyncio.create_task(third()))
+        await asyncio.sleep(0)
+        go.set()
+        return await asyncio.gather(*tasks)
+
+    assert asyncio.run(main()) == [[1, 2], [1, 2, 3]]
+
+
+def test_a_batch_loader_still_shares_a_slow_load_of_another_function(memory, table, monkeypatch):
+    monkeypatch.setattr("seawall.core.lookup._TANGLED_WAIT", 0)
+    rate = memory.cached("rate", ttl="5m")(lambda: table.read(0))
+    product = product_in(memory, table)
+    product.batch(lambda ids: dict.fromkeys(ids, rate()))
+    hold = table.hold_next()
+    calls = [start(rate)]
+    hold.reached()
+    calls.append(start(product.many, [1, 2]))
+    until_waiting(memory, 1)
+    hold.release()
+    assert results(calls) == [["row 0"], [["row 0"]] * 2] and table.reads == [0]
+
+
+def test_a_batch_whose_items_all_depend_on_very_many_names_is_reported(memory, table, caplog, monkeypatch):
+    monkeypatch.setattr("seawall.core.batches._MOST_SHARED", 99)
+    product = product_in(memory, table)
+    product.batch(lambda ids: depends_on(*map(str, ids)) or table.read_many(ids))
+    product.warm(range(9))
+    assert "untracked" not in caplog.text
+    product.warm(range(10, 20))
+    assert "Each of the 10 values" in caplog.text

@@ -606,3 +606,14 @@ def test_a_rebuild_does_not_read_through_the_last_scans_transaction(plain, table
     worker.product.invalidate_all()
     assert worker.bloom.wait_ready(30)
     assert worker.product(4) == "row 4" and worker.denies(ABSENT)
+
+
+def test_a_scan_that_is_interrupted_is_no_filter(plain, table, caplog):
+    def interrupted():
+        yield from range(1000, 2000)
+        raise SystemExit
+
+    worker = Worker(plain, table, source=interrupted, ready=False)
+    worker.product(1)
+    eventually(lambda: "the source was interrupted" in caplog.text)
+    assert not worker.bloom.ready and worker.product(2) == "row 2"

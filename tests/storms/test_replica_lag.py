@@ -5,7 +5,7 @@ import pytest
 from seawall import Cache
 from tests.core.test_invalidation import product_in
 from tests.support.rigs import eventually
-from tests.support.staging import start
+from tests.support.staging import key_of, start
 
 WAYS = {
     "key": lambda cache, product: product.invalidate(1),
@@ -79,3 +79,13 @@ def test_a_guard_waits_for_the_replica_before_it_scans(source):
         assert bloom.wait_ready(30)
         source.rows[7] = "row"
         assert product_in(cache, source, guard=bloom)(7) == "row"
+
+
+def test_a_load_that_fails_leaves_the_mark_its_whole_life(rig, process, source):
+    cache = process(replica_lag="10m")
+    product, key = product_in(cache, source), key_of(cache, "product:1")
+    product.invalidate(1)
+    source.error = OSError()
+    with pytest.raises(OSError):
+        product(1)
+    assert rig.at(key).ttl(key) > 600

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from datetime import UTC, date, datetime, time, timedelta
-from decimal import Decimal
+from decimal import MAX_PREC, Context, Decimal
+from functools import cached_property
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
 from sys import getsizeof
@@ -22,6 +24,8 @@ MAX_PARTS = 1_000_000
 # Where two of these are equal and of one type, their text is equal, and the other way round.
 SIMPLE = frozenset({str, int, bool, type(None), UUID, date})
 _OWN_KEY = SIMPLE | {bytes, timedelta}
+_MARK = object()  # so that no argument can pass for another's fingerprint
+_EXACT = Context(MAX_PREC)
 _NAMED = (type, enum.Enum)
 _PRINTED = (str, UUID, float, Decimal, PurePath, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 
@@ -51,6 +55,25 @@ def spell(value: Any) -> tuple[str, str]:
     return text, _Spelling(exact=True).of(value, 0)
 
 
+def loosely(value: Any) -> str:
+    """The text that all arguments equal to `value` have in common, as `5.0` and `5` do, or one moment in two zones."""
+    value = _usual(value)
+    return _Spelling(exact=False, loose=True).of(value, 0) if _is_compound(value) else spell(value)[0]
+
+
+def _is_compound(value: object) -> bool:
+    return type(value) not in SIMPLE and not isinstance(value, (enum.Enum, date, time, bytes, *_PRINTED))
+
+
+def _usual(value: Any) -> Any:
+    cls = type(value)
+    if (cls is float or (cls is Decimal and value.is_finite())) and -(10**30) < value < 10**30:
+        return int(value) if value == int(value) else value if cls is float else value.normalize(_EXACT)
+    if isinstance(value, datetime) and value.tzinfo is not None and date.min.year < value.year < date.max.year:
+        return value.astimezone(UTC)
+    return dict(value) if cls in (Counter, defaultdict) else value
+
+
 def fingerprint(value: Any, parts_left: int = 10_000) -> Hashable:
     """A key for the local hit, many times quicker to make than a name. Raises `Unsupported` or `Intricate`.
 
@@ -78,9 +101,9 @@ def fingerprint(value: Any, parts_left: int = 10_000) -> Hashable:
         raise Intricate
     types = tuple(map(type, parts))
     if _OWN_KEY.issuperset(types):
-        return types, tuple(parts)
+        return _MARK, types, tuple(parts)
     share = parts_left // (len(parts) + 1)
-    return types, tuple([fingerprint(part, share) for part in parts])
+    return _MARK, types, tuple([fingerprint(part, share) for part in parts])
 
 
 def weight(key: object) -> int:
@@ -98,12 +121,13 @@ def _huge(value: object) -> bool:
 class _Spelling:
     """Equal dicts have one name. A function can see their order, though, so the exact spelling keeps it."""
 
-    def __init__(self, *, exact: bool) -> None:
+    def __init__(self, *, exact: bool, loose: bool = False) -> None:
         self._exact = exact
+        self._loose = loose
         self._parts_left = MAX_PARTS
 
     def of(self, value: Any, depth: int) -> str:
-        cls = type(value)
+        cls = type(value := _usual(value) if self._loose else value)
         self._parts_left -= 1
         if depth > MAX_NESTING or self._parts_left < 0:
             raise Intricate
@@ -114,9 +138,18 @@ class _Spelling:
         if cls is dict:
             items = [f"{self.of(k, depth + 1)}={self.of(v, depth + 1)}" for k, v in value.items()]
             return f"dict({','.join(items if self._exact else sorted(items))})"
-        parts = [self.of(part, depth + 1) for part in (value if cls is list else kind_of(value).split(value))]
+        parts = [self.of(part, depth + 1) for part in (value if cls is list else self._parts(value))]
         if cls is set or cls is frozenset:
             parts.sort()
         if cls is list:
             return f"[{','.join(parts)}]"
         return f"{'' if cls is tuple else identity(cls) if self._exact else cls.__name__}({','.join(parts)})"
+
+    def _parts(self, value: Any) -> list[Any]:
+        parts, cls = kind_of(value).split(value), type(value)
+        if parts and parts[0] is (state := getattr(value, "__dict__", None)) and state:
+            # A cached property appears there once it has been read, which makes it no other argument.
+            parts[0] = {k: v for k, v in state.items() if not isinstance(getattr(cls, k, None), cached_property)}
+        if self._loose and (given := getattr(value, "__pydantic_fields_set__", None)) is not None:
+            return [given.union(cls.__pydantic_fields__) if part is given else part for part in parts]
+        return parts

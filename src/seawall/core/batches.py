@@ -18,6 +18,7 @@ from seawall.core.steps import Pause, Send, Signal, Steps, Wait
 if TYPE_CHECKING:
     from seawall.core.calls import Call
 
+_MOST_SHARED = 100_000  # items times dependencies
 STRAGGLERS = 0.05  # the longest that a batch waits for calls whose Redis node is slow
 
 
@@ -174,3 +175,9 @@ def _lead(call: Call, batch: _Batch, loader: BatchLoader, run: Callable[..., Ste
         batch.error = error
     else:
         batch.values = values
+        if len(items) * (shared := len(frame.names())) > _MOST_SHARED:
+            call.engine.warn_once(
+                f"dense {call.function.name}",
+                f"Each of the {len(items):,} values from {loader.name} depends on all {shared:,} names that it read, "
+                "which is slow and large. Read them `with untracked():`, and name each value's own in tags.",
+            )

@@ -57,6 +57,17 @@ class Function:
         self.quiet_until = float("-inf")  # a source that is down fails for every key, and one line says so
         self.is_steered = False  # a switch is set, so not even the guard may answer ahead of `lookup`
         self.missed = False  # the last call missed in Redis, so the next goes straight for the fill lease
+        self.callees: set[Function] = set()  # those that its loaders have missed in
+        self.has_batched = False
+
+    def is_tangled(self) -> bool:
+        """Whether its loads may come to need its own keys through a batch, which holds all its keys until it ends."""
+        reached, pending = set[Function](), [self]
+        while pending:
+            callees = pending.pop().callees - reached
+            reached |= callees
+            pending += callees
+        return self in reached and any(function.has_batched for function in reached)
 
 
 @dataclass(slots=True, eq=False)
@@ -142,7 +153,7 @@ class Call:
         self.blocking = recipe.blocking
         self.name, self._written, self.variant = recipe.identify(arguments)
         self.key = self.variant + self.name
-        if scope is not None and scope.frame is None:
+        if scope is not None and scope.running() is None:
             tidy()
         elif scope is not None and (outer := scope.dependent()) is not None:
             if outer.engine is self.engine:
@@ -164,6 +175,9 @@ class Call:
                 self._tags.append(tag.tag(self.arguments))
             if self._written != self.name:
                 self._tags.append(self._written)  # so that a name written by hand, without escapes, reaches it
+            for template in self.recipe.template, *self.recipe.tags:
+                if (loose := template.loose(self.arguments)) and loose != self.name and loose not in self._tags:
+                    self._tags.append(loose)
         return self._tags
 
     def detached(self) -> Call:

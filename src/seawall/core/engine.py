@@ -64,11 +64,13 @@ class Engine:
         self.flights = Flights(self)
         self.backlog = Backlog()
         self.bells: dict[str, Signal] = {}  # rung from other processes, through the follower
+        self.on_queued: Callable[[], object] = tuple  # sees to it that something will deliver the backlog
         self._warned: set[str] = set()
 
     def fail(self, call: Call, error: RedisError) -> None:
         """Take a call off Redis. Outages are logged where they are detected; refusals are logged here."""
         call.cut_off |= isinstance(error, TimedOut)
+        call.function.missed = False  # a full Redis refuses the claim, but would answer a read
         if call.offline:
             return
         call.offline = True

@@ -128,7 +128,7 @@ def tend_leases(engine: Engine) -> Steps[None]:
     """Renew the fill leases of running loads, and free those of loads that can no longer be stored."""
     leases = []
     for flight in engine.flights.leased.copy():
-        if flight.is_outdated():
+        if flight.is_outdated() or flight.is_stranded():
             yield from release(flight, passed=False)
         elif flight.claim is not None and (lease := flight.claim.lease) is not None:
             leases.append((flight.call, lease))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 from types import TracebackType
 from typing import TYPE_CHECKING
@@ -32,9 +33,14 @@ class Flight:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.thread = threading.get_ident()
+        self.loop = None if call.blocking else asyncio._get_running_loop()
         self.born = call.engine.ledger.tick
         self.landed = Signal()
         self.lent = Signal()  # a load that holds a permit waits for this one
+
+    def is_stranded(self) -> bool:
+        """Whether its event loop has stopped, as one does between two `run_until_complete`, or for good."""
+        return self.loop is not None and not self.loop.is_running()
 
     def is_outdated(self) -> bool:
         """Whether something that the result depends on has been invalidated since its load or read began."""
@@ -59,7 +65,7 @@ class Flights:
             return Flight(call)
         with self._engine.lock:
             flight = self.flying.get(call.key)
-            if flight is None or flight.is_outdated():
+            if flight is None or flight.is_outdated() or flight.is_stranded():
                 flight = self.flying[call.key] = Flight(call)
             elif call.blocking and flight.thread == threading.get_ident() and not _are_siblings(call, flight.call):
                 return Flight(call)  # its leader cannot go on while this thread waits
@@ -102,10 +108,15 @@ def _is_loading(call: Call) -> bool:
     """Whether the call is made from within a batch that includes it. Within its own single load, it is an error."""
     if call.scope is None or call.scope.frame is None:
         return False
+    merged = False  # beneath a batch, it may be another item that needs the key
     for frame in call.scope.frame.lineage():
+        merged |= frame.is_batch
         if frame.engine is call.engine and call.key in frame.keys:
-            if not frame.is_batch:
-                raise RecursiveLoad(f"The load of {call.name!r} needs its own result. Break the cycle of calls.")
+            if not merged:
+                raise RecursiveLoad(
+                    f"The load of {call.name!r} needs its own result. Break the cycle of calls, or give a task that "
+                    "the loader does not wait for a context of its own: context=contextvars.Context()."
+                )
             call.batches = None
             return True
     return False

@@ -49,9 +49,13 @@ def invalidate(engine: Engine, names: Sequence[str], *, wait: bool = True) -> St
                 ticket = yield from _announce(engine, names[start : start + _PER_EVENT], topic if last else "")
         except BaseException as error:
             # Also when the caller is cancelled: its write is committed, so the invalidation must not be lost.
-            queue(engine, names, error)
+            is_first = queue(engine, names)
             if not isinstance(error, RedisError):
                 raise
+            if is_first:
+                log.warning(
+                    "Invalidations are queued, and other processes will not see them until Redis is back: %s", error
+                )
             return Receipt(confirmed=False, sent=False)
         if wait:
             yield from wait_for_readers(engine, ticket, bell)
@@ -96,10 +100,11 @@ def apply_own(engine: Engine, ticket: Ticket, names: Sequence[str]) -> Steps[Non
         yield from engine.reader.catch_up()
 
 
-def queue(engine: Engine, names: Sequence[str], cause: BaseException) -> None:
+def queue(engine: Engine, names: Sequence[str]) -> bool:
+    """Apply the names here, and have them delivered later. True if nothing was queued before."""
     with engine.lock:
-        first = not engine.backlog.names
+        is_first = not engine.backlog.names
         engine.backlog.add(names)
         engine.reader.void(names)
-    if first and isinstance(cause, RedisError):
-        log.warning("Invalidations are queued, and other processes will not see them until Redis is back: %s", cause)
+    engine.on_queued()
+    return is_first

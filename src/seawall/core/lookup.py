@@ -19,10 +19,11 @@ from seawall.core.errors import RedisError
 from seawall.core.flights import Flight
 from seawall.core.policy import backoff
 from seawall.core.ports import Claim
-from seawall.core.steps import Signal, Spawn, Steps, Wait
+from seawall.core.steps import Signal, Spawn, Steps, Wait, or_else
 from seawall.core.together import together
 
 _MOST_IN_BACKGROUND = 16
+_TANGLED_WAIT = 1.0
 _STAMP_MARGIN = 10.0  # stamps are taken before the load, and must outlive the entry that it makes
 
 
@@ -80,6 +81,8 @@ def miss(call: Call) -> Steps[None]:
     engine = call.engine
     call.deadline = engine.now() + call.recipe.policy.timeout
     arrival = None
+    if call.scope is not None and (caller := call.scope.running()) is not None and caller.function is not None:
+        caller.function.callees.add(call.function)
     while not call.answered:
         if call.held is not None and engine.flights.is_resting(call.key) and hits.from_held(call):
             return
@@ -96,10 +99,10 @@ def miss(call: Call) -> Steps[None]:
                     continue
             if call.scope is not None and (outer := call.scope.running()) is not None and outer.may_lend():
                 flight.lent.fire()  # or it might queue for the very permit that we hold
-            yield Wait([flight.landed], call.deadline)
+            yield Wait([flight.landed], patience := _patience(call))
             if flight.landed.fired:
                 yield from hits.from_flight(call, flight, arrival)
-            elif not (yield from source.give_up(call)):
+            elif patience < call.deadline or not (yield from source.give_up(call)):
                 yield from lead(call, Flight(call))
     if call.sampled and call.value is not None and call.function.guard is not None:
         yield from call.function.guard.refute(call.name)
@@ -153,16 +156,27 @@ def _claim(call: Call, flight: Flight) -> Steps[Claim | None]:
             elif hits.from_held(call):
                 engine.flights.rest(call.key, 0.01, 0.1)
                 return None
-            elif engine.now() < call.deadline:
+            elif engine.now() < (patience := _patience(call)):
                 call.waited = True
-                yield Wait([bell], min(call.deadline, engine.now() + backoff(attempt, 0.02, 0.3)))
+                yield Wait([bell], min(patience, engine.now() + backoff(attempt, 0.02, 0.3)))
             else:
-                return None if (yield from source.give_up(call)) else claim
+                return None if patience >= call.deadline and (yield from source.give_up(call)) else claim
         except RedisError as error:
             engine.fail(call, error)
         finally:
             engine.bells.pop(call.key, None)
     return Claim()
+
+
+def _patience(call: Call) -> float:
+    """Until when the call waits for another's load, before it loads for itself or gives up.
+
+    Item 3 needs 2, which needs 1, which is in one batch with 3: all wait, though the data has no cycle. No process
+    sees the whole of such a ring, so the waits that could be part of one are short.
+    """
+    if call.scope is None or call.scope.running() is None or not call.function.is_tangled():
+        return call.deadline
+    return call.deadline - max(call.recipe.policy.timeout - _TANGLED_WAIT, 0)
 
 
 def _load(call: Call, flight: Flight, claim: Claim) -> Steps[None]:
@@ -192,12 +206,12 @@ def _take_off(call: Call, flight: Flight) -> Steps[None]:
     flights = call.engine.flights
     if not call.recipe.policy.background or not hits.from_held(call):
         yield from lead(call, flight)
-    elif len(flights.in_background) >= _MOST_IN_BACKGROUND:
+    elif sum(not other.is_stranded() for other in flights.in_background.copy()) >= _MOST_IN_BACKGROUND:
         flights.land(flight)  # a later caller will start it
     else:
         flights.in_background.add(flight)
         flight.call, flight.thread = call.detached(), 0
-        yield Spawn(_in_background(flight))
+        yield Spawn(or_else(_in_background(flight), lambda: flights.land(flight)))
 
 
 def _in_background(flight: Flight) -> Steps[None]:

@@ -10,7 +10,7 @@ from keyword import iskeyword
 from string import Formatter
 from typing import Any
 
-from seawall.core.arguments import MAX_NESTING, MAX_PARTS, SIMPLE, Intricate, spell
+from seawall.core.arguments import MAX_NESTING, MAX_PARTS, SIMPLE, Intricate, loosely, spell
 from seawall.core.errors import ConfigError, UnstableArgument
 from seawall.core.kinds import Unsupported
 from seawall.core.records import qualified
@@ -149,6 +149,11 @@ class Template:
     def tag(self, arguments: tuple[Any, ...]) -> str:
         """A tag is not escaped: two that read the same only share their invalidations."""
         return self.sketch(*arguments)[0] or self.render(self.values(arguments))[1]
+
+    def loose(self, arguments: tuple[Any, ...]) -> str:
+        """The tag that calls with equal arguments share. It is empty if these have only one spelling."""
+        values = self.values(arguments)
+        return "" if SIMPLE.issuperset(map(type, values)) else bounded(self._format % tuple(map(loosely, values)))
 
     def _spell(self, field: str, value: object) -> tuple[str, str]:
         parameter = field.partition(".")[0]

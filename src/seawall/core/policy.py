@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import random
 from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
@@ -66,6 +67,9 @@ class Policy:
         self.timeout = seconds(options.get("timeout", 120), "timeout")
         self.fallback = options.get("fallback", NO_FALLBACK)
         self.store_if = options.get("store_if")
+        for option, given in ("ttl", ttl), ("tags", tags), ("store_if", self.store_if):
+            if callable(given) and inspect.iscoroutinefunction(given):
+                raise ConfigError(f"{option} must be a plain function of the result, not an `async def`.")
         if self.store_if is not None and not callable(self.store_if):
             raise ConfigError("store_if must be a function of the result, such as `lambda rows: len(rows) > 0`.")
 

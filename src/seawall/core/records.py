@@ -24,6 +24,7 @@ from xxhash import xxh3_64_hexdigest
 from seawall.core.kinds import FOREIGN, KINDS, RECORD, Kind, Unsupported, each
 
 _MOST_CLASSES = 10_000  # so that classes made per request cannot pile up
+_GENERIC = " of "
 _kinds: dict[type, Kind] = dict(KINDS)
 _classes: dict[str, type] = {}
 _identities: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
@@ -49,7 +50,7 @@ def kind_labelled(label: str) -> Kind:
     if (known := _classes.get(label)) is not None:
         return _kinds[known]
     cls = _imported(label.partition("|")[0])
-    if isinstance(cls, type) and (kind := _describe(cls, None)) is not None and kind.label == label:
+    if isinstance(cls, type) and (kind := _describe(cls, None)) is not None and label in _labels(kind):
         return _register(cls, kind)
     raise LookupError(label)
 
@@ -99,20 +100,32 @@ def _register(cls: type, kind: Kind) -> Kind:
         kind = dataclasses.replace(kind, label=kind.label + os.urandom(8).hex())
     _kinds[cls] = kind
     if kind.label:
-        _classes[kind.label] = cls
+        _classes.update(dict.fromkeys(_labels(kind), cls))
     return kind
+
+
+def _labels(kind: Kind) -> set[str]:
+    """Atomic values from release 0.1 name a generic class without its arguments."""
+    return {kind.label, kind.label.partition(_GENERIC)[0]}
 
 
 def _describe(cls: Any, sample: object) -> Kind | None:
     if issubclass(cls, enum.Flag):
         return Kind(RECORD, lambda v: [v.value], lambda p: cls(p[0]), label=_label(cls, _members(cls)))
     if issubclass(cls, enum.Enum):
-        return Kind(RECORD, lambda v: [v._name_], lambda p: cls.__members__[p[0]], label=_label(cls, []))
+        # What `_missing_` makes up is no member, whatever it is named.
+        return Kind(
+            RECORD,
+            lambda v: [v._name_] if cls.__members__.get(v._name_) is v else [None, v._value_],
+            lambda p: cls.__members__[p[0]] if p[0] else cls(p[1]),
+            label=_label(cls, []),
+        )
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return _named_tuple(cls)
     if issubclass(cls, msgspec.Struct):
         return _struct(cls, sample)
-    if cls.__new__ is not object.__new__:  # a built-in base holds state that we cannot see
+    # A built-in base holds state that we cannot see. SQLModel has a `__new__` of its own, and no such base.
+    if cls.__new__ is not object.__new__ and not hasattr(cls, "__pydantic_fields_set__"):
         return None
     if dataclasses.is_dataclass(cls):
         frozen = vars(cls).get("__dataclass_params__") is not None and vars(cls)["__dataclass_params__"].frozen
@@ -121,7 +134,10 @@ def _describe(cls: Any, sample: object) -> Kind | None:
         frozen = cls.__setattr__.__name__ == "_frozen_setattrs"
         return _instance(cls, [field.name for field in cls.__attrs_attrs__], frozen)
     if hasattr(cls, "__pydantic_fields__"):
-        return _instance(cls, [*cls.__pydantic_fields__, *getattr(cls, "__private_attributes__", ())], frozen=False)
+        kind = _instance(cls, [*cls.__pydantic_fields__, *getattr(cls, "__private_attributes__", ())], frozen=False)
+        # `Page[users.Item]` and `Page[shop.Item]` have one name.
+        arguments = getattr(cls, "__pydantic_generic_metadata__", {}).get("args")
+        return dataclasses.replace(kind, label=f"{kind.label}{_GENERIC}{arguments!r}") if arguments else kind
     if cls.__module__ == "pydantic.networks":
         return _instance(cls, [], frozen=False)
     return None
@@ -193,7 +209,10 @@ def _instance(cls: Any, fields: list[str], frozen: bool) -> Kind:
         try:
             return [state, *[slot.__get__(record) for slot in slots.values()]]
         except AttributeError:
-            raise Unsupported(record) from None
+            # attrs keeps a cached property in a slot, which it fills when that is asked for by name.
+            if not all(hasattr(record, name) for name in slots):
+                raise Unsupported(record) from None
+            return [state, *[getattr(record, name) for name in slots]]
 
     def join(parts: list[Any]) -> Any:
         record = new(cls)

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from seawall.core import names
 from seawall.core.entry import UNSTAMPED, Entry
+from seawall.core.errors import SeawallError
 from seawall.core.steps import Signal
 
 if TYPE_CHECKING:
+    from seawall.core.calls import Function
     from seawall.core.engine import Engine
 
 
@@ -25,6 +27,7 @@ class Frame:
         "ended",
         "engine",
         "expires",
+        "function",
         "has_permit",
         "horizon",
         "is_batch",
@@ -45,6 +48,7 @@ class Frame:
         self.engine = engine
         self.parent = parent
         self.keys = keys  # of the entries being loaded
+        self.function: Function | None = None  # set as its loader is called
         self.is_batch = False
         self.items: Collection[Any] = ()  # what a batch was asked for
         self.own: dict[Any, list[str]] | None = None  # in a batch: for each item, names that only its value depends on
@@ -150,7 +154,7 @@ def leave(token: Token[Scope | None]) -> None:
 def tidy() -> None:
     """Drop a scope that has nothing left to say, which would keep local hits off their fast path."""
     scope = current.get()
-    if scope is not None and scope.frame is None and scope.tracking and not any(b.active for b in scope.bypasses):
+    if scope and scope.running() is None and scope.tracking and not any(b.active for b in scope.bypasses):
         current.set(None)
 
 
@@ -160,7 +164,13 @@ def entered(scope: Scope) -> Iterator[None]:
     try:
         yield
     finally:
-        leave(token)
+        try:
+            leave(token)
+        except ValueError:
+            raise SeawallError(
+                "This block began and ended in different contexts, so it covered none of the calls in between. "
+                "In FastAPI, make the dependency an `async def`, or put the block in the endpoint."
+            ) from None
 
 
 def depends_on(*tags: str) -> None:

@@ -51,11 +51,14 @@ def run(call: Call, frame: Frame, loader: Callable[..., Any], arguments: tuple[A
     started = frame.started = engine.now()
     try:
         counts.loads += items
-        frame.spoiled |= call.has_drifted()
+        frame.function = call.function
+        call.function.has_batched |= frame.is_batch
+        _check_arguments(call, frame)
         step = Run(loader, arguments, Scope(frame, True, call.scope.bypasses if call.scope else ()))
         value = yield from engine.watcher.load(call, step)
-        # Only in the background: a loader may well change its own arguments, as in `ids.sort()`.
-        frame.spoiled |= call.is_detached and call.has_drifted()
+        # A caller that blocks cannot have changed them. Its loader may have, as in `ids.sort()`, which does no harm.
+        if call.is_detached or not call.blocking:
+            _check_arguments(call, frame)
         return value
     except Exception:
         counts.load_errors += 1
@@ -65,6 +68,16 @@ def run(call: Call, frame: Frame, loader: Callable[..., Any], arguments: tuple[A
         counts.load_seconds += frame.ended - started
         if limit is not None:
             limit.release()
+
+
+def _check_arguments(call: Call, frame: Frame) -> None:
+    if call.has_drifted():
+        frame.spoiled = True
+        call.engine.warn_once(
+            f"drift {call.function.name}",
+            f"The value of {call.name!r} is not cached, as an argument was changed during the call. "
+            "Give each call its own object, and let the loader change only a copy.",
+        )
 
 
 def uncached(call: Call) -> Steps[None]:

@@ -84,3 +84,18 @@ def at_once(result: T) -> Steps[T]:
     """A job that needs no step."""
     return result
     yield
+
+
+def or_else(job: Steps[T], dropped: Callable[[], object]) -> Steps[T]:
+    """The job, which calls `dropped` instead if it is closed or collected before its first step."""
+
+    def watched() -> Steps[T]:
+        try:
+            yield Pause()  # no driver sees this one
+        except GeneratorExit:
+            dropped()
+            raise
+        return (yield from job)
+
+    next(steps := watched())
+    return steps

@@ -189,13 +189,15 @@ class Upkeep:
 
     def _scan_afresh(self, add: Callable[[list[Any]], None]) -> Steps[None]:
         """On a new thread: an old one's session may still be in the last scan's transaction, and miss newer rows."""
-        done, failures = Signal(), []
+        done, failures = Signal(), list[Exception]()
 
         def scan() -> Steps[None]:
             try:
                 self._scan(add)
             except Exception as error:
                 failures.append(error)
+            except BaseException as error:  # such as gevent's Timeout: half a scan must not pass for a whole one
+                failures.append(RuntimeError(f"the source was interrupted by {error!r}"))
             finally:
                 done.fire()
                 self._engine.settings.tidy_thread()

@@ -80,6 +80,10 @@ class BlockingDriver:
         for pool in list(self._pools.values()):
             pool.close()
 
+    def disown(self) -> None:
+        for pool in list(self._pools.values()):
+            pool.disown()
+
     def _check_for_loop(self) -> None:
         if asyncio._get_running_loop() is not None and not self._warned:
             self._warned = True

@@ -135,7 +135,7 @@ class Router:
             for node in [node for node in groups if not node.ready]:
                 indexes = groups.pop(node)
                 errand.fail(indexes, node.failure or TimedOut(f"{self.endpoint} was not reached in time"))
-                if node.failure is None and time.monotonic() < errand.deadline:
+                if node.failure is None and time.monotonic() < errand.deadline and not self.closing:
                     errand.wait = self.request_survey()
                     pending += indexes
             if groups:

@@ -124,6 +124,11 @@ class Pool:
             while True:
                 self._discard(self._idle.pop())
 
+    def disown(self) -> None:
+        """In a forked child: let go of the sockets, which stay open for the parent."""
+        for connection in self._open.copy():
+            self._discard(connection)
+
     def _discard(self, connection: Connection) -> None:
         self._open.discard(connection)
         connection.socket.close()

@@ -26,5 +26,5 @@ end
 
 redis.call('HSET', key, 's', stamp, 'l' .. variant, whole(now + ARGV[4]) .. ' ' .. token)
 -- Well past the lease: a loader that holds the interpreter cannot renew, and should still find its stamp.
-if fields[1] then keep(key, 10000) else redis.call('PEXPIRE', key, 10000) end
+keep(key, 10000)
 return {'won', stamp, lag, false}
