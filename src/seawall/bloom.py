@@ -83,7 +83,7 @@ class Bloom:
 class _Running:
     def __init__(self, wiring: Wiring, design: Design) -> None:
         self.replica = Replica(design, wiring.engine)
-        snapshots = None if wiring.redis is None else RedisSnapshots(wiring.redis, design)
+        snapshots = None if wiring.redis is None else RedisSnapshots(wiring.engine, wiring.redis, design)
         self.upkeep = Upkeep(self.replica, snapshots, wiring.closing)
         self._unstarted = [wiring]
 

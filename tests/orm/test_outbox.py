@@ -184,6 +184,12 @@ def test_inserts_from_a_console_reach_a_guard(apps, own, commands):
     assert commands.relay_once("--guard", "item:{id}") == 2
     assert commands.relay_once("--guard", "item:{id}=product") == 0
     assert settled(app).run(found, 50) == 50 and bloom.ready
+    named = app.cache.bloom("product:{id}", source=lambda: ALL, capacity=100)
+    found = app.cached("product:{id}", guard=named)(lambda id: id)
+    assert named.wait_ready() and found(51) is None
+    own.sql("INSERT INTO product (id) VALUES (51)")
+    assert commands.relay_once() == 0
+    assert settled(app).run(found, 51) == 51 and named.ready
 
 
 @on_sqlite

@@ -1,6 +1,7 @@
 """What reads depend on and what writes invalidate. `app.ask` also checks each answer against the database."""
 
 import asyncio
+import contextvars
 import uuid
 
 import pytest
@@ -296,6 +297,31 @@ def test_new_rows_reach_a_guard(app):
     app.write("INSERT INTO product (id) SELECT id + 7776 FROM category")
     assert app.ask(exists, 7777) == (7777, True)
     assert is_ready(app, bloom) and app.ask(exists, 8888) == (None, False)
+
+
+@pytest.mark.parametrize("started", ["before the filter", "after the filter"])
+def test_new_rows_reach_a_guard_from_a_worker_that_does_not_declare_it(apps, app, plain, style, started, caplog):
+    worker = apps(plain, style)
+    if started == "before the filter":
+        worker.write("INSERT INTO product (id) VALUES (7776)")
+    assert is_ready(app, app.cache.bloom("elsewhere:{id}", source=list, capacity=10))
+    _, exists = guarded(app, "product:{id}", Product.id)
+    assert app.ask(exists, 7777) == (None, False)
+    worker.write("INSERT INTO product (id) VALUES (7777)")
+    assert app.ask(exists, 7777) == (7777, True)
+    assert "No table" not in caplog.text
+
+
+@blocking
+def test_a_guard_that_is_built_during_a_workers_transaction_gets_its_row(apps, app, plain):
+    worker = apps(plain)
+
+    def insert(session):
+        session.execute(sa.text("INSERT INTO product (id) VALUES (7777)"))
+        return contextvars.Context().run(guarded, app, "product:{id}", Product.id)
+
+    _, exists = worker.write(insert)
+    assert app.ask(exists, 7777) == (7777, True)
 
 
 @blocking

@@ -39,6 +39,9 @@ class Snapshots(Protocol):
 
     stale_after: int  # positions; well before the log is trimmed past a snapshot
 
+    def enrol(self) -> Steps[None]:
+        """Make the pattern known to processes that insert rows and have no filter, so that they name those rows."""
+
     def head(self) -> Steps[Head | None]: ...
 
     def fetch(self) -> Steps[tuple[Head, bytes] | None]: ...
@@ -64,6 +67,7 @@ class Upkeep:
         self._snapshots = snapshots
         self._closing = closing
         self._unusable: Head | None = None
+        self._enrolled_in = -1
         self._locked = False
         self._alone_until = float("-inf")
         self.loop: asyncio.AbstractEventLoop | None = None  # where an async source has its connections
@@ -105,6 +109,9 @@ class Upkeep:
             yield from self._build()
 
     def _share(self, snapshots: Snapshots) -> Steps[None]:
+        if (era := self._replica.era) != self._enrolled_in:
+            yield from snapshots.enrol()
+            self._enrolled_in = era
         if not (yield from self._compare(snapshots)) or not (yield from snapshots.lock()):
             return
         self._locked = True

@@ -20,6 +20,7 @@ from seawall.orm import catalog, guards
 from seawall.orm.link import Link
 from seawall.orm.schema import EVERY_READ, SCHEMA, Schema
 from seawall.orm.statements import Plans
+from seawall.tiers.snapshots import NEW_GUARD, enrolled
 
 if TYPE_CHECKING:
     from seawall.orm.loads import Moment
@@ -70,6 +71,7 @@ class Knowledge:
         self.layout: Layout | None = None
         self.has_met = False
         self._places = places
+        self._elsewhere: list[str] = []  # the patterns of the namespace's Bloom filters, which we may not have declared
         self._patterns = 0  # how many Bloom filters the cache had when the layout was made
         self._database = SCHEMA  # how the announcements for this database begin
         self._announced = ""
@@ -89,8 +91,16 @@ class Knowledge:
                 self.run(link, self.engine.reader.catch_up())
         self.has_met = True
 
-    def resets(self) -> list[str]:
-        return [guards.reset_name(pattern) for pattern in (*self.engine.settings.guards, *self._places)]
+    def resets(self, link: Link) -> list[str]:
+        """The names that drop every Bloom filter."""
+        return list(map(guards.reset_name, self._guards(link)))
+
+    def _guards(self, link: Link) -> dict[str, str | None]:
+        """Each pattern with its place. A worker that inserts rows may never import the module that has their filter."""
+        if self.wiring.redis is not None:
+            with contextlib.suppress(RedisError):
+                self._elsewhere = self.run(link, enrolled(self.wiring.redis))
+        return {**dict.fromkeys([*self._elsewhere, *self.engine.settings.guards]), **self._places}
 
     def current(self, link: Link, began: Moment | None = None) -> Layout:
         """The layout, read again if it is due. `began` is when the connection's transaction did."""
@@ -100,8 +110,8 @@ class Knowledge:
                 return layout
             layout.until = engine.now() + _SOON  # other connections go on with it meanwhile
         self.meet(link)
-        era, places = self.era, {**dict.fromkeys(engine.settings.guards), **self._places}
-        patterns, schema = len(engine.settings.guards), catalog.read(link)
+        era, patterns = self.era, len(engine.settings.guards)
+        places, schema = self._guards(link), catalog.read(link)
         if (
             layout is not None
             and layout.era == era
@@ -120,8 +130,15 @@ class Knowledge:
                 self.layout, self._patterns = layout, patterns
         return layout
 
+    def unplaced(self, layout: Layout) -> list[str]:
+        """Our own patterns that no table fits. Another process's may well be about another database."""
+        return list(filter(self._is_declared, layout.unplaced))
+
+    def _is_declared(self, pattern: str) -> bool:
+        return pattern in self._places or pattern in self.engine.settings.guards
+
     def warn_of_unplaced(self, layout: Layout) -> None:
-        for pattern in layout.unplaced:
+        for pattern in self.unplaced(layout):
             self.engine.warn_once(
                 f"unplaced {pattern}",
                 f"No table of this database fits the guard {pattern!r}, so new rows do not reach it by themselves. "
@@ -150,5 +167,8 @@ class Knowledge:
             if name in (SCHEMA, EVERYTHING):
                 self.forget()
                 self._was_told = True
+            elif name.startswith(NEW_GUARD):
+                if not self._is_declared(name.removeprefix(NEW_GUARD)):
+                    self.forget()
             elif name.startswith(self._database) and name != self._announced:
                 self.forget()

@@ -177,7 +177,7 @@ class Tracker(Transaction):
         early = kind is Control.CALL and dialect == "mysql"
         if kind in (Control.ALTER, Control.CALL, Control.UNKNOWN):
             self.isolation.forget()
-            changes.everything(self.known.resets())
+            changes.everything(self.known.resets(self.link))
             self._record(changes, durably=False)
             if early:
                 self._keep(changes)

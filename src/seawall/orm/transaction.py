@@ -78,7 +78,7 @@ class Transaction:
     def recovered(self) -> None:
         """The connection has committed a transaction that another one prepared, and only that one knew its writes."""
         self.known = self.watcher.knowledge()
-        self._record(Changes([EVERY_READ, *self.known.resets()]), durably=False)
+        self._record(Changes([EVERY_READ, *self.known.resets(self.link)]), durably=False)
         self.commit()
 
     def commit(self, run: Callable[[], Any] = lambda: None) -> None:
@@ -147,11 +147,11 @@ class Transaction:
             return
         known, wait = self.watcher.knowledge(), self.watcher.options.wait
         known.run(self.link, invalidate(known.engine, self._changes.names(), wait=wait))
-        # That has brought us up to date with the log, where another process may have announced a newer schema.
+        # That has brought us up to date with the log, which may tell of a newer schema or of a new Bloom filter.
         if self._era is not None and known.era != self._era:
             self._era = None
             self._changes.everything(())
-            known.run(self.link, invalidate(known.engine, [EVERY_READ], wait=wait))
+            known.run(self.link, invalidate(known.engine, [EVERY_READ, *known.resets(self.link)], wait=wait))
 
     def _send_in_doubt(self, names: list[str]) -> None:
         """The COMMIT gave no answer. It may have succeeded, or be about to."""

@@ -85,7 +85,7 @@ class Relay:
                 changes.merge(self._changes(layout, version, payload))
             receipt = known.run(link, invalidate(known.engine, changes.names(), wait=False))
             if receipt.sent and known.era != layout.era:  # the names went by a schema that others have left behind
-                receipt = known.run(link, invalidate(known.engine, [EVERY_READ], wait=False))
+                receipt = known.run(link, invalidate(known.engine, [EVERY_READ, *known.resets(link)], wait=False))
             if not receipt.sent:
                 return False
             link.begin()

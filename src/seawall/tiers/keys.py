@@ -1,7 +1,7 @@
 """Where things are in Redis.
 
     seawall:NS:{}NAME        hash: `s` the stamp, `m` the lag mark, and per variant `e` entry, `l` lease, `w` waiters
-    seawall:{NS}:state       hash: the epoch, the log's position, the roster, and each reader's deadline
+    seawall:{NS}:state       hash: the epoch, the log's position, the roster, readers' deadlines, guards
     seawall:{NS}:log         stream of invalidated names
     seawall:{NS}:readers     sorted set: each reader's acknowledged position
     seawall:{NS}:writers     sorted set: the positions for which writers wait

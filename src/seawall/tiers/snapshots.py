@@ -1,4 +1,4 @@
-"""A Bloom filter's snapshot in Redis: one plain hash, so it needs no module."""
+"""A Bloom filter in Redis: its snapshot, which is one plain hash and needs no module, and its pattern."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from zlib import crc32
 
 import msgspec
 
-from seawall.core.errors import Refused
-from seawall.core.names import digest
+from seawall.core.engine import Engine
+from seawall.core.errors import Refused, Unreachable
+from seawall.core.invalidation import invalidate
+from seawall.core.names import NOTICE, digest
 from seawall.core.ports import FILL_LEASE
 from seawall.core.steps import Steps
 from seawall.core.units import milliseconds
@@ -20,6 +22,9 @@ from seawall.runtime.router import checked
 from seawall.tiers.keys import script
 from seawall.tiers.redis import LOG_LENGTH, RedisTier, events
 
+NEW_GUARD = NOTICE + "+"  # and then its pattern
+
+_GUARD = b"g:"  # the start of a field of the namespace's state
 _HOLD = script("hold")
 _FORMAT = 2
 _PIECE = 32 * 1024  # in one piece, a large filter would hold Redis up and outlast the timeout
@@ -29,13 +34,25 @@ _decode = msgspec.msgpack.Decoder(Head).decode
 class RedisSnapshots:
     stale_after = LOG_LENGTH // 4
 
-    def __init__(self, redis: RedisTier, design: Design) -> None:
+    def __init__(self, engine: Engine, redis: RedisTier, design: Design) -> None:
+        self._engine = engine
+        self._pattern = design.pattern.text
         self._redis = redis
         self._call = redis.router.call
         # Processes that disagree on the design, as during a deploy, each have a snapshot of their own.
         which = digest(repr((_FORMAT, design.name, design.capacity, design.error_rate)), 9)
         self._key = redis.keys.home + b"bloom:" + which.encode()
         self._life = milliseconds(2 * design.rebuild_every + 60)
+
+    def enrol(self) -> Steps[None]:
+        state, field = self._redis.keys.state, _GUARD + self._pattern.encode()
+        if (yield from self._call(state, pack(("HGET", state, field)))) == b"told":
+            return
+        # Listed first, for those who start meanwhile. If we die before the end, the next process does it again.
+        yield from self._call(state, pack(("HSET", state, field, "listed")))
+        if not (yield from invalidate(self._engine, [NEW_GUARD + self._pattern], wait=False)).sent:
+            raise Unreachable("the guard was not announced")
+        yield from self._call(state, pack(("HSET", state, field, "told")))
 
     def head(self) -> Steps[Head | None]:
         return _head((yield from self._call(self._key, pack(("HGET", self._key, "head")))))
@@ -83,6 +100,12 @@ class RedisSnapshots:
     def _hold(self, life: int) -> Steps[bool]:
         key = self._key + b":lock"
         return bool((yield from self._call(key, _HOLD((key,), self._redis.id, life))))
+
+
+def enrolled(redis: RedisTier) -> Steps[list[str]]:
+    """The patterns of the filters that any process of the namespace has. Raises `RedisError`."""
+    fields = yield from redis.router.call(redis.keys.state, pack(("HKEYS", redis.keys.state)))
+    return [field.removeprefix(_GUARD).decode() for field in fields if field.startswith(_GUARD)]
 
 
 def _head(data: bytes | None) -> Head | None:

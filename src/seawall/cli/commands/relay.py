@@ -25,8 +25,8 @@ def register(commands: Commands) -> None:
         "--guard",
         action="append",
         default=[],
-        metavar="PATTERN[=TABLE]",
-        help="a Bloom filter that rows inserted under triggers must reach, such as product:{id}; may be repeated",
+        metavar="PATTERN=TABLE",
+        help="the table of a Bloom filter whose pattern does not name it, such as item:{id}=product; may be repeated",
     )
     parser.add_argument("--interval", default="200ms", help="the longest pause between two looks (default: 200ms)")
     parser.add_argument("--replica-lag", default=0, help="the replica_lag of the application's Cache")
@@ -54,7 +54,7 @@ def run(options: argparse.Namespace) -> None:
         def begin(link: Link) -> None:
             if not table.exists(link):
                 raise ConfigError("This database has no outbox. Run `seawall outbox --install` first.")
-            if unplaced := relay.known.current(link).unplaced:
+            if unplaced := relay.known.unplaced(relay.known.current(link)):
                 raise ConfigError(f"No table fits the guard {unplaced[0]!r}. Write --guard '{unplaced[0]}=TABLE'.")
             relay.prepare(link)
             if not relay.drain(link) and options.once:
