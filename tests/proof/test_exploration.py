@@ -40,7 +40,7 @@ def test_a_missing_rule_is_caught(rule):
 
 def test_a_failure_prints_its_seed_and_replays():
     without = ("--without", "wait for acks")
-    found = explore(*without, "--schedules", 40)
+    found = explore(*without, "--schedules", 120)  # about one schedule in eleven shows it
     assert found.returncode == 1
     seed, failure = re.findall(r"Seed (\d+): (.*)", found.stdout)[-1]
     assert f"--without 'wait for acks' --replay {seed}" in found.stdout
