@@ -97,6 +97,23 @@ def test_a_thousand_requests_for_a_cold_page_reach_the_backend_once(proxy, origi
     assert origin.count("/pages/cold") == 1
 
 
+@pytest.mark.parametrize(
+    ("method", "given", "status", "forwarded"),
+    [
+        ("OPTIONS", "0", 200, []),
+        ("TRACE", "0", 501, []),
+        ("OPTIONS", "3", 200, ["2"]),
+        ("TRACE", "1", 200, ["0"]),
+        ("OPTIONS", "many", 200, ["many"]),
+        ("GET", "0", 200, ["0"]),
+    ],
+)
+def test_the_proxy_counts_as_a_hop_for_max_forwards(proxy, origin, method, given, status, forwarded):
+    path = f"/hops/{method}/{given}"
+    assert proxy.client.request(method, path, headers={"Max-Forwards": given}).status_code == status
+    assert [request.headers["Max-Forwards"] for request in origin.asked if request.path == path] == forwarded
+
+
 def test_requests_are_forwarded_as_they_came(proxy, origin):
     async def digest(request):
         body = await request.content.read()

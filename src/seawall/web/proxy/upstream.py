@@ -24,6 +24,8 @@ _CONNECT_TIMEOUT = 5.0
 _LONGEST_HEADER = 64 * 1024
 # Transfer-Encoding is not passed on, so with any other, the next reader would take coded bytes for the content.
 _DECODED = (b"", b"chunked", b"identity")
+# Our answers when Max-Forwards makes us the recipient (RFC 9110, 7.6.2). A TRACE would echo the client's cookies.
+_LAST_HOP = {"OPTIONS": 200, "TRACE": 501}
 _FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
@@ -97,6 +99,10 @@ class Upstream:
         }
         if not (self._config.keep_host and given.get(b"host")):  # HTTP/1.0 needs none
             ours[b"host"] = None  # the client library then writes the upstream's
+        if scope.get("method") in _LAST_HOP and (hops := number(given.get(b"max-forwards"))) is not None:
+            if not hops:
+                raise _Refused(_LAST_HOP[scope["method"]], "Max-Forwards ends at this proxy.")
+            ours[b"max-forwards"] = b"%d" % (hops - 1)
         try:
             return [(name.decode(), value.decode()) for name, value in changed(headers, ours)]
         except UnicodeDecodeError:
