@@ -149,8 +149,12 @@ class Cache(Atomics, Operations):
             guard: A filter from `bloom`. Calls that it rejects return None.
             **options: See `LoadOptions`.
         """
-        if callable(key) or ttl is ABSENT:
+        if ttl is ABSENT:
             raise ConfigError('cached needs a ttl. Write @cache.cached(ttl="5m").')
+        if callable(key):
+            raise ConfigError(
+                'key is a template of parameters, such as "user:{id}" or "user:{user.id}", not a function.'
+            )
         policy, ignored, most_loads = (
             Policy(ttl, options),
             text_list(ignore, "ignore"),

@@ -38,11 +38,15 @@ class Named(Site):
     def call(
         self, name: str, loader: Callable[[], Any], ttl: Any, options: LoadOptions, *, blocking: bool
     ) -> tuple[Wiring, Call]:
+        called = "get_or_load()" if blocking else "aget_or_load()"
         if type(name) is not str:
-            checked([name], "get_or_load()")
+            checked([name], called)
             name = str.__str__(name)
         if not callable(loader):
-            raise TypeError(f"get_or_load() takes a function that loads the value, not a {type(loader).__name__}.")
+            raise TypeError(
+                f"{called} takes a function that loads the value, not its result ({type(loader).__name__}). "
+                "Pass `load` or `lambda: load(id)`."
+            )
         tags = options.get("tags", ())
         names = [] if callable(tags) else checked(tags, "tags")
         qualifiers = _qualifiers(options)

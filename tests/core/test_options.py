@@ -1,5 +1,6 @@
 """URLs, durations and options: what is wrong fails at once and says what to write."""
 
+import asyncio
 import socket
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seawall import Cache, ConfigError
+from seawall import Cache, ConfigError, UnsupportedValue
 from seawall.core.units import seconds, size
 from seawall.runtime.url import Login, parse
 from tests.support.staging import engine_of
@@ -135,6 +136,12 @@ def test_a_bad_cache_option(options):
 def test_common_slips(memory):
     with pytest.raises(ConfigError, match="needs a ttl"):
         memory.cached(len)
+    with pytest.raises(ConfigError, match="key is a template"):
+        memory.cached(key=lambda id: f"p:{id}", ttl="5m")
+    with pytest.raises(UnsupportedValue, match="needs `aget_or_load`"):
+        memory.get_or_load("x", lambda: asyncio.sleep(0), ttl=1)
+    with pytest.raises(TypeError, match=r"^aget_or_load\(\) takes a function .* not its result \(int\)"):
+        asyncio.run(memory.aget_or_load("x", 5, ttl=1))
     with pytest.raises(TypeError, match=r"Put a \* before it"):
         memory.invalidate(["a", "b"])
     with pytest.raises(TypeError, match="names as text"):

@@ -102,6 +102,12 @@ def test_it_is_private_and_separate_per_server(shared_rig, connect):
     assert (paths[0].stat().st_mode & 0o777, paths[0].parent.stat().st_mode & 0o777) == (0o600, 0o700)
 
 
+def test_a_folder_that_is_missing_is_made(worker, source, tmp_path, monkeypatch):
+    monkeypatch.setenv("SEAWALL_HOST_DIR", str(folder := tmp_path / "new" / "folder"))
+    assert product_in(worker(), source)(1) == "v1"
+    assert len(list(folder.glob("*/*.ring"))) == 1
+
+
 def test_a_folder_that_others_can_open_is_not_used(worker, source, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("SEAWALL_HOST_DIR", str(tmp_path))
     folder = tmp_path / f"seawall-{os.geteuid()}"

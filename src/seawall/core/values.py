@@ -86,7 +86,10 @@ def _refuse_live(value: object) -> None:
     if inspect.isawaitable(value):
         if inspect.iscoroutine(value):
             value.close()
-        advice = "it holds an awaitable. Add the missing `await`, in a loader that is an `async def`."
+        advice = (
+            "it holds an awaitable. Add the missing `await`, in a loader that is an `async def`. "
+            "Such a loader needs `aget_or_load`, not `get_or_load`."
+        )
     elif isinstance(value, Iterator) or inspect.isasyncgen(value):
         advice = "a generator or iterator can be read only once. Return a list."
     elif hasattr(type(value), "_fetch_all"):  # pickling would run its query after the load has stopped tracking

@@ -39,7 +39,7 @@ class Host:
         try:
             return Ring(f"{digest(repr(which), 18)}.ring", self._size)
         except OSError as error:
-            log.warning("The host tier is off, as its file cannot be opened: %s. Set SEAWALL_HOST_DIR.", error)
+            log.warning("The host tier is off: %s. Point SEAWALL_HOST_DIR at a folder that it can write to.", error)
             return None
 
     def get(self, name: str, key: str) -> Entry | None:

@@ -101,7 +101,7 @@ class Ring:
 def _private_folder() -> Path:
     base = os.environ.get("SEAWALL_HOST_DIR") or (_MEMORY if os.access(_MEMORY, os.W_OK) else tempfile.gettempdir())
     folder = Path(base, f"seawall-{os.geteuid()}")
-    folder.mkdir(0o700, exist_ok=True)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
     status = folder.lstat()
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o077:
         raise PermissionError(f"{folder} is not a folder that only this user can open")
