@@ -272,6 +272,33 @@ def test_the_drivers_own_ways_to_write():
     assert loaded(listing, [1]) == [1] and len(listing(1)) == 3
 
 
+def test_a_transaction_that_sql_opens():
+    with connection.cursor() as cursor:
+        cursor.execute("SET autocommit = 0" if connection.vendor == "mysql" else "BEGIN")
+        Product.objects.filter(pk=1).update(price=0)
+        cursor.execute("ROLLBACK")
+        if connection.vendor == "mysql":
+            Product.objects.filter(pk=2).update(price=0)
+            cursor.execute("SET autocommit = 1")
+    assert loaded(price, ALL) == ([2] if connection.vendor == "mysql" else []) and price(1) == 10
+
+
+@pytest.mark.skipif(connection.vendor != "mysql", reason="only its procedures give results")
+@pytest.mark.parametrize("way", ["execute", "callproc"])
+def test_each_result_of_a_procedure(way):
+    with connection.cursor() as cursor:
+        body = "SELECT 1 AS a; UPDATE site_product SET price = 0; SELECT 2 AS b UNION SELECT 3"
+        cursor.execute(f"CREATE OR REPLACE PROCEDURE twice() BEGIN {body}; END")
+        cursor.execute("DELETE FROM site_review WHERE stars = 1 RETURNING stars")
+        loaded(price, ALL)
+        cursor.execute("CALL twice()") if way == "execute" else cursor.callproc("twice")
+        assert elsewhere(price, 1) == 0
+        assert (cursor.description[0][0], cursor.rowcount, list(cursor.fetchall())) == ("a", 1, [(1,)])
+        assert cursor.nextset()
+        assert (cursor.description[0][0], cursor.rowcount, list(cursor)) == ("b", 2, [(2,), (3,)])
+        assert cursor.nextset() and not cursor.description and not cursor.nextset()
+
+
 def test_the_drivers_own_way_to_read():
     def read(id):
         with connection.cursor() as cursor:

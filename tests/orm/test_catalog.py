@@ -90,7 +90,7 @@ def test_what_no_rollback_takes_back(apps, own):
 @pytest.mark.parametrize("kind", ["mariadb"])
 def test_values_that_the_server_makes_fit(apps, own):
     own.sql("CREATE TABLE note (n TINYINT)")
-    strict, loose = apps(own), apps(own, engine={"connect_args": {"sql_mode": ""}})
+    strict, loose = apps(own), apps(own, engine={"connect_args": {"init_command": "SET sql_mode = ''"}})
     notes = strict.query("note", rows("SELECT n FROM note WHERE n = :v"))
     for app, verb in (strict, "INSERT IGNORE"), (loose, "INSERT"):
         strict.ask(notes, 127)

@@ -137,7 +137,7 @@ def test_a_write_keeps_the_table_locks_around_it(apps, plain, style):
 
     def locked(session):
         statements("LOCK TABLES product WRITE", ZERO)(session)
-        with pytest.raises(sa.exc.OperationalError, match="Lock wait timeout"):
+        with pytest.raises(sa.exc.DatabaseError, match="Lock wait timeout"):
             plain.sql("SET STATEMENT lock_wait_timeout = 0 FOR DELETE FROM product WHERE id = 99")
         assert session.scalar(sa.text("SELECT @@autocommit")) == 1
         statements("UNLOCK TABLES")(session)

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 from sqlalchemy.ext.asyncio import async_scoped_session, async_sessionmaker
 
-from seawall import Cache, ConfigError
+from seawall import Cache, ConfigError, Unreachable
 from seawall.orm import rows as written
 from seawall.sqlalchemy import ainvalidate_on_commit, create_outbox, invalidate_on_commit, watch
 from tests.orm.store import Book, Category, Product, Review, Tag, listing, price, rows
@@ -312,9 +312,30 @@ def test_new_rows_reach_a_guard_from_a_worker_that_does_not_declare_it(apps, app
     assert "No table" not in caplog.text
 
 
+@on_sqlite
 @blocking
-def test_a_guard_that_is_built_during_a_workers_transaction_gets_its_row(apps, app, plain):
+@pytest.mark.parametrize("fails", ["the listing", "the commit"])
+def test_a_guard_that_a_worker_could_not_hear_of_gets_its_row(apps, app, plain, fails, monkeypatch):
+    def unreachable(*_):
+        raise Unreachable("staged")
+        yield
+
     worker = apps(plain)
+    _, exists = guarded(app, "product:{id}", Product.id)
+    wiring = worker.cache._holder.live()
+    with monkeypatch.context() as outage:
+        outage.setattr("seawall.orm.filters.enrolled", unreachable)
+        if fails == "the commit":
+            outage.setattr(wiring.engine.shared, "announce", unreachable)
+        worker.write("INSERT INTO product (id) VALUES (7777)")
+    worker.cache.close()
+    assert app.cache.invalidate("to catch up") and app.ask(exists, 7777) == (7777, True)
+
+
+@blocking
+@pytest.mark.parametrize("process", ["the same", "another"])
+def test_a_guard_that_is_built_during_a_transaction_gets_its_row(apps, app, plain, process):
+    worker = app if process == "the same" else apps(plain)
 
     def insert(session):
         session.execute(sa.text("INSERT INTO product (id) VALUES (7777)"))

@@ -222,7 +222,7 @@ def test_a_commit_whose_answer_is_lost_invalidates(apps, plain, monkeypatch):
         connection.commit()
         raise self.loaded_dbapi.OperationalError("the server closed the connection")
 
-    monkeypatch.setattr(sa.dialects.postgresql.psycopg.PGDialect_psycopg, "do_commit", commit_and_fail)
+    monkeypatch.setattr(type(plain.engine.dialect), "do_commit", commit_and_fail)
     app = apps(plain)
     prices = app.query("price", price)
     app.ask(prices, 1)

@@ -7,7 +7,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from seawall.orm.link import Link, Replay, dialect_of
+from seawall.orm.link import Link, dialect_of
+from seawall.orm.replay import Finished, unwrapped
 from seawall.orm.tracker import Tracker
 from seawall.orm.watcher import Watcher
 
@@ -18,11 +19,13 @@ else:
 
 
 def link(connection: Any) -> Link:
+    # Django does not notice MySQL's `SET autocommit = 0`, but the driver does.
+    by_driver = getattr(connection.connection, "get_autocommit", lambda: True)
     return Link(
         dialect_of(connection.vendor),
         "format",
         connection.create_cursor,
-        lambda: connection.autocommit,
+        lambda: connection.autocommit and by_driver(),
         connection.connection,
     )
 
@@ -73,23 +76,28 @@ def _side_door(name: str, passing: Callable[..., Any]) -> property:
 
     def get(wrapper: _Cursor) -> Callable[..., Any]:
         found = getattr(super(_Cursor, wrapper), name, None) or getattr(wrapper.cursor, name)
-        return functools.partial(passing, wrapper.db._seawall, found)
+        return functools.partial(passing, wrapper, found)
 
     return property(get)
 
 
-def _call(tracker: Tracker, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with tracker.unseen():
-        return method(*args, **kwargs)
+def _call(wrapper: _Cursor, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with (tracker := wrapper._afresh()).unseen():
+        result = method(*args, **kwargs)
+        if tracker.link.dialect == "mysql" and not hasattr(wrapper.cursor, "stored_results"):  # Connector/Python waits
+            with wrapper.db.wrap_database_errors:
+                wrapper.cursor = Finished(tracker.link, wrapper.cursor)
+        return result
 
 
 @contextlib.contextmanager
-def _copy(tracker: Tracker, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    with tracker.unseen(), method(*args, **kwargs) as stream:
+def _copy(wrapper: _Cursor, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    with wrapper._afresh().unseen(), method(*args, **kwargs) as stream:
         yield stream
 
 
-def _stream(tracker: Tracker, method: Callable[..., Any], /, query: Any, params: Any = None, **kwargs: Any) -> Any:
+def _stream(wrapper: _Cursor, method: Callable[..., Any], /, query: Any, params: Any = None, **kwargs: Any) -> Any:
+    tracker = wrapper._afresh()
     with contextlib.nullcontext() if tracker.reads(_text(query, tracker), params) else tracker.unseen():
         yield from method(query, params, **kwargs)
 
@@ -117,10 +125,7 @@ class _Cursor(_Wrapper):  # type: ignore[misc,unused-ignore]
         return self._track(super()._executemany, sql, param_list, many=True)
 
     def _track(self, execute: Callable[[Any, Any], Any], sql: Any, parameters: Any, *, many: bool) -> Any:
-        database = self.db
-        tracker: Tracker = database._seawall
-        if type(self.cursor) is Replay:
-            self.cursor = self.cursor.spent
+        database, tracker = self.db, self._afresh()
         if database.needs_rollback:
             return execute(sql, parameters)  # which refuses it
         try:
@@ -142,6 +147,11 @@ class _Cursor(_Wrapper):  # type: ignore[misc,unused-ignore]
             return results[0]
         self.cursor = replay
         return replay if results[0] is replay.spent else results[0]
+
+    def _afresh(self) -> Tracker:
+        """Forget the last statement's results."""
+        self.cursor = unwrapped(self.cursor)
+        return self.db._seawall  # type: ignore[no-any-return]
 
     def _reading(self, tracker: Tracker) -> None:
         pass

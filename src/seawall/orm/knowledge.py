@@ -17,10 +17,11 @@ from seawall.core.invalidation import invalidate
 from seawall.core.names import EVERYTHING
 from seawall.core.steps import Steps
 from seawall.orm import catalog, guards
+from seawall.orm.filters import Filters
 from seawall.orm.link import Link
 from seawall.orm.schema import EVERY_READ, SCHEMA, Schema
 from seawall.orm.statements import Plans
-from seawall.tiers.snapshots import NEW_GUARD, enrolled
+from seawall.tiers.snapshots import NEW_GUARD
 
 if TYPE_CHECKING:
     from seawall.orm.loads import Moment
@@ -70,9 +71,7 @@ class Knowledge:
         self.era = next(_eras)  # changes whenever the schema may have
         self.layout: Layout | None = None
         self.has_met = False
-        self._places = places
-        self._elsewhere: list[str] = []  # the patterns of the namespace's Bloom filters, which we may not have declared
-        self._patterns = 0  # how many Bloom filters the cache had when the layout was made
+        self.filters = Filters(wiring, places)
         self._database = SCHEMA  # how the announcements for this database begin
         self._announced = ""
         self._was_told = False  # of a change to the schema, by whoever made it
@@ -96,21 +95,18 @@ class Knowledge:
         return list(map(guards.reset_name, self._guards(link)))
 
     def _guards(self, link: Link) -> dict[str, str | None]:
-        """Each pattern with its place. A worker that inserts rows may never import the module that has their filter."""
-        if self.wiring.redis is not None:
-            with contextlib.suppress(RedisError):
-                self._elsewhere = self.run(link, enrolled(self.wiring.redis))
-        return {**dict.fromkeys([*self._elsewhere, *self.engine.settings.guards]), **self._places}
+        self.run(link, self.filters.ask())
+        return self.filters.places()
 
     def current(self, link: Link, began: Moment | None = None) -> Layout:
         """The layout, read again if it is due. `began` is when the connection's transaction did."""
         layout, engine = self.layout, self.engine
-        if layout is not None and self._patterns == len(engine.settings.guards):
+        if layout is not None and layout.places == self.filters.places():
             if engine.now() < layout.until:
                 return layout
             layout.until = engine.now() + _SOON  # other connections go on with it meanwhile
         self.meet(link)
-        era, patterns = self.era, len(engine.settings.guards)
+        era = self.era
         places, schema = self._guards(link), catalog.read(link)
         if (
             layout is not None
@@ -127,15 +123,12 @@ class Knowledge:
                 era = layout.era = self._announce(link, schema, era)
         with engine.lock:
             if era == self.era:
-                self.layout, self._patterns = layout, patterns
+                self.layout = layout
         return layout
 
     def unplaced(self, layout: Layout) -> list[str]:
         """Our own patterns that no table fits. Another process's may well be about another database."""
-        return list(filter(self._is_declared, layout.unplaced))
-
-    def _is_declared(self, pattern: str) -> bool:
-        return pattern in self._places or pattern in self.engine.settings.guards
+        return list(filter(self.filters.is_declared, layout.unplaced))
 
     def warn_of_unplaced(self, layout: Layout) -> None:
         for pattern in self.unplaced(layout):
@@ -168,7 +161,6 @@ class Knowledge:
                 self.forget()
                 self._was_told = True
             elif name.startswith(NEW_GUARD):
-                if not self._is_declared(name.removeprefix(NEW_GUARD)):
-                    self.forget()
+                self.filters.add([name.removeprefix(NEW_GUARD)])
             elif name.startswith(self._database) and name != self._announced:
                 self.forget()

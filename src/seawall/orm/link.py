@@ -18,6 +18,7 @@ _MARKS = {
     "named": ":p{}",
 }
 _IN_TRANSACTION = (2, 3)  # libpq's states for a sound and a failed one
+_NO_SAVEPOINT = 1305  # MySQL's error
 
 
 def dialect_of(vendor: str) -> str:
@@ -40,6 +41,7 @@ class Link:
     driver: Any  # the driver's own connection
     wait: Callable[[Any], Any] | None = None  # awaits, where blocking code runs in a greenlet of an event loop
     finish: Callable[[], None] | None = None  # the driver's commit, if it begins our transactions by itself
+    next_result: Callable[[Any], Any] = lambda cursor: cursor.nextset()
 
     def mark(self, number: int) -> str:
         """The placeholder for the parameter with this number, from 1."""
@@ -55,9 +57,20 @@ class Link:
                 return False
             if hasattr(driver, "info"):  # psycopg
                 return driver.info.transaction_status in _IN_TRANSACTION
-            return hasattr(driver, "is_in_transaction") and driver.is_in_transaction()  # asyncpg
+            if hasattr(driver, "is_in_transaction"):  # asyncpg
+                return driver.is_in_transaction()  # type: ignore[no-any-return]
+            return getattr(driver, "_in_transaction", False)  # pg8000
         except Exception:  # it is closed, as the next statement will be told
             return False
+
+    def keeps_savepoints(self) -> bool:
+        """How MySQL, which has no variable for it, shows that a transaction is open."""
+        try:
+            self.query("SAVEPOINT seawall_probe")
+            self.query("RELEASE SAVEPOINT seawall_probe")
+        except Exception as error:
+            return not has_code(error, _NO_SAVEPOINT)
+        return True
 
     def begin(self) -> None:
         """Begin a transaction that is going to write, on a connection that commits each statement."""
@@ -98,24 +111,6 @@ def described(cursor: Any) -> tuple[list[str], list[Sequence[Any]]]:
     return [column[0].lower() for column in cursor.description], list(cursor.fetchall())
 
 
-class Replay:
-    """Stands in for a cursor whose rows have been fetched, and gives them out again."""
-
-    def __init__(self, cursor: Any, rows: list[Sequence[Any]]) -> None:
-        self.spent = cursor
-        self._rows = iter(rows)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.spent, name)
-
-    def __iter__(self) -> Any:
-        return self._rows
-
-    def fetchone(self) -> Any:
-        return next(self._rows, None)
-
-    def fetchmany(self, size: int | None = None) -> list[Any]:
-        return [row for _, row in zip(range(size or self.spent.arraysize), self._rows, strict=False)]
-
-    def fetchall(self) -> list[Any]:
-        return list(self._rows)
+def has_code(error: Exception, code: int) -> bool:
+    """Each driver of MySQL has it in one of these places."""
+    return code in (getattr(error, "errno", None), *error.args[:1])

@@ -13,7 +13,7 @@ from typing import Any
 
 from seawall.orm.changes import UNKNOWN, Changes, Row
 from seawall.orm.knowledge import Layout
-from seawall.orm.link import Link, quoted
+from seawall.orm.link import Link, has_code, quoted
 from seawall.orm.schema import MOST_VALUES, Table
 from seawall.orm.tokens import Operand
 from seawall.orm.writes import Assignments, Change, Insert, Sweep, Write
@@ -100,7 +100,7 @@ def _select(
             rows = link.query(f"SELECT {', '.join(f'{alias}.{name}' for name in names) or 1} {rest}{lock}", values)
         except Exception as error:
             # SQLite also keeps text that its driver cannot decode. Other errors of MySQL may end the transaction.
-            if link.in_transaction() or _UNKNOWN_COLUMN in (getattr(error, "errno", None), *error.args[:1]):
+            if link.in_transaction() or has_code(error, _UNKNOWN_COLUMN):
                 return None
             raise
     keys = [column.name for column in columns]

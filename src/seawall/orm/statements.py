@@ -63,13 +63,23 @@ def chains(sql: str) -> bool:
     return re.search(r"(?i)\band\s+chain\b", sql) is not None
 
 
+def is_script(sql: str) -> bool:
+    """Whether it may be several statements."""
+    return ";" in sql.rstrip("; \t\r\n")
+
+
+def may_steer(script: str) -> bool:
+    """Whether one of its statements may begin or end a transaction."""
+    return re.search(r"(?i)\b(begin|start|commit|end|rollback)\b", script) is not None
+
+
 def control(sql: str) -> Control | None:
     """None for a statement that needs a plan. This needs no schema, so it works in a failed transaction too."""
     verb = verb_of(sql)
     if verb in _DATA:
         return None
     kind, words = _CONTROLS.get(verb, Control.UNKNOWN), re.findall(r"\w+", sql[:2000].lower())
-    if ";" in sql.rstrip("; \t\r\n") and kind is not Control.ALTER:
+    if is_script(sql) and kind is not Control.ALTER:
         return Control.ALTER
     if verb == "xa" and words[1:2] in (["commit"], ["rollback"]):
         return _CONTROLS[words[1]]

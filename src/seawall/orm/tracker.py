@@ -10,16 +10,18 @@ from seawall.core.scope import Frame, current
 from seawall.orm import loads, rows
 from seawall.orm.changes import Changes
 from seawall.orm.knowledge import Layout
-from seawall.orm.link import Replay, described
+from seawall.orm.link import described
 from seawall.orm.reads import UNCLEAR, Read
+from seawall.orm.replay import Finished, Replay
 from seawall.orm.schema import EVERY_READ, SCHEMA
-from seawall.orm.statements import Control, chains, control, is_select, verb_of
+from seawall.orm.statements import Control, chains, control, is_script, is_select, may_steer, verb_of
 from seawall.orm.transaction import Transaction
 from seawall.orm.writes import Insert, Sweep, Write
 from seawall.outbox import table as outbox
 from seawall.runtime.forks import ALIVE
 
 _MOST_RECALLED = 200
+_MAY_COMMIT = (Control.MAY_COMMIT, Control.LOCK, Control.ALTER, Control.UNKNOWN)  # on MySQL
 
 Recalled = list[tuple[str, Any]]
 
@@ -107,14 +109,17 @@ class Tracker(Transaction):
         if self.link.dialect == "sqlite" and verb_of(sql) in ("begin", "savepoint") and not self.link.in_transaction():
             self.known.current(self.link)  # a transaction that has read, if only the catalog, does not wait to write
         self.isolation.heed(sql, in_transaction=self._is_open())
+        replay, script = None, sql if plan in (Control.ALTER, Control.UNKNOWN) and is_script(sql) else ""
         if plan is Control.COMMIT:
             self.commit(run)
         else:
-            with self._controlled(plan if isinstance(plan, Control) else Control.QUIET):
+            with self._controlled(plan if isinstance(plan, Control) else Control.QUIET, script):
                 run()
+                if self.link.dialect == "mysql" and (script or plan is Control.CALL):
+                    replay = Finished(self.link, cursor)
         if plan in (Control.COMMIT, Control.ROLLBACK) and chains(sql):
             self._explicit = True
-        return None
+        return replay
 
     def unseen(self) -> contextlib.AbstractContextManager[None]:
         """For a block that runs SQL in some other way."""
@@ -146,6 +151,7 @@ class Tracker(Transaction):
         self, layout: Layout, write: Write, sets: Sequence[Any], style: str, cursor: Any, run: Callable[[], Any]
     ) -> Replay | None:
         self._era = layout.era if self._era is None else min(self._era, layout.era)
+        self._go_by(layout.places)
         if isinstance(write, Insert):
             self.known.warn_of_unplaced(layout)
         elif isinstance(write, Sweep) and not write.tables:
@@ -171,23 +177,27 @@ class Tracker(Transaction):
         return Replay(cursor, returned) if columns else None
 
     @contextlib.contextmanager
-    def _controlled(self, kind: Control) -> Iterator[None]:
-        dialect, changes = self.link.dialect, Changes([SCHEMA] if kind is Control.ALTER else [])
-        # On MySQL a procedure's results are fetched one by one, and another statement would throw them away.
-        early = kind is Control.CALL and dialect == "mysql"
+    def _controlled(self, kind: Control, script: str = "") -> Iterator[None]:
+        dialect, changes, steers = self.link.dialect, Changes(), bool(script) and may_steer(script)
+        # These may commit a part of their work, and then fail.
+        early = dialect == "mysql" and (kind is Control.CALL or bool(script))
         if kind in (Control.ALTER, Control.CALL, Control.UNKNOWN):
             self.isolation.forget()
-            changes.everything(self.known.resets(self.link))
+            changes = self._everything(SCHEMA) if kind is Control.ALTER else self._everything()
             self._record(changes, durably=False)
             if early:
                 self._keep(changes)
         self._locks_tables |= kind is Control.LOCK and dialect == "mysql"
         try:
-            yield
+            try:
+                yield
+            finally:
+                if dialect == "mysql" and (steers or (self._explicit and kind in _MAY_COMMIT)):
+                    self._explicit = self.link.keeps_savepoints()
             if kind is Control.BEGIN:
                 self._explicit = True
                 self._begin()
-            elif changes and not early:
+            elif changes and (not early or kind is Control.ALTER):
                 self._keep(changes)
         finally:
             if kind is Control.ROLLBACK:
@@ -196,6 +206,8 @@ class Tracker(Transaction):
                 pass
             elif not self._is_open():
                 self.commit()
+            elif steers:
+                self._send()  # it may have committed, and begun again
             elif dialect == "sqlite" and kind is not Control.QUIET and not self.link.in_transaction():
                 self._send()  # a RELEASE, or a statement for which the driver begins no transaction
             elif dialect == "mysql" and kind not in (Control.QUIET, Control.RELEASE):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from seawall.core import scope
@@ -10,6 +10,7 @@ from seawall.core.invalidation import invalidate
 from seawall.core.scope import Bypass, Frame, current
 from seawall.core.steps import Steps, Wait
 from seawall.orm.changes import Changes
+from seawall.orm.guards import reset_name
 from seawall.orm.isolation import Isolation
 from seawall.orm.knowledge import Knowledge
 from seawall.orm.link import Link
@@ -45,6 +46,7 @@ class Transaction:
         self._changes: Changes | None = None  # None until it writes
         self._bypass: Bypass | None = None
         self._era: int | None = None  # of the oldest layout that the changes go by
+        self._named: Collection[str] | None = None  # the Bloom filters that the first of them goes by
         self._pin = object()
         self.known: Knowledge = watcher.knowledge()
 
@@ -78,7 +80,7 @@ class Transaction:
     def recovered(self) -> None:
         """The connection has committed a transaction that another one prepared, and only that one knew its writes."""
         self.known = self.watcher.knowledge()
-        self._record(Changes([EVERY_READ, *self.known.resets(self.link)]), durably=False)
+        self._record(self._everything(), durably=False)
         self.commit()
 
     def commit(self, run: Callable[[], Any] = lambda: None) -> None:
@@ -111,7 +113,7 @@ class Transaction:
         if self._changes is not None:
             if SCHEMA in self._changes:
                 self.known.forget()
-            self._changes = self._era = None
+            self._changes = self._era = self._named = None
             scope.tidy()
 
     def _begin(self) -> None:
@@ -122,6 +124,16 @@ class Transaction:
 
     def _is_open(self) -> bool:
         return self._explicit or not self.link.is_autocommit() or self.link.in_transaction()
+
+    def _everything(self, *names: str) -> Changes:
+        """For writes that cannot be followed."""
+        self.known.run(self.link, self.known.filters.ask())
+        self._go_by(patterns := self.known.filters.places())
+        return Changes([*names, EVERY_READ, *map(reset_name, patterns)])
+
+    def _go_by(self, patterns: Collection[str]) -> None:
+        if self._named is None:
+            self._named = patterns
 
     def _record(self, changes: Changes, *, durably: bool = True) -> None:
         if self._changes is None:
@@ -146,12 +158,14 @@ class Transaction:
         if not self._changes:
             return
         known, wait = self.watcher.knowledge(), self.watcher.options.wait
-        known.run(self.link, invalidate(known.engine, self._changes.names(), wait=wait))
+        receipt = known.run(self.link, invalidate(known.engine, self._changes.names(), wait=wait))
         # That has brought us up to date with the log, which may tell of a newer schema or of a new Bloom filter.
         if self._era is not None and known.era != self._era:
             self._era = None
             self._changes.everything(())
             known.run(self.link, invalidate(known.engine, [EVERY_READ, *known.resets(self.link)], wait=wait))
+        if self._named is not None:
+            known.run(self.link, known.filters.drop_missed(self._named, sent=receipt.sent, wait=wait))
 
     def _send_in_doubt(self, names: list[str]) -> None:
         """The COMMIT gave no answer. It may have succeeded, or be about to."""

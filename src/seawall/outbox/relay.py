@@ -88,6 +88,7 @@ class Relay:
                 receipt = known.run(link, invalidate(known.engine, [EVERY_READ, *known.resets(link)], wait=False))
             if not receipt.sent:
                 return False
+            known.run(link, known.filters.drop_missed(layout.places, sent=True, wait=False))
             link.begin()
             outbox.remove(link, namespace, [row[0] for row in rows])
             link.commit()

@@ -16,7 +16,8 @@ from sqlalchemy import Connection, Engine, event
 from sqlalchemy.util import await_only, greenlet_spawn
 
 from seawall.core.errors import ConfigError
-from seawall.orm.link import Link, Replay, dialect_of
+from seawall.orm.link import Link, dialect_of
+from seawall.orm.replay import unwrapped
 from seawall.orm.tracker import Tracker
 from seawall.orm.watcher import Watcher
 from seawall.outbox.relay import Opener
@@ -98,12 +99,22 @@ def _link(dialect: Any, connection: Any) -> Link:
     if dialect.name == "sqlite" and isinstance(getattr(driver, "autocommit", None), bool):
         # From Python 3.12 on, this overrides the isolation level that the dialect looks at.
         is_autocommit = functools.partial(getattr, driver, "autocommit")
-    return Link(dialect_of(dialect.name), dialect.paramstyle, connection.cursor, is_autocommit, driver, wait)
+    link = Link(dialect_of(dialect.name), dialect.paramstyle, connection.cursor, is_autocommit, driver, wait)
+    if dialect.is_async:
+        link.next_result = _next_result
+    return link
+
+
+def _next_result(adapted: Any) -> Any:
+    """The adapter's own `nextset` does not say whether there was one."""
+    if (found := await_only(adapted._cursor.nextset())) and adapted.description and not adapted.server_side:
+        adapted._rows.extend(await_only(adapted._cursor.fetchall()))
+    return found
 
 
 def _run(tracker: Tracker, context: Any, cursor: Any, statement: str, sets: Any, execute: Any, *given: Any) -> None:
     replay = tracker.execute(statement, sets, cursor, lambda: execute(cursor, statement, *given, context))
-    if replay is not None and cursor is (context.cursor.spent if type(context.cursor) is Replay else context.cursor):
+    if replay is not None and cursor is unwrapped(context.cursor):
         context.cursor = replay
         context.fetchall_for_returning = lambda _: replay.fetchall()  # the batches of a bulk insert keep the old cursor
 

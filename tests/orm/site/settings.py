@@ -1,9 +1,11 @@
+import importlib.util
 import json
 import os
 
 import pymysql
 
-pymysql.install_as_MySQLdb()
+if not importlib.util.find_spec("MySQLdb"):
+    pymysql.install_as_MySQLdb()
 
 _given = json.loads(os.environ["SEAWALL_TEST_SITE"])
 DATABASES = {"default": _given["database"], "unwatched": dict(_given["database"])}
