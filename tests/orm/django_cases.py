@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import io
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,10 +14,11 @@ django.setup()
 from asgiref.sync import sync_to_async  # noqa: E402
 from django.core.management import call_command  # noqa: E402
 from django.db import IntegrityError, OperationalError, ProgrammingError, connection, connections, transaction  # noqa: E402
+from django.db.backends.postgresql.psycopg_any import is_psycopg3  # noqa: E402
+from django.db.backends.postgresql.psycopg_any import sql as composed  # noqa: E402
 from django.db.models import F  # noqa: E402
 from django.test.utils import CaptureQueriesContext  # noqa: E402
 from django.utils.safestring import mark_safe  # noqa: E402
-from psycopg.sql import SQL  # noqa: E402
 
 from seawall.django import cache, invalidate_on_commit  # noqa: E402
 from tests.orm.differential import play  # noqa: E402
@@ -231,7 +233,7 @@ def test_saving_while_iterating():
 
 def test_a_statement_that_is_not_plain_text():
     sql = "UPDATE site_product SET price = 0 WHERE id = 1"
-    connection.cursor().execute(SQL(sql) if connection.vendor == "postgresql" else mark_safe(sql))
+    connection.cursor().execute(composed.SQL(sql) if connection.vendor == "postgresql" else mark_safe(sql))
     assert loaded(price, ALL) == [1]
 
 
@@ -258,10 +260,21 @@ def test_transactions_by_hand_and_a_connection_that_closes():
     assert loaded(price, ALL) == [3]
 
 
+@pytest.mark.skipif(connection.vendor != "mysql", reason="only there does Django set a connection up with a script")
+def test_connecting_again_invalidates_nothing(monkeypatch):
+    monkeypatch.setattr(connection.features, "is_sql_auto_is_null_enabled", True)
+    monkeypatch.setitem(connection.settings_dict["OPTIONS"], "client_flag", 1 << 16 | 2)  # mysqlclient's default
+    connection.close()
+    connection.ensure_connection()
+    assert loaded(price, ALL) == []
+
+
 def test_the_drivers_own_ways_to_write():
     with connection.cursor() as cursor:
         if connection.vendor == "sqlite":
             cursor.executescript("INSERT INTO site_product (category_id, active) VALUES (1, 1)")
+        elif connection.vendor == "postgresql" and not is_psycopg3:
+            cursor.copy_expert("COPY site_product (category_id, active) FROM STDIN", io.StringIO("1\tt\n"))
         elif connection.vendor == "postgresql":
             with cursor.copy("COPY site_product (category_id, active) FROM STDIN") as copy:
                 copy.write_row([1, True])
@@ -303,7 +316,7 @@ def test_the_drivers_own_way_to_read():
     def read(id):
         with connection.cursor() as cursor:
             sql = "SELECT price FROM site_product WHERE id = %s"
-            if connection.vendor == "postgresql":
+            if connection.vendor == "postgresql" and is_psycopg3:
                 return list(cursor.stream(sql, [id]))
             assert not hasattr(cursor, "stream")
             cursor.execute(sql, [id])

@@ -19,15 +19,12 @@ else:
 
 
 def link(connection: Any) -> Link:
-    # Django does not notice MySQL's `SET autocommit = 0`, but the driver does.
-    by_driver = getattr(connection.connection, "get_autocommit", lambda: True)
-    return Link(
-        dialect_of(connection.vendor),
-        "format",
-        connection.create_cursor,
-        lambda: connection.autocommit and by_driver(),
-        connection.connection,
-    )
+    def is_autocommit() -> bool:
+        # Django does not notice MySQL's `SET autocommit = 0`, but the driver does.
+        ask = getattr(connection.connection, "get_autocommit", None)
+        return bool(connection.autocommit and (ask is None or ask()))
+
+    return Link(dialect_of(connection.vendor), "format", connection.create_cursor, is_autocommit, connection.connection)
 
 
 def track(connection: Any, watcher: Watcher) -> None:
@@ -41,6 +38,7 @@ def track(connection: Any, watcher: Watcher) -> None:
 
 def _hook(connection: Any) -> None:
     commit, switch, prepare = connection._commit, connection._set_autocommit, connection._prepare_cursor
+    initialise = connection.init_connection_state
     mixin = _SQLiteCursor if connection.vendor == "sqlite" else _Cursor
 
     def ending(action: Callable[[], None]) -> None:
@@ -59,6 +57,15 @@ def _hook(connection: Any) -> None:
         wrapper.__class__ = _mixed(mixin, wrapper.__class__)
         return wrapper
 
+    def init_connection_state() -> None:
+        # Not followed, as on the first connection. On MySQL it may be a script, which would invalidate every read.
+        followed, connection._prepare_cursor = connection._prepare_cursor, prepare
+        try:
+            initialise()
+        finally:
+            connection._prepare_cursor = followed
+
+    connection.init_connection_state = init_connection_state
     connection._commit = lambda: connection._seawall.commit(commit)  # `atomic` runs the on_commit hooks after this
     connection._rollback = functools.partial(ending, connection._rollback)
     connection._close = functools.partial(ending, connection._close)
