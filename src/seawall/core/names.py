@@ -10,6 +10,7 @@ from keyword import iskeyword
 from string import Formatter
 from typing import Any
 
+from seawall.core.advice import advice_for
 from seawall.core.arguments import MAX_NESTING, MAX_PARTS, SIMPLE, Intricate, loosely, spell
 from seawall.core.errors import ConfigError, UnstableArgument
 from seawall.core.kinds import Unsupported
@@ -156,18 +157,19 @@ class Template:
         return "" if SIMPLE.issuperset(map(type, values)) else bounded(self._format % tuple(map(loosely, values)))
 
     def _spell(self, field: str, value: object) -> tuple[str, str]:
-        parameter = field.partition(".")[0]
+        parameter, advice = field.partition(".")[0], None
         try:
             return spell(value)
         except Unsupported as unsupported:
             problem = f"holds a {qualified(type(unsupported.value))}, which has no text that is the same everywhere"
+            advice = advice_for(unsupported.value)
         except Intricate:
             problem = f"is nested more than {MAX_NESTING} deep or has more than {MAX_PARTS:,} parts"
-        raise UnstableArgument(
-            f"The argument {field!r} of {self._owner} {problem}. If the result does not depend on it, add "
-            f"ignore=[{parameter!r}]. Otherwise pass an int or str, or put what identifies it in the key, as in "
-            f"{{{field}.id}}."
+        advice = advice or (
+            f"If the result does not depend on it, add ignore=[{parameter!r}]. Otherwise pass an int or str, or put "
+            f"what identifies it in the key, as in {{{field}.id}}."
         )
+        raise UnstableArgument(f"The argument {field!r} of {self._owner} {problem}. {advice}")
 
 
 def _escape(text: str, mark: str) -> str:

@@ -10,6 +10,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
+from seawall.core.advice import advice_for
 from seawall.core.errors import UnsupportedValue
 from seawall.core.kinds import Unsupported
 from seawall.core.packing import MAX_SIZE, TOO_LARGE, TooBig, pack, unpack
@@ -60,10 +61,11 @@ class Codec:
         _refuse_live(culprit)
         what = qualified(type(culprit))
         if self._secret is None:
-            raise UnsupportedValue(
-                f"a {what} cannot be stored exactly. Return standard types, dataclasses, or attrs, Pydantic or "
-                "msgspec models; or give the Cache a secret=, to store it as a signed pickle."
-            ) from None
+            advice = advice_for(culprit) or (
+                "Return standard types, dataclasses, or attrs, Pydantic or msgspec models; or give the Cache a "
+                "secret=, to store it as a signed pickle."
+            )
+            raise UnsupportedValue(f"a {what} cannot be stored exactly. {advice}") from None
         buffer = io.BytesIO()
         try:
             _Pickler(buffer, protocol=5).dump(value)
