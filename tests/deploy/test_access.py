@@ -81,7 +81,7 @@ def test_the_documented_acl_is_enough_over_tls(secured, connect, source, caplog)
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
-    [("hunter2", "hunter3", "user name or password is wrong"), ("ca.pem", "other.pem", "certificate verify failed")],
+    [("hunter2", "hunter3", "user name or password is wrong"), ("ca.pem", "other.pem", "with ssl_ca_certs")],
 )
 def test_a_wrong_password_or_certificate_is_logged_once_and_never_shown(
     secured, styled, source, caplog, old, new, cause
@@ -93,6 +93,16 @@ def test_a_wrong_password_or_certificate_is_logged_once_and_never_shown(
         assert "hunter" not in caplog.text + repr(plain) + repr(plain._holder.endpoint)
     for server in secured.servers:
         secured.client(server).acl_log_reset()
+
+
+def test_a_url_that_is_wrong_about_tls_says_what_to_write(secured, shared_rig, caplog):
+    for url, advice in [
+        (secured.url.replace("rediss", "redis").partition("?")[0] + "?timeout=10", "write rediss for redis"),
+        (shared_rig("single").url.replace("redis", "rediss") + "?timeout=0.2", "write redis for rediss"),
+    ]:
+        with Cache(url, namespace="n") as cache:
+            assert cache.get_or_load("k", lambda: 1, ttl=1) == 1
+            eventually(lambda advice=advice: advice in caplog.text)
 
 
 def test_a_unix_socket_and_a_database_number(styled, source):

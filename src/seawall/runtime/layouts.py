@@ -64,6 +64,7 @@ class Finder:
                 replies[:] = [failure if isinstance(failure, Unreachable) else node.turned_away(failure)] * len(replies)
             else:
                 self._failed.pop(node.address, None)
+                node.is_stranger = False
         return outcome
 
     def reconnect(self) -> None:

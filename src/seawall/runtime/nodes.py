@@ -16,6 +16,7 @@ pack: Callable[[tuple[bytes | str | int | float, ...]], bytes] = hiredis.pack_co
 INFO = pack(("INFO",))  # with no sections: Redis 6 takes only one, and must still tell us its version
 _IDENTITY = pack(("INFO", "server", "replication"))
 _KEEPIDLE: int = getattr(socket, "TCP_KEEPIDLE", None) or vars(socket)["TCP_KEEPALIVE"]  # Linux, or macOS
+_UNKNOWN_AUTHORITY = range(18, 22)  # OpenSSL's verdicts on a self-signed certificate, or one whose issuer it lacks
 NOT_YET: Any = False  # what a parser gives while a reply is incomplete
 
 
@@ -38,6 +39,7 @@ class Node:
         self.timeout = endpoint.timeout
         self._login = login
         self._checked = checked  # the scout's own connections talk to whoever answers
+        self.is_stranger = not checked  # it has never answered, so the URL may be wrong
         self.identity = ""  # as of the last survey
         self.ready = False
         self.failure: Unreachable | None = None  # why it is out
@@ -78,9 +80,17 @@ class Node:
         """What a socket's error means."""
         if isinstance(error, Unreachable):
             return error
+        hint = self._tls_hint(error) if self.is_stranger and not isinstance(self.address, str) else ""
         if isinstance(error, TimeoutError | BlockingIOError):
-            return TimedOut(f"{self} did not answer within {self.timeout:g} s", outcome_unknown=sent)
-        return (Broken if sent else Unreachable)(f"{self}: {error or type(error).__name__}", outcome_unknown=sent)
+            return TimedOut(f"{self} did not answer within {self.timeout:g} s{hint}", outcome_unknown=sent)
+        return (Broken if sent else Unreachable)(f"{self}: {error or type(error).__name__}{hint}", outcome_unknown=sent)
+
+    def _tls_hint(self, error: BaseException) -> str:
+        if self.endpoint.tls is None:
+            return ". If it wants TLS, write rediss for redis in the URL" * isinstance(error, ConnectionResetError)
+        if getattr(error, "verify_code", None) in _UNKNOWN_AUTHORITY:
+            return ". Name its authority's file with ssl_ca_certs in the URL"
+        return ". If it has no TLS, write redis for rediss in the URL" * isinstance(error, TimeoutError)
 
 
 def keep_alive(sock: Any) -> None:
