@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -37,6 +38,13 @@ def product(cache, source):
         product(id)
     report(cache)
     return product
+
+
+def test_version(pytestconfig, capsys):
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"seawall {project['version']}\n"
 
 
 def test_stats(seawall, product):

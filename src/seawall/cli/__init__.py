@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import importlib
+import importlib.metadata
 import os
 import pkgutil
 import sys
@@ -15,6 +15,7 @@ from seawall.core.errors import ConfigError, SeawallError, Unreachable
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="seawall", description="Look at, test and operate a Seawall cache.")
+    parser.add_argument("--version", action="version", version=f"seawall {importlib.metadata.version('seawall')}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in pkgutil.iter_modules(commands.__path__):
         importlib.import_module(f"{commands.__name__}.{module.name}").register(subparsers)
