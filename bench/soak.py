@@ -69,7 +69,7 @@ async def soak(rig, options):
                 batch = list(itertools.islice(ids, options.rate // ROUNDS_A_SECOND))
                 for work in works:
                     await work(batch)
-                one.invalidate(f"group:{batch[0]}", *(f"{kind}:{id}" for id in batch for kind in range(10)))
+                await one.ainvalidate(f"group:{batch[0]}", *(f"{kind}:{id}" for id in batch for kind in range(10)))
                 await asyncio.sleep(now + 1 / ROUNDS_A_SECOND - time.monotonic())
             yield (
                 now - started,
