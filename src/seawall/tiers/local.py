@@ -10,7 +10,7 @@ from seawall.core.names import EVERYTHING
 from seawall.tiers.eviction import S3Fifo
 
 # What an entry and each of its dependencies cost beside the value, measured with tracemalloc on CPython 3.11.
-_ENTRY = 960
+_ENTRY = 1200
 _DEPENDENCY = 190
 _MISSING_SHARE = 0.1
 _SWEPT_AT_ONCE = 256
