@@ -172,11 +172,12 @@ class Call:
         if self._tags is None:
             self._tags = [self.function.name]
             for tag in self.recipe.tags:
-                self._tags.append(tag.tag(self.arguments))
+                self._tags.append(tag.fixed or tag.tag(self.arguments))
             if self._written != self.name:
                 self._tags.append(self._written)  # so that a name written by hand, without escapes, reaches it
             for template in self.recipe.template, *self.recipe.tags:
-                if (loose := template.loose(self.arguments)) and loose != self.name and loose not in self._tags:
+                loose = "" if template.fixed else template.loose(self.arguments)
+                if loose and loose != self.name and loose not in self._tags:
                     self._tags.append(loose)
         return self._tags
 

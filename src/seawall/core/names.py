@@ -93,6 +93,7 @@ class Template:
                 f"The template {text!r} uses {{{unknown[0]}}}, but the parameters of {owner} are: "
                 f"{', '.join(parameters) or 'none'}."
             )
+        self.fixed = None if self.fields else bounded(self.literals[0])  # the name, if every call has the same
         self._format = "%s".join(literal.replace("%", "%%") for literal in self.literals)
         # A field never contains the first separator that follows it, so a name can be read in one way only.
         self._separators = [found[0] if (found := _SEPARATOR.search(s)) else "" for s in self.literals[1:-1]]
