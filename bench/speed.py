@@ -342,7 +342,8 @@ def start(rig, loop):
     for _ in range(5):
         for name, (imports, call) in programs.items():
             code = f"from time import perf_counter as t\na = t()\n{imports}\nb = t()\n{call}\nprint(b - a, t() - b)"
-            times[name].append(list(map(float, subprocess.check_output([sys.executable, "-c", code]).split())))
+            # With -E the first round leaves bytecode, as an install does, whatever PYTHONDONTWRITEBYTECODE says.
+            times[name].append(list(map(float, subprocess.check_output([sys.executable, "-E", "-c", code]).split())))
     for step, label in enumerate(["import", "first call"]):
         yield versus(label, {name: min(run[step] for run in runs) for name, runs in times.items()})
 
