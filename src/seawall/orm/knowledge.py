@@ -92,9 +92,10 @@ class Knowledge:
 
     def resets(self, link: Link) -> list[str]:
         """The names that drop every Bloom filter."""
-        return list(map(guards.reset_name, self._guards(link)))
+        return list(map(guards.reset_name, self.all_filters(link)))
 
-    def _guards(self, link: Link) -> dict[str, str | None]:
+    def all_filters(self, link: Link) -> dict[str, str | None]:
+        """Each pattern with its place, after asking Redis for those of other processes."""
         self.run(link, self.filters.ask())
         return self.filters.places()
 
@@ -107,7 +108,7 @@ class Knowledge:
             layout.until = engine.now() + _SOON  # other connections go on with it meanwhile
         self.meet(link)
         era = self.era
-        places, schema = self._guards(link), catalog.read(link)
+        places, schema = self.all_filters(link), catalog.read(link)
         if (
             layout is not None
             and layout.era == era

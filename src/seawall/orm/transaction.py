@@ -127,8 +127,7 @@ class Transaction:
 
     def _everything(self, *names: str) -> Changes:
         """For writes that cannot be followed."""
-        self.known.run(self.link, self.known.filters.ask())
-        self._go_by(patterns := self.known.filters.places())
+        self._go_by(patterns := self.known.all_filters(self.link))
         return Changes([*names, EVERY_READ, *map(reset_name, patterns)])
 
     def _go_by(self, patterns: Collection[str]) -> None:
