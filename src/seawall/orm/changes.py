@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
-from uuid import UUID
 
+from seawall.core.arguments import SIMPLE
 from seawall.orm.schema import ANY_WRITE, EVERY_READ, MOST_VALUES, Table
 from seawall.orm.writes import Sweep
 
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 UNKNOWN: Any = object()  # a value that the database worked out
 _MOST_NEW_ROWS = 10_000  # more than this, and a Bloom filter is rebuilt instead
-_SIMPLE = frozenset({int, bool, str, UUID, type(None)})  # equal values of these have one name
 
 Row = Mapping[str, Any]  # a column that it lacks is UNKNOWN
 
@@ -81,7 +80,7 @@ class Changes:
         for column in table.keyed():
             names = set()
             values: Collection[Any] = [row.get(column.name, UNKNOWN) for row in rows]
-            if len(rows) > 2 and _SIMPLE.issuperset(map(type, values)):
+            if len(rows) > 2 and SIMPLE.issuperset(map(type, values)):
                 values = set(values)  # most come twice or more, and naming one costs a hash
             for value in values:
                 if value is not None:
