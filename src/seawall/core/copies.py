@@ -91,14 +91,19 @@ class Plan:
         if type(value) is list and len(mutable) == len(value):
             copiers = [copier for _, copier in mutable]
             return lambda: list(map(call, copiers))
+        return patching(shallow, mutable)
 
-        def patched() -> Any:
-            result = shallow()
-            for place, copier in mutable:
-                result[place] = copier()
-            return result
 
-        return patched
+def patching(shallow: Copier, mutable: list[tuple[Any, Copier]]) -> Copier:
+    """A copier that puts a copy of each mutable member in its place, in a shallow copy of their list or dict."""
+
+    def patched() -> Any:
+        result = shallow()
+        for place, copier in mutable:
+            result[place] = copier()
+        return result
+
+    return patched
 
 
 def copy_if_data(value: Any) -> Any:

@@ -5,7 +5,6 @@ The core's copy plans do not serve here, as a copy has to be what pickle would g
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from sys import getsizeof
@@ -16,11 +15,11 @@ from zoneinfo import ZoneInfo
 from django.db.models.base import Model, ModelState
 from django.utils.safestring import SafeString
 
+from seawall.core.copies import Copier, patching
+
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, SafeString, bytes, Decimal, UUID, date, timedelta})
 _ZONES = (type(None), timezone, ZoneInfo)
 _MOST_PARTS = 200  # past this, looking at the value would cost its first reader too much
-
-Copier = Callable[[], Any]
 
 
 class _Intricate(Exception):
@@ -68,14 +67,7 @@ class _Plan:
         self.size += 500 + 100 * len(value)  # the closures, and a dict's keys
         shallow: Copier = value.copy
         mutable = [(place, copy) for place, member in members if (copy := self.of(member))]
-
-        def patched() -> Any:
-            result = shallow()
-            for place, copy in mutable:
-                result[place] = copy()
-            return result
-
-        return patched if mutable else shallow
+        return patching(shallow, mutable) if mutable else shallow
 
 
 def _is_pickled_plainly(cls: type) -> bool:
