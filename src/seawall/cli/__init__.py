@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
+import importlib
 import os
 import pkgutil
 import sys
@@ -13,9 +13,19 @@ from seawall.cli import commands
 from seawall.core.errors import ConfigError, SeawallError, Unreachable
 
 
+class _Version(argparse.Action):
+    """argparse's own needs the version up front, and every command would pay for looking it up."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"seawall {version('seawall')}")
+        parser.exit()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="seawall", description="Look at, test and operate a Seawall cache.")
-    parser.add_argument("--version", action="version", version=f"seawall {importlib.metadata.version('seawall')}")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in pkgutil.iter_modules(commands.__path__):
         importlib.import_module(f"{commands.__name__}.{module.name}").register(subparsers)
