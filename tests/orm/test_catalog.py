@@ -9,9 +9,8 @@ import sqlalchemy as sa
 from seawall import Cache
 from seawall.sqlalchemy import watch
 from seawall.testing import Sandbox
+from tests.orm.marks import on_postgresql
 from tests.orm.store import Product, Review, price, rows
-
-on_postgresql = pytest.mark.parametrize("kind", ["postgresql"])
 
 TRIGGERS = {
     "sqlite": ["CREATE TRIGGER t AFTER INSERT ON review BEGIN {}; END"],

@@ -7,6 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from seawall import untracked
+from tests.orm.marks import blocking, on_mariadb, on_sqlite
 from tests.orm.store import Product, price, rows
 from tests.orm.test_transactions import in_new_session, with_session
 from tests.support.rigs import eventually
@@ -14,9 +15,6 @@ from tests.support.rigs import eventually
 DIRTY = "READ UNCOMMITTED"
 ZERO = "UPDATE product SET price = 0 WHERE id = 1"
 AUTOCOMMIT = {"isolation_level": "AUTOCOMMIT"}
-blocking = pytest.mark.parametrize("style", ["def"])
-on_mariadb = pytest.mark.parametrize("kind", ["mariadb"])
-on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
 
 
 def statements(*texts):

@@ -10,11 +10,11 @@ from seawall.cli import main
 from seawall.sqlalchemy import create_outbox, invalidate_on_commit
 from seawall.sqlalchemy.engines import opener
 from tests.orm.crasher import Crasher
+from tests.orm.marks import on_sqlite
 from tests.orm.store import Product, listing, price
 from tests.support.rigs import eventually
 
 ALL = list(range(1, 7))
-on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
 
 
 class Commands:

@@ -4,8 +4,9 @@ import pytest
 import sqlalchemy as sa
 
 from seawall.sqlalchemy import create_outbox
+from tests.orm.marks import blocking, on_mariadb
 from tests.orm.store import price
-from tests.orm.test_isolation import AUTOCOMMIT, ZERO, blocking, on_mariadb, statements
+from tests.orm.test_isolation import AUTOCOMMIT, ZERO, statements
 from tests.support.rigs import eventually
 from tests.support.staging import results, start
 

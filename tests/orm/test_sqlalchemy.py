@@ -12,11 +12,10 @@ from sqlalchemy.ext.asyncio import async_scoped_session, async_sessionmaker
 from seawall import Cache, ConfigError, Unreachable
 from seawall.orm import rows as written
 from seawall.sqlalchemy import ainvalidate_on_commit, create_outbox, invalidate_on_commit, watch
+from tests.orm.marks import blocking, on_sqlite
 from tests.orm.store import Book, Category, Product, Review, Tag, listing, price, rows
 
 ALL = range(1, 7)
-blocking = pytest.mark.parametrize("style", ["def"])
-on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
 
 
 def test_an_update_leaves_other_rows_and_other_listings_cached(app):

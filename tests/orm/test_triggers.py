@@ -4,13 +4,10 @@ import pytest
 import sqlalchemy as sa
 
 from seawall.sqlalchemy import create_outbox
+from tests.orm.marks import on_mariadb, on_postgresql, on_sqlite
 from tests.orm.store import listing, price, rows
 from tests.orm.test_catalog import UNREADABLE
 from tests.orm.test_outbox import commands, settled  # noqa: F401
-
-on_postgresql = pytest.mark.parametrize("kind", ["postgresql"])
-on_mariadb = pytest.mark.parametrize("kind", ["mariadb"])
-on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
 
 
 @pytest.fixture
