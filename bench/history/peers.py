@@ -7,8 +7,7 @@ class Cashews:
     """With client-side caching, and the lock that its docs offer against a stampede."""
 
     def __init__(self, url):
-        # Under RESP3, which redis-py 8 speaks by default, it never hears of another process's delete.
-        self._cache = peers.cashews(f"{url}?protocol=2")
+        self._cache = peers.cashews(url)
 
         @self._cache(ttl="1h", key="item:{id}", lock=True)
         async def item(id):
