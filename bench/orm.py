@@ -15,7 +15,8 @@ from sqlalchemy import orm
 
 from bench.support import duration, race, repeated, table, versus
 from seawall import Cache
-from seawall.core.scope import Frame, Scope, entered
+from seawall.core.frames import Frame
+from seawall.core.scope import Scope, entered
 from seawall.sqlalchemy import watch
 from tests.orm import store
 from tests.support.databases import SERVERS

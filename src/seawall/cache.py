@@ -6,13 +6,14 @@ import asyncio
 import os
 import re
 import weakref
-from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from seawall.atomics.api import Atomics
 from seawall.cached import Cached, checked_limit
 from seawall.core import scope
+from seawall.core.contexts import Vary, checked_contexts
 from seawall.core.counts import Counts, Stats
 from seawall.core.engine import Settings
 from seawall.core.errors import ConfigError
@@ -52,6 +53,8 @@ class Cache(Atomics, Operations):
         outage_ttl: How old a value may be when it is served while Redis is unreachable.
         replica_lag: How far the database that loaders read may lag behind the one that is written.
         secret: Lets values of any other type be stored, as pickles signed with it.
+        vary: Context that is part of every key, as in `{"tenant": current_tenant}`. Each function is called with no
+            arguments, in the caller's thread or task.
     """
 
     def __init__(
@@ -64,6 +67,7 @@ class Cache(Atomics, Operations):
         outage_ttl: Duration = "1s",
         replica_lag: Duration = 0,
         secret: str | bytes | None = None,
+        vary: Mapping[str, Callable[[], object]] | None = None,
     ) -> None:
         endpoint = urls.parse(url)
         alone = endpoint.topology == "memory"
@@ -85,6 +89,7 @@ class Cache(Atomics, Operations):
             seconds(replica_lag, "replica_lag", zero=True),
             Codec(namespace, secret.encode() if isinstance(secret, str) else secret),
             size(host_memory, "host_memory"),
+            checked_contexts(vary),
         )
         if settings.host_memory and (alone or settings.host_memory < SMALLEST):
             raise ConfigError(
@@ -111,6 +116,7 @@ class Cache(Atomics, Operations):
         key: str | None = None,
         *,
         ttl: Duration | Callable[[Any], Duration],
+        vary: Sequence[str] | None = None,
         max_concurrent_loads: int | None = None,
         guard: Bloom | None = None,
         **options: Unpack[LoadOptions],
@@ -123,6 +129,7 @@ class Cache(Atomics, Operations):
         *,
         ttl: Duration | Callable[[Any], Duration],
         ignore: Sequence[str],
+        vary: Sequence[str] | None = None,
         max_concurrent_loads: int | None = None,
         guard: Bloom | None = None,
         **options: Unpack[LoadOptions],
@@ -134,6 +141,7 @@ class Cache(Atomics, Operations):
         *,
         ttl: Duration | Callable[[Any], Duration] = ABSENT,
         ignore: Sequence[str] = (),
+        vary: Sequence[str] | None = None,
         max_concurrent_loads: int | None = None,
         guard: Bloom | None = None,
         **options: Unpack[LoadOptions],
@@ -145,6 +153,7 @@ class Cache(Atomics, Operations):
                 qualified name and arguments.
             ttl: How long a value lives, or a function of the value that says so.
             ignore: Parameters that the result does not depend on, such as a session.
+            vary: The contexts of the cache that the result depends on. By default all of them.
             max_concurrent_loads: The most loads of this function at a time, in each process.
             guard: A filter from `bloom`. Calls that it rejects return None.
             **options: See `LoadOptions`.
@@ -163,12 +172,14 @@ class Cache(Atomics, Operations):
         if guard is not None and getattr(guard, "_holder", None) is not self._holder:
             raise ConfigError("guard must be a filter from this cache's bloom().")
 
+        contexts = Vary(self._holder.settings.contexts, vary)
+
         def decorate(target: Any) -> Any:
             function = target.__func__ if isinstance(target, classmethod | staticmethod) else target
             if not callable(function) or isinstance(function, type):
                 raise ConfigError(f"cached goes directly above a def, and was given a {type(function).__name__}.")
             signature = Signature(function)
-            recipe = make_recipe(function, signature, key, policy, ignored)
+            recipe = make_recipe(function, signature, key, policy, ignored, contexts)
             cached = Cached(self, function, signature, recipe, ignored, most_loads, guard)
             if isinstance(target, classmethod) and cached.receiver != "cls":
                 raise ConfigError("The first parameter of a cached classmethod must be named cls.")

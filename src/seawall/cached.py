@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from seawall.core.batches import approach
 from seawall.core.calls import Call, Function, Recipe
+from seawall.core.contexts import NO_CONTEXT, Vary
 from seawall.core.errors import ConfigError, UnstableArgument
 from seawall.core.invalidation import invalidate
 from seawall.core.lookup import lookup
@@ -34,10 +35,12 @@ _WARMED_AT_ONCE = 1000
 class Site:
     """Where calls enter the cache. It finds this process's `Function`, and keeps the generated hit pointed at it."""
 
-    def __init__(self, cache: Cache, name: str, most_loads: int | None = None, token: object = None) -> None:
+    def __init__(
+        self, cache: Cache, name: str, most_loads: int | None = None, token: object = None, vary: Vary = NO_CONTEXT
+    ) -> None:
         self.cache = cache  # which stays open for as long as its functions exist
         self.name = function_name(name)
-        self.globals = hit_globals()
+        self.globals = hit_globals(vary)
         self._most_loads = most_loads
         self._token = token or object()  # the threads reach it, and must not keep the cache from being collected
         self._bound: tuple[Wiring, Function] | None = None
@@ -72,8 +75,8 @@ class Cached(Site):
         bloom: Bloom | None,
     ) -> None:
         # A function that is decorated anew in each request must not leave its state behind each time.
-        token = None if bloom else (recipe.template.text, recipe.policy.version, recipe.tagging, most_loads, *ignore)
-        super().__init__(cache, recipe.template.text, most_loads, token)
+        token = recipe.template.text, recipe.policy.version, recipe.tagging, recipe.vary.names, most_loads, *ignore
+        super().__init__(cache, recipe.template.text, most_loads, None if bloom else token, recipe.vary)
         self.recipe = recipe
         self._label = label(plain)
         self._signature = signature
@@ -134,7 +137,7 @@ class Cached(Site):
         wiring, function = self.bind()
         scope, host, recipe = current.get(), wiring.engine.host, self.recipe
         run, finish = (wiring.blocking.run, function.lookup) if recipe.blocking else (wiring.aio.run, self._merging)
-        if scope is None and not wiring.local.capacity and function.is_unsteered():
+        if scope is None and not wiring.local.capacity and not recipe.vary.names and function.is_unsteered():
             if host is not None and (value := skim_host(function, recipe, arguments, host)) is not ABSENT:
                 return value if recipe.blocking else _ready(value)
             if may_skim_redis(function):

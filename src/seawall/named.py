@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from seawall.cached import Site
 from seawall.core.calls import Call, Recipe
+from seawall.core.contexts import Vary
 from seawall.core.names import Template, checked
 from seawall.core.policy import LoadOptions, Policy
 from seawall.core.scope import current
@@ -26,8 +27,10 @@ _TEMPLATE = Template("{_sw_name}", Signature(_load).names, "get_or_load()")
 
 
 class Named(Site):
-    def __init__(self, cache: Cache, name: str = "get_or_load") -> None:
-        super().__init__(cache, name)
+    def __init__(self, cache: Cache, name: str = "get_or_load", vary: Sequence[str] | None = None) -> None:
+        contexts = cache._holder.settings.contexts
+        self.vary = Vary(contexts if vary is None else {name: contexts[name] for name in vary})
+        super().__init__(cache, name, vary=self.vary)
         self._name_only = Signature(lambda name: None)
 
     @functools.cached_property
@@ -54,7 +57,7 @@ class Named(Site):
             options.pop("tags", None)
         # A function or a fallback value is often new in each call, and not worth remembering.
         plain = not options and not names and isinstance(ttl, str | int | float)
-        recipe = _plain_recipe(ttl) if plain else _recipe(ttl, options, names, qualifiers)
+        recipe = _plain_recipe(self.vary, ttl) if plain else _recipe(self.vary, ttl, options, names, qualifiers)
         wiring, function = self.bind()
         call = Call(function, recipe, (name, loader), current.get())
         call.blocking = blocking
@@ -78,12 +81,16 @@ def _qualifiers(options: LoadOptions) -> tuple[Any, ...]:
     return (version, *tags) if tags or version != "" else ()
 
 
-def _recipe(ttl: Any, options: LoadOptions, names: Sequence[str] = (), qualifiers: tuple[Any, ...] = ()) -> Recipe:
+def _recipe(
+    vary: Vary, ttl: Any, options: LoadOptions, names: Sequence[str] = (), qualifiers: tuple[Any, ...] = ()
+) -> Recipe:
     policy = Policy(ttl, options)
     tagging = (*policy.tagging(), *sorted(names))
-    return Recipe(_TEMPLATE, policy, _load, lambda fallback, *_: fallback(), qualifiers=qualifiers, tagging=tagging)
+    return Recipe(
+        _TEMPLATE, policy, _load, lambda fallback, *_: fallback(), qualifiers=qualifiers, tagging=tagging, vary=vary
+    )
 
 
 @functools.lru_cache(256, typed=True)
-def _plain_recipe(ttl: Any) -> Recipe:
-    return _recipe(ttl, {})
+def _plain_recipe(vary: Vary, ttl: Any) -> Recipe:
+    return _recipe(vary, ttl, {})

@@ -10,6 +10,7 @@ from typing import Any
 from seawall.core.arguments import spell
 from seawall.core.batches import BatchLoader
 from seawall.core.calls import Recipe
+from seawall.core.contexts import Vary
 from seawall.core.errors import ConfigError
 from seawall.core.names import Template
 from seawall.core.policy import Policy
@@ -31,7 +32,12 @@ def receiver_of(signature: Signature) -> str | None:
 
 
 def make_recipe(
-    function: Callable[..., Any], signature: Signature, key: str | None, policy: Policy, ignore: Sequence[str]
+    function: Callable[..., Any],
+    signature: Signature,
+    key: str | None,
+    policy: Policy,
+    ignore: Sequence[str],
+    vary: Vary,
 ) -> Recipe:
     owner, parameters = label(function), signature.names
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -79,6 +85,7 @@ def make_recipe(
         None if receiver is None else class_of,
         blocking=not is_async(function),
         tagging=policy.tagging(),
+        vary=vary,
     )
 
 

@@ -12,8 +12,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from seawall.core.arguments import Intricate, fingerprint
+from seawall.core.arguments import OWN_KEY, Intricate, fingerprint
 from seawall.core.calls import ABSENT as ABSENT
+from seawall.core.contexts import Vary
 from seawall.core.kinds import Unsupported
 from seawall.core.scope import current
 
@@ -28,32 +29,36 @@ _HIT = """\
 {define} hit({declaration}):
     {prelude}
     try:
+        {contexts}
         if {indexed}:
             _sw_entry = _sw_index[{alias}]
             _sw_time = _sw_now()
             {unpack}
-            if {types}_sw_time < _sw_entry.gate[0] and _sw_time < _sw_entry.until and _sw_scope() is None:
-                _sw_entry.hits += 1
-                if _sw_entry.copy is None:
-                    return _sw_entry.value
-                return _sw_entry.copy()
+            if {types}_sw_time < _sw_entry.gate[0] and _sw_time < _sw_entry.until:
+                if _sw_scope() is None or _sw_scope().is_quiet():
+                    _sw_entry.hits += 1
+                    if _sw_entry.copy is None:
+                        return _sw_entry.value
+                    return _sw_entry.copy()
     except _sw_unindexed:
         pass
 {otherwise}
 """
 
 
-def hit_globals() -> dict[str, Any]:
+def hit_globals(vary: Vary) -> dict[str, Any]:
     """The names that a hit uses. Their prefix keeps them apart from the user's parameters."""
     return {
         "_sw_index": {},
         "_sw_type": type,
         "_sw_scope": current.get,
-        "_sw_sorted": sorted_keywords,
         "_sw_absent": ABSENT,
         "_sw_unindexed": (KeyError, TypeError, AttributeError, Intricate, Unsupported),
         "_sw_print": fingerprint,
         "_sw_printing": False,
+        "_sw_own": OWN_KEY,
+        "_sw_vary": vary,
+        **{f"_sw_read{i}": function for i, function in enumerate(vary.functions)},
     }
 
 
@@ -101,14 +106,17 @@ class Signature:
         that holds the receiver. With `guarded`, a miss must be quick too, and so raises no KeyError.
         """
         owner = {"self": ["_sw_type(self)"], "cls": ["cls"], None: []}[receiver]
-        unsorted = [p.name for p in self.parameters if p.kind is _P.VAR_KEYWORD]
-        prints = [f"_sw_print({f'_sw_sorted({field})' if field in unsorted else field})" for field in fields]
+        contexts = [f"_sw_c{i}" for i in range(len(scope["_sw_vary"].names))]
+        rest = [*(f"({c} if _sw_type({c}) in _sw_own else _sw_print({c}))" for c in contexts), *owner]
+        prints = [f"_sw_print({field})" for field in fields]
         # Until an argument has needed a fingerprint, the hit does not pay for them.
-        alias = f"({_key([*prints, *owner])} if _sw_printing else {_key([*fields, *owner])})"
+        alias = f"({_key([*prints, *rest])} if _sw_printing else {_key([*fields, *rest])})"
+        fields = [*fields, *contexts]
         expected = ["_sw_entry.types"] if len(fields) == 1 else [f"_sw_t{i}" for i in range(len(fields))]
         source = _HIT.format(
             define="async def" if awaits else "def",
             declaration=", ".join(self.names) if flat else self._declaration(),
+            contexts="; ".join(f"{context} = _sw_read{i}()" for i, context in enumerate(contexts)),
             alias="_sw_alias" if guarded else alias,
             indexed=f"(_sw_alias := {alias}) in _sw_index" if guarded else "True",
             prelude=f"{receiver} = {receiver}.__self__" if bound else "",
@@ -125,9 +133,7 @@ class Signature:
         return hit
 
     def packed(self) -> str:
-        # Keyword arguments have no order that a caller would mean.
-        items = [f"_sw_sorted({p.name})" if p.kind is _P.VAR_KEYWORD else p.name for p in self.parameters]
-        return f"({''.join(f'{item},' for item in items)})"
+        return f"({''.join(f'{name},' for name in self.names)})"
 
     def compile_apply(self) -> Callable[..., Any]:
         """`apply(function, *arguments)` calls a function of this signature with the items of the tuple."""
@@ -158,12 +164,7 @@ class Signature:
             signature = signature.replace(parameters=[p for p in self.parameters if p.name not in without])
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return tuple(
-            sorted_keywords(bound.arguments.get(p.name, {}))
-            if p.kind is _P.VAR_KEYWORD
-            else bound.arguments.get(p.name)
-            for p in self.parameters
-        )
+        return tuple(bound.arguments.get(p.name, {} if p.kind is _P.VAR_KEYWORD else None) for p in self.parameters)
 
     def _declaration(self) -> str:
         bare = [p.replace(default=_P.empty, annotation=_P.empty) for p in self.parameters]
@@ -172,7 +173,3 @@ class Signature:
 
 def _key(parts: Sequence[str]) -> str:
     return parts[0] if len(parts) == 1 else f"({''.join(f'{part},' for part in parts)})"
-
-
-def sorted_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
-    return dict(sorted(keywords.items())) if len(keywords) > 1 else keywords

@@ -98,9 +98,22 @@ def test_every_kind_of_parameter(memory):
     for _ in range(3):
         assert f(0) == (0, 1, (), 2, {})
         assert f(0, 5, 6, now=7, x=8, y=9) == f(0, 5, 6, y=9, x=8, now=7) == (0, 5, (6,), 7, {"x": 8, "y": 9})
-    assert memory.stats().total.loads == 2
+    assert memory.stats().total.loads == 3
     with pytest.raises(TypeError, match="f\\(\\) missing 1 required"):
         f()
+
+
+def test_keywords_keep_their_order_and_share_one_name(memory):
+    @memory.cached(ttl="5m")
+    def order_by(**columns):
+        return list(columns)
+
+    for _ in range(3):
+        assert order_by(score=1, name=2) == ["score", "name"]
+        assert order_by(name=2, score=1) == ["name", "score"]
+    order_by.invalidate(name=2, score=1)
+    assert order_by(score=1, name=2) == ["score", "name"]
+    assert memory.stats().total.loads == 3
 
 
 def test_fields_are_escaped_and_a_name_written_by_hand_still_reaches_them(cache):

@@ -4,7 +4,7 @@ import contextlib
 from unittest.mock import patch
 
 from seawall.core import fills, hits, invalidation
-from seawall.core.scope import Frame
+from seawall.core.frames import Frame
 from seawall.core.steps import at_once
 from seawall.tiers.redis import RedisTier
 

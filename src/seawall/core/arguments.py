@@ -23,7 +23,7 @@ MAX_PARTS = 1_000_000
 
 # Where two of these are equal and of one type, their text is equal, and the other way round.
 SIMPLE = frozenset({str, int, bool, type(None), UUID, date})
-_OWN_KEY = SIMPLE | {bytes, timedelta}
+OWN_KEY = SIMPLE | {bytes, timedelta}
 _MARK = object()  # so that no argument can pass for another's fingerprint
 _EXACT = Context(MAX_PREC)
 _NAMED = (type, enum.Enum)
@@ -83,7 +83,7 @@ def fingerprint(value: Any, parts_left: int = 10_000) -> Hashable:
     cls = type(value)
     if cls is tuple or cls is list:
         parts = value
-    elif cls in _OWN_KEY:
+    elif cls in OWN_KEY:
         return value  # type: ignore[no-any-return]
     elif cls is dict:
         parts = (*value, *value.values())
@@ -100,7 +100,7 @@ def fingerprint(value: Any, parts_left: int = 10_000) -> Hashable:
     if len(parts) > parts_left:
         raise Intricate
     types = tuple(map(type, parts))
-    if _OWN_KEY.issuperset(types):
+    if OWN_KEY.issuperset(types):
         return _MARK, types, tuple(parts)
     share = parts_left // (len(parts) + 1)
     return _MARK, types, tuple([fingerprint(part, share) for part in parts])

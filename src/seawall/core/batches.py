@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from seawall.core.frames import Frame
 from seawall.core.policy import NO_FALLBACK
-from seawall.core.scope import Frame
 from seawall.core.steps import Pause, Send, Signal, Steps, Wait
 
 if TYPE_CHECKING:
@@ -128,7 +128,12 @@ def _join(call: Call, frame: Frame, loader: BatchLoader) -> tuple[object, _Batch
     except TypeError:
         raise TypeError(f"{loader.name} returns a mapping, so its items must be hashable, unlike {item!r}.") from None
     # A database finds the row 1 by "1" too, and would return it under one key for both.
-    kind = call.function, call.variant if type(item) is tuple else type(item), loader.others(call.arguments)
+    kind = (
+        call.function,
+        call.variant if type(item) is tuple else type(item),
+        loader.others(call.arguments),
+        call.suffix,
+    )
     lane = 0
     # Items can be equal and yet be different arguments, as one moment is in two time zones.
     while (batch := call.batches.get((kind, lane))) is not None and batch.keys.get(item, call.key) != call.key:

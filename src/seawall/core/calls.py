@@ -8,14 +8,16 @@ from operator import is_
 from typing import TYPE_CHECKING, Any
 
 from seawall.core.arguments import Intricate, fingerprint
+from seawall.core.contexts import NO_CONTEXT, Vary
 from seawall.core.copies import copy_if_data
 from seawall.core.counts import Counts
 from seawall.core.entry import Entry
+from seawall.core.frames import Frame
 from seawall.core.kinds import Unsupported
-from seawall.core.names import Template, digest
+from seawall.core.names import Template, bounded, digest
 from seawall.core.policy import Policy
 from seawall.core.records import identity
-from seawall.core.scope import Frame, Scope, tidy
+from seawall.core.scope import Scope, tidy
 from seawall.core.steps import Steps
 
 if TYPE_CHECKING:
@@ -59,6 +61,7 @@ class Function:
         self.missed = False  # the last call missed in Redis, so the next goes straight for the fill lease
         self.callees: set[Function] = set()  # those that its loaders have missed in
         self.has_batched = False
+        self.refreshes_inline = False  # its context turned out not to reach a background thread
 
     def is_tangled(self) -> bool:
         """Whether its loads may come to need its own keys through a batch, which holds all its keys until it ends."""
@@ -86,6 +89,7 @@ class Recipe:
     on_fingerprint: Callable[[], object] = tuple  # told when an argument is not its own key
     # Part of the variant: once a deploy has added a tag, an entry that was stored without it must not be served.
     tagging: tuple[str, ...] = ()
+    vary: Vary = NO_CONTEXT
     variants: dict[tuple[type, ...], str] = field(default_factory=dict)
 
     def identify(self, arguments: tuple[Any, ...]) -> tuple[str, str, str]:
@@ -96,23 +100,24 @@ class Recipe:
         if quick is not None and (variant := self.variants.get(types + owner)) is not None:
             return quick, quick, variant
         name, written, shape = template.render(template.values(arguments))
-        variant = digest(repr((template.text, self.policy.version, shape, *map(identity, owner), *self.tagging)), 12)
+        parts = template.text, self.policy.version, shape, self.vary.names, *map(identity, owner), *self.tagging
+        variant = digest(repr(parts), 12)
         if quick is not None and len(self.variants) < _MOST_VARIANTS:
             self.variants[types + owner] = variant
         return name, written, variant
 
-    def alias(self, arguments: tuple[Any, ...]) -> tuple[Any, Any] | None:
+    def alias(self, arguments: tuple[Any, ...], context: tuple[Any, ...]) -> tuple[Any, Any] | None:
         """The key and the types under which the local hit looks the call up, if its arguments allow that."""
         values = self.template.values(arguments)
         if self.qualifiers:
-            return (*values, *self.qualifiers), tuple
+            values = ((*values, *self.qualifiers),)
         try:
-            keys = tuple(map(fingerprint, values))
+            keys = (*(values if self.qualifiers else map(fingerprint, values)), *map(fingerprint, context))
         except (Intricate, Unsupported):
             return None
         if not all(map(is_, keys, values)):
             self.on_fingerprint()
-        types = tuple(map(type, values))
+        types = tuple(map(type, values + context))
         if self.receiver is not None:
             keys += (self.receiver(arguments[0]),)
         return keys[0] if len(keys) == 1 else keys, types[0] if len(types) == 1 else types
@@ -142,6 +147,8 @@ class Call:
     batches: dict[Any, Any] | None = None  # where its load gathers with others
     is_detached = False  # its caller has returned
     is_single = False  # not part of a `many`, so with nobody to merge with it uses the plain loader
+    context: tuple[Any, ...] = ()  # the values of the recipe's `vary`
+    suffix = ""  # what they add to the name
     _tags: list[str] | None = None
 
     def __init__(self, function: Function, recipe: Recipe, arguments: tuple[Any, ...], scope: Scope | None) -> None:
@@ -152,12 +159,19 @@ class Call:
         self.scope = scope
         self.blocking = recipe.blocking
         self.name, self._written, self.variant = recipe.identify(arguments)
+        self.plain_name = self.name  # the same in every context
+        if recipe.vary.names:
+            self.context = recipe.vary.read()
+            self.suffix = recipe.vary.suffix(self.context)
+            self.name = bounded(self.name + self.suffix)
         self.key = self.variant + self.name
         if scope is not None and scope.running() is None:
             tidy()
         elif scope is not None and (outer := scope.dependent()) is not None:
             if outer.engine is self.engine:
                 self.outer, self.horizon = outer, outer.horizon
+                if outer.unvaried and self.context:
+                    self._check_outer_key(outer)
             else:
                 outer.spoiled = True
                 if outer.engine.settings is not self.engine.settings:
@@ -167,17 +181,28 @@ class Call:
                         "invalidations would not reach it. Use one Cache, or read it `with untracked():`.",
                     )
 
+    def _check_outer_key(self, outer: Frame) -> None:
+        """A context that the outer loader has set itself is no input of that load. One that it was called in is."""
+        for name, value in zip(self.recipe.vary.names, self.context, strict=True):
+            if name in outer.unvaried and outer.unvaried[name] == value:
+                outer.do_not_share(
+                    f"It is built on {self.function.name[1:]!r}, which varies by {name!r}. Add {name!r} to its "
+                    "own vary=, or leave it out of both."
+                )
+
     def tags(self) -> list[str]:
         """The names, other than its own, that the call is known to depend on before it loads."""
         if self._tags is None:
             self._tags = [self.function.name]
             for tag in self.recipe.tags:
                 self._tags.append(tag.fixed or tag.tag(self.arguments))
-            if self._written != self.name:
+            if self.suffix:
+                self._tags.append(self.plain_name)
+            if self._written != self.plain_name:
                 self._tags.append(self._written)  # so that a name written by hand, without escapes, reaches it
             for template in self.recipe.template, *self.recipe.tags:
                 loose = "" if template.fixed else template.loose(self.arguments)
-                if loose and loose != self.name and loose not in self._tags:
+                if loose and loose != self.plain_name and loose not in self._tags:
                     self._tags.append(loose)
         return self._tags
 
@@ -189,13 +214,13 @@ class Call:
         twin.name, twin.variant, twin.key, twin.is_detached = self.name, self.variant, self.key, True
         twin.trusted, twin.offline, twin.deadline = self.trusted, self.offline, self.deadline
         twin.held, twin.held_since, twin.seen = self.held, self.held_since, self.seen
-        twin._tags = self._tags
+        twin.plain_name, twin.context, twin.suffix, twin._tags = self.plain_name, self.context, self.suffix, self._tags
         return twin
 
     def has_drifted(self) -> bool:
-        """Whether another task or thread has changed an argument, so that a load would not be that of our key."""
+        """Whether another task or thread has changed an argument or a context, so a load would not be our key's."""
         name, _, variant = self.recipe.identify(self.arguments)
-        return name != self.name or variant != self.variant
+        return name != self.plain_name or variant != self.variant or not self.recipe.vary.is_current(self.suffix)
 
     def hold(self, entry: Entry, since: int) -> None:
         """Keep an entry that is due for a refresh, to serve if that takes time or fails."""

@@ -18,6 +18,7 @@ from seawall.core.values import Codec
 
 if TYPE_CHECKING:
     from seawall.core.calls import Call
+    from seawall.core.frames import Frame
     from seawall.core.ports import HostTier, Limit, LocalTier, SharedTier, Watcher
 
 log = logging.getLogger("seawall")
@@ -35,6 +36,10 @@ class Settings:
     replica_lag: float
     codec: Codec
     host_memory: int = 0
+    contexts: dict[str, Callable[[], object]] = field(default_factory=dict)  # its `vary`
+    request_contexts: set[str] = field(default_factory=set)  # those that a framework sets from the request
+    # Called with a load and its arguments, in the loader's own thread and scope, just before the loader.
+    load_hooks: list[Callable[[Frame, tuple[Any, ...]], None]] = field(default_factory=list)
     guards: list[str] = field(default_factory=list)  # the patterns of its Bloom filters
     starters: list[Callable[[Any], None]] = field(default_factory=list)  # told of each wiring whose threads start
     tidiers: list[Callable[[], None]] = field(default_factory=list)  # run as a thread of ours leaves the user's code

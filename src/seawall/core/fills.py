@@ -10,9 +10,9 @@ from seawall.core.engine import Engine
 from seawall.core.entry import UNSTAMPED, Entry
 from seawall.core.errors import RedisError, Refused, UnsupportedValue
 from seawall.core.flights import Flight
+from seawall.core.frames import Frame
 from seawall.core.packing import TooBig
 from seawall.core.ports import Claim
-from seawall.core.scope import Frame
 from seawall.core.steps import Steps
 
 MAX_DEPENDENCIES = 10_000

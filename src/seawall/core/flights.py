@@ -15,8 +15,8 @@ from seawall.core.steps import Signal
 if TYPE_CHECKING:
     from seawall.core.calls import Call
     from seawall.core.engine import Engine
+    from seawall.core.frames import Frame
     from seawall.core.ports import Claim
-    from seawall.core.scope import Frame
 
 _PASS = 30.0
 _MOST_MARKS = 10_000

@@ -11,10 +11,10 @@ from seawall.core.copies import Plan
 from seawall.core.engine import log
 from seawall.core.entry import Entry
 from seawall.core.flights import Flight
+from seawall.core.frames import Frame
 from seawall.core.kinds import Unsupported
 from seawall.core.policy import is_far_from_due, refresh_time
 from seawall.core.ports import Guard
-from seawall.core.scope import Frame
 from seawall.core.steps import Steps
 from seawall.core.values import NONE, Unreadable
 
@@ -226,7 +226,7 @@ def _open(call: Call, entry: Entry) -> bool:
             entry.value, entry.copy, size = None, lambda: codec.decode(payload, key), len(payload)
     elif entry.types is not None and call.function.index.get(entry.alias) is entry:
         return True
-    alias = call.recipe.alias(call.arguments)
+    alias = call.recipe.alias(call.arguments, call.context)
     if call.has_drifted():
         alias = None
     if size is None and alias is None:

@@ -204,19 +204,27 @@ def _load(call: Call, flight: Flight, claim: Claim) -> Steps[None]:
 
 def _take_off(call: Call, flight: Flight) -> Steps[None]:
     flights = call.engine.flights
-    if not call.recipe.policy.background or not hits.from_held(call):
+    context = None
+    if call.recipe.policy.background and call.held is not None and not call.function.refreshes_inline:
+        context = call.recipe.vary.for_background(call.suffix)
+    if context is None or not hits.from_held(call):
         yield from lead(call, flight)
     elif sum(not other.is_stranded() for other in flights.in_background.copy()) >= _MOST_IN_BACKGROUND:
         flights.land(flight)  # a later caller will start it
     else:
         flights.in_background.add(flight)
         flight.call, flight.thread = call.detached(), 0
-        yield Spawn(or_else(_in_background(flight), lambda: flights.land(flight)))
+        yield Spawn(or_else(_in_background(flight), lambda: flights.land(flight)), context)
 
 
 def _in_background(flight: Flight) -> Steps[None]:
+    call = flight.call
     try:
-        yield from lead(flight.call, flight)
+        if call.recipe.vary.is_current(call.suffix):
+            yield from lead(call, flight)
+        else:  # the context is kept by thread
+            call.function.refreshes_inline = True
+            call.engine.flights.land(flight)
     except Exception:
         log.warning("The background refresh of %r failed.", flight.call.name, exc_info=True)
     finally:

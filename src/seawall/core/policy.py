@@ -133,6 +133,6 @@ def text_list(value: object, option: str) -> list[str]:
 
 def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
     for option in set(given).difference(known):
-        close = get_close_matches(option, [*known, "ttl", "ignore", "guard", "max_concurrent_loads"], 1)
+        close = get_close_matches(option, [*known, "ttl", "ignore", "vary", "guard", "max_concurrent_loads"], 1)
         hint = f"Did you mean {close[0]!r}?" if close and close[0] != option else f"There are: {', '.join(known)}."
         raise ConfigError(f"There is no option {option!r} here. {hint}")

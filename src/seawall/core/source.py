@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +12,9 @@ from seawall.core import batches, hits
 from seawall.core.batches import NoTurn
 from seawall.core.calls import Call
 from seawall.core.errors import Overloaded
+from seawall.core.frames import Frame
 from seawall.core.policy import NO_FALLBACK
-from seawall.core.scope import Frame, Scope
+from seawall.core.scope import Scope
 from seawall.core.steps import Run, Steps
 
 
@@ -51,7 +53,11 @@ def run(call: Call, frame: Frame, loader: Callable[..., Any], arguments: tuple[A
     started = frame.started = engine.now()
     try:
         counts.loads += items
-        frame.function = call.function
+        frame.function, frame.call = call.function, call
+        if call.recipe.vary.left_out:
+            frame.unvaried = call.recipe.vary.read_left_out()
+        if engine.settings.load_hooks:
+            loader = functools.partial(_after_hooks, frame, loader)
         call.function.has_batched |= frame.is_batch
         _check_arguments(call, frame)
         step = Run(loader, arguments, Scope(frame, True, call.scope.bypasses if call.scope else ()))
@@ -70,13 +76,17 @@ def run(call: Call, frame: Frame, loader: Callable[..., Any], arguments: tuple[A
             limit.release()
 
 
+def _after_hooks(frame: Frame, loader: Callable[..., Any], *arguments: Any) -> Any:
+    for hook in frame.engine.settings.load_hooks:
+        hook(frame, arguments)
+    return loader(*arguments)
+
+
 def _check_arguments(call: Call, frame: Frame) -> None:
     if call.has_drifted():
-        frame.spoiled = True
-        call.engine.warn_once(
-            f"drift {call.function.name}",
-            f"The value of {call.name!r} is not cached, as an argument was changed during the call. "
-            "Give each call its own object, and let the loader change only a copy.",
+        frame.do_not_share(
+            "Its context or an argument was changed during the call. "
+            "Give each call its own object, and let the loader change only a copy."
         )
 
 

@@ -8,7 +8,8 @@ included, is thrown into the generator, which may yield more steps to clean up.
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from contextvars import Context
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -71,9 +72,10 @@ class Pause:
 
 @dataclass(slots=True)
 class Spawn:
-    """Run a job beside the caller, in an empty context. The job handles its own errors."""
+    """Run a job beside the caller, in a context of its own. The job handles its own errors."""
 
     job: Steps[Any]
+    context: Context = field(default_factory=Context)
 
 
 Step: TypeAlias = Send | Run | Wait | Pause | Spawn

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from seawall.core.engine import Engine
-from seawall.core.scope import Frame
+from seawall.core.frames import Frame
 from seawall.orm.reads import Read
 from seawall.orm.schema import EVERY_READ
 

@@ -6,7 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from seawall.core.scope import Frame, current
+from seawall.core.frames import Frame
+from seawall.core.scope import current
 from seawall.orm import loads, rows
 from seawall.orm.changes import Changes
 from seawall.orm.knowledge import Layout

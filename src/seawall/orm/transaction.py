@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from seawall.core import scope
+from seawall.core.frames import Frame
 from seawall.core.invalidation import invalidate
-from seawall.core.scope import Bypass, Frame, current
+from seawall.core.scope import Bypass, current
 from seawall.core.steps import Steps, Wait
 from seawall.orm.changes import Changes
 from seawall.orm.guards import reset_name

@@ -81,7 +81,7 @@ class AsyncDriver:
                     elif type(step) is Wait:
                         await self._wait(step)
                     elif type(step) is Spawn:
-                        self._spawn(step.job)
+                        self._spawn(step.job, step.context)
                     else:
                         await asyncio.sleep(0)
                 except GeneratorExit:
@@ -164,9 +164,9 @@ class AsyncDriver:
             for signal in step.signals:
                 signal.wakers.discard(wake)
 
-    def _spawn(self, job: Steps[Any]) -> None:
+    def _spawn(self, job: Steps[Any], context: contextvars.Context) -> None:
         state = self.state()
-        task = state.loop.create_task(self.run(job), name="seawall-refresh", context=contextvars.Context())
+        task = state.loop.create_task(self.run(job), name="seawall-refresh", context=context)
         state.tasks.add(task)
         task.add_done_callback(state.tasks.discard)
         task.add_done_callback(lambda _: job.close())

@@ -52,7 +52,7 @@ class BlockingDriver:
                     elif type(step) is Wait:
                         self._wait(step)
                     elif type(step) is Spawn:
-                        self.spawn(step.job, "job")
+                        self.spawn(step.job, "job", step.context)
                 except BaseException as raised:
                     error = raised
         except StopIteration as stop:
@@ -65,9 +65,9 @@ class BlockingDriver:
         finally:
             thrown = None  # or the traceback and this frame would keep each other alive
 
-    def spawn(self, job: Steps[Any], role: str) -> threading.Thread:
+    def spawn(self, job: Steps[Any], role: str, context: contextvars.Context | None = None) -> threading.Thread:
         thread = threading.Thread(
-            target=contextvars.Context().run, args=(self.run, job), name=f"seawall-{role}", daemon=True
+            target=(context or contextvars.Context()).run, args=(self.run, job), name=f"seawall-{role}", daemon=True
         )
         thread.start()
         return thread

@@ -11,7 +11,8 @@ from typing import Any
 from sqlalchemy import Connection, event
 from sqlalchemy.orm import Session, SessionTransaction
 
-from seawall.core.scope import Frame, current
+from seawall.core.frames import Frame
+from seawall.core.scope import current
 from seawall.orm.loads import Moment
 from seawall.orm.tracker import Recalled, Tracker
 from seawall.sqlalchemy.engines import tracker_of

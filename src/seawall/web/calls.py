@@ -30,7 +30,7 @@ _sites: weakref.WeakValueDictionary[int, Named] = weakref.WeakValueDictionary()
 
 
 def site_of(cache: Cache) -> Named:
-    return _sites.setdefault(id(cache), Named(cache, "pages"))
+    return _sites.setdefault(id(cache), Named(cache, "pages", vary=[]))
 
 
 class _PagePolicy(Policy):

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, cast
 
 from seawall.core import hits
 from seawall.core.errors import ConfigError, Overloaded
+from seawall.core.frames import Frame
 from seawall.core.invalidation import Receipt, invalidate
 from seawall.core.lookup import find
 from seawall.core.names import digest
-from seawall.core.scope import Frame, current
+from seawall.core.scope import current
 from seawall.core.steps import Run, Steps
 from seawall.signatures import ABSENT, returns_coroutine, signature_of
 from seawall.web.calls import PageCall, site_of

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from seawall.core import source
 from seawall.core.batches import NoTurn
 from seawall.core.calls import Call, Function
+from seawall.core.frames import Frame
 from seawall.core.ports import READER_LEASE
-from seawall.core.scope import Frame
 from seawall.core.steps import Steps
 from seawall.core.together import together
 from seawall.ops.switching.switches import Route
