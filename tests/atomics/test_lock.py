@@ -104,8 +104,8 @@ def test_it_is_renewed_while_the_event_loop_is_blocked(single, on):
 
     async def main():
         async with lock as held:
-            until = held._until
-            eventually(lambda: held._until > until)
+            until = held._lease.until
+            eventually(lambda: held._lease.until > until)
             assert lock.locked()
 
     asyncio.run(main())

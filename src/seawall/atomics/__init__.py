@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from seawall.atomics.counter import Counter
-    from seawall.atomics.leases import Held
-    from seawall.atomics.lock import Lock
+    from seawall.atomics.lock import Held, Lock
     from seawall.atomics.middleware import ASGIQuota, WSGIQuota
     from seawall.atomics.quota import Decision, Quota
     from seawall.atomics.update import Atomic
@@ -18,7 +17,7 @@ _HOMES = {
     "Atomic": "update",
     "Counter": "counter",
     "Decision": "quota",
-    "Held": "leases",
+    "Held": "lock",
     "Lock": "lock",
     "Quota": "quota",
     "WSGIQuota": "middleware",

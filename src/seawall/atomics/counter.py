@@ -51,7 +51,7 @@ class Counter(Stored):
         self._key = key_prefix(self._holder.settings.namespace, "counter") + spelt(name, "name")
 
     def __repr__(self) -> str:
-        return f"<Counter {self.name!r}>"
+        return f"<Counter {self._shown}>"
 
     def add(self, amount: int = 1, request_id: Text | None = None) -> int:
         """Add `amount`, which may be negative, and return the sum. Raises `OutOfBounds`, and then changes nothing."""
@@ -97,7 +97,7 @@ class Counter(Stored):
         value = unpacked(reply, 1)
         if reply[0] != YES:
             raise OutOfBounds(
-                f"The counter {self.name!r} is at {value}, and adding {amount} would pass {bound}.", value
+                f"The counter {self._shown} is at {value}, and adding {amount} would pass {bound}.", value
             )
         return value
 
@@ -105,5 +105,5 @@ class Counter(Stored):
         return unpacked((yield from store.read(_COUNTER, (self._key,), b"g"))[0], 1)
 
     def _set(self, store: Store, value: int) -> Steps[bytes]:
-        value = whole(value, f"The value of the counter {self.name!r}", self.minimum, self.maximum)
+        value = whole(value, f"The value of the counter {self._shown}", self.minimum, self.maximum)
         return store.write(_COUNTER, self._key, b"s", self._life, packed(value))

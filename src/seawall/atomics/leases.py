@@ -1,15 +1,20 @@
-"""A held lock, and the thread that renews it.
+"""The lease behind a held lock, and the thread that renews it.
 
 A lease counts on this process's clock from before its request was sent, so it ends here before it ends in Redis.
+It refers to neither the `Lock` nor the `Held`, so that renewing it does not keep those from being collected.
 """
 
 from __future__ import annotations
 
 import math
 import os
-from typing import TYPE_CHECKING
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from seawall.atomics.errors import Conflict, LockLost
+from seawall.atomics.holders import Holder
+from seawall.atomics.redaction import redacted
 from seawall.atomics.store import MICROSECONDS, YES, Store, pack_number, script
 from seawall.core.engine import log
 from seawall.core.errors import RedisError
@@ -17,84 +22,77 @@ from seawall.core.steps import Signal, Steps, Wait
 from seawall.core.units import LONGEST
 from seawall.wiring import Wiring
 
-if TYPE_CHECKING:
-    from seawall.atomics.lock import Lock
-
 LOCK = script("lock")
+unpack_reply = struct.Struct(">Bd").unpack
 _TRUSTED = 0.99  # our clock and Redis's may run at slightly different rates
 
 
-class Held:
-    """One holding of a lock."""
+@dataclass(slots=True)
+class LockSpec:
+    name: str
+    key: bytes
+    ttl: float
+    renew: bool
+    on_lost: Callable[[], object] | None
 
+    def __str__(self) -> str:
+        return repr(redacted(self.name))
+
+
+class Lease:
     token: int
-    """The fencing token: higher than that of every earlier holder. It needs a 64-bit column."""
 
-    def __init__(self, lock: Lock, store: Store) -> None:
-        self._lock = lock
+    def __init__(self, spec: LockSpec, store: Store, holder: Holder) -> None:
+        self.spec = spec
+        self.due = math.inf  # when the renewer has to look at it
+        self.until = 0.0
         self._store = store
+        self._holder = holder
         self._now = store.wiring.engine.now
         self._owner = os.urandom(16)
         self._pid = os.getpid()
-        # In memory a holder cannot die apart from its store, and a sandbox's clock jumps past any renewal.
-        self._lease = LONGEST if lock.renew and store.router is None else lock.ttl
-        self._until = 0.0
-        self._due = math.inf  # when the renewer has to look at it
+        # A sandbox's clock jumps past any renewal, so in memory a renewed lock lasts until it is released.
+        self._length = LONGEST if spec.renew and store.router is None else spec.ttl
         self._lost = False
         self._ended = False
         self._unreleased = False
-
-    def __repr__(self) -> str:
-        return f"<Held {self._lock.name!r}, token {self.token}>"
+        self._holder_was_gone = False
 
     @property
     def lost(self) -> bool:
-        """Whether someone else may hold the lock, or have held it. Once true, it stays true. It asks no server."""
-        if not self._ended and (self._now() >= self._until or self._pid != os.getpid()):
+        if not self._ended and (self._now() >= self.until or self._pid != os.getpid()):
             self._lost = True
         return self._lost
 
+    @property
+    def is_orphaned(self) -> bool:
+        """Whether its `with` block is over, and did not release it."""
+        return self._holder_was_gone and self._unreleased and self._holder.has_left_block()
+
     def check(self) -> None:
-        """Raise `LockLost` unless the lock is still held."""
         if self.lost:
-            raise LockLost(f"The lock {self._lock.name!r} was lost while it was held, so another holder may have run.")
+            raise LockLost(f"The lock {self.spec} was lost while it was held, so another holder may have run.")
         if self._ended:
-            raise LockLost(f"The lock {self._lock.name!r} has been released.")
+            raise LockLost(f"The lock {self.spec} has been released.")
 
-    def extend(self) -> None:
-        """Start the lease anew, for a lock that is not renewed by itself. Raises `LockLost`."""
-        self._lock._block(self._extend)
+    def request(self) -> Steps[float | None]:
+        """Try once. None if the lock is now ours, or else the seconds for which someone else has it.
 
-    async def aextend(self) -> None:
-        """Like `extend`."""
-        await self._lock._await(self._extend)
-
-    def release(self) -> None:
-        """Free the lock, if it is still ours. Raises `LockLost` if it was not. A second call does nothing."""
-        self._lock._block(self._release)
-
-    async def arelease(self) -> None:
-        """Like `release`."""
-        await self._lock._await(self._release)
-
-    def _send(self, store: Store, action: bytes) -> Steps[bytes]:
-        return store.write(LOCK, self._lock._key, action, pack_number(self._lease * MICROSECONDS), self._owner)
-
-    def _begin(self, token: int, sent: float) -> bool:
-        """False if the lease ran out while the reply was on its way."""
-        self.token = token
+        That is 0 if it was granted, but the lease ran out while the reply was on its way.
+        """
+        sent = self._now()
+        verdict, number = unpack_reply((yield from self._send(self._store, b"a")))
+        if verdict != YES:
+            return max(float(number), 1.0) / MICROSECONDS
+        self.token = int(number)
         self._renewed(sent)
-        if self._now() >= self._until:
-            return False
-        if self._lock.renew or self._lock.on_lost is not None:
+        if self._now() >= self.until:
+            return 0.0
+        if self.spec.renew or self.spec.on_lost is not None:
             self._renewer().watch(self)
-        return True
+        return None
 
-    def _renewed(self, sent: float) -> None:
-        self._until = max(self._until, sent + self._lease * _TRUSTED)
-        self._due = sent + self._lease / 3 if self._lock.renew else self._until
-
-    def _extend(self, store: Store) -> Steps[None]:
+    def extend(self, store: Store) -> Steps[None]:
         self.check()
         sent = self._now()
         if (yield from self._send(store, b"e"))[0] == YES:
@@ -103,50 +101,76 @@ class Held:
             self._lost = True
         self.check()
 
-    def _release(self, store: Store) -> Steps[None]:
+    def release(self, store: Store) -> Steps[None]:
         if self._ended or self._pid != os.getpid():  # a forked child leaves its parent's lock alone
             return
-        lost, self._ended = self.lost, True
-        if self._lock.renew or self._lock.on_lost is not None:
-            self._renewer().forget(self)
+        lost = self.lost
         try:
+            self._ended = True
+            if self.spec.renew or self.spec.on_lost is not None:
+                self._renewer().forget(self)
             self._lost = (yield from self._send(store, b"r"))[0] != YES or lost
         except BaseException as error:
-            self._abandon()
+            self.abandon()
             if not (lost and isinstance(error, RedisError)):
                 raise
         if self._lost:
             self.check()
 
-    def _abandon(self) -> None:
+    def abandon(self) -> None:
         """Leave the release to the renewer, which tries for as long as the lease could last."""
-        self._ended = self._unreleased = True
-        self._due, self._until = self._now(), self._now() + self._lease
-        self._renewer().watch(self)
+        if self._pid == os.getpid():
+            self._unreleased = self._ended = True
+            self.due, self.until = self._now(), self._now() + self._length
+            self._renewer().watch(self)
+
+    def tend(self, renewer: Renewer) -> Steps[None]:
+        """Do what is due, on the renewer's thread."""
+        try:
+            if self._unreleased:
+                if self._now() < self.until:
+                    yield from self._send(self._store, b"r")
+                renewer.forget(self)
+            elif not self.spec.renew:
+                self.check()
+            elif not self._holder.is_gone():
+                yield from self.extend(self._store)
+            elif not self._holder_was_gone:
+                # A `with` block that is just ending looks the same, so wait to see whether it releases the lock.
+                self._holder_was_gone, self.due = True, self._now() + self.spec.ttl / 3
+            elif not self._ended:
+                log.warning("The lock %s is freed, as its holder has ended without releasing it.", self.spec)
+                self._lost = True
+                self.abandon()
+                self._call_on_lost()
+        except RedisError:
+            self.due = min(self._now() + min(self._length / 10, 0.25), self.until)
+        except (LockLost, Conflict) as error:
+            renewer.forget(self)
+            if not self._ended:
+                self._lost = True
+                log.warning("The lock %s was lost while it was held.", self.spec)
+                self._call_on_lost()
+            elif self._unreleased and isinstance(error, LockLost):  # it was abandoned during this renewal
+                renewer.watch(self)
+
+    def _send(self, store: Store, action: bytes) -> Steps[bytes]:
+        return store.write(LOCK, self.spec.key, action, pack_number(self._length * MICROSECONDS), self._owner)
+
+    def _renewed(self, sent: float) -> None:
+        self.until = max(self.until, sent + self._length * _TRUSTED)
+        if not self._unreleased:
+            self.due = sent + self.spec.ttl / 3 if self.spec.renew else self.until
+
+    def _call_on_lost(self) -> None:
+        try:
+            if self.spec.on_lost is not None:
+                self.spec.on_lost()
+        except Exception:
+            log.exception("on_lost of the lock %s failed.", self.spec)
 
     def _renewer(self) -> Renewer:
         return self._store.wiring.part(Renewer, Renewer)
-
-    def _tend(self) -> Steps[bool]:
-        """Do what is due. False once nothing more will be."""
-        try:
-            if self._unreleased:
-                if self._now() < self._until:
-                    yield from self._send(self._store, b"r")
-                return False
-            if self._lock.renew:
-                yield from self._extend(self._store)
-            self.check()
-        except RedisError:
-            self._due = min(self._now() + min(self._lease / 10, 0.25), self._until)
-        except (LockLost, Conflict):
-            if not self._ended:
-                self._lost = True
-                log.warning("The lock %r was lost while it was held.", self._lock.name)
-                if self._lock.on_lost is not None:
-                    self._lock.on_lost()
-            return False
-        return True
 
 
 class Renewer:
@@ -154,36 +178,27 @@ class Renewer:
 
     def __init__(self, wiring: Wiring) -> None:
         self._wiring = wiring
-        self._watched: set[Held] = set()
+        self._watched: set[Lease] = set()
         self._wake = Signal()
         self._sleeps_until = math.inf
         wiring.spawn(self._run(), "locks")
 
-    def watch(self, held: Held) -> None:
-        self._watched.add(held)
-        if held._due < self._sleeps_until:  # most locks are released before they are due, and wake nobody
+    def watch(self, lease: Lease) -> None:
+        self._watched.add(lease)
+        if lease.due < self._sleeps_until:  # most locks are released before they are due, and wake nobody
             self._wake.fire()
 
-    def forget(self, held: Held) -> None:
-        self._watched.discard(held)
+    def forget(self, lease: Lease) -> None:
+        self._watched.discard(lease)
 
     def _run(self) -> Steps[None]:
         now, closing = self._wiring.engine.now, self._wiring.closing
         while not closing.fired:
-            self._sleeps_until = math.inf  # from here on, each new lock rings
+            self._sleeps_until = math.inf  # from here on, each new lock wakes this thread
             self._wake = wake = Signal()
-            for held in self._watched.copy():
-                if held._due <= now():
-                    yield from self._tend(held)
+            for lease in self._watched.copy():
+                if lease.due <= now():
+                    yield from lease.tend(self)
             # At least once a second, since a sandbox's clock can jump while we sleep.
-            self._sleeps_until = until = min([now() + 1.0, *(held._due for held in self._watched.copy())])
+            self._sleeps_until = until = min([now() + 1.0, *(lease.due for lease in self._watched.copy())])
             yield Wait([wake, closing], until)
-
-    def _tend(self, held: Held) -> Steps[None]:
-        was_unreleased, more = held._unreleased, False
-        try:
-            more = yield from held._tend()
-        except Exception:
-            log.exception("on_lost of the lock %r failed.", held._lock.name)
-        if not more and held._unreleased == was_unreleased:
-            self.forget(held)

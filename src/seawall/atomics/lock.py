@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import struct
 import threading
+import weakref
 from collections.abc import Callable
 from itertools import count
+from types import MethodType
 from typing import TYPE_CHECKING
 
 from seawall.atomics.awaiting import needs_await
-from seawall.atomics.errors import LockLost, LockTimeout
-from seawall.atomics.leases import LOCK, Held
-from seawall.atomics.store import MICROSECONDS, YES, Store, Stored, checked_name, key_prefix, pack_number, spelt
-from seawall.core.errors import ConfigError, RedisError, Unreachable
+from seawall.atomics.errors import Conflict, LockLost, LockTimeout
+from seawall.atomics.holders import Holder, entering_block, forget_block, tracks_block
+from seawall.atomics.leases import LOCK, Lease, LockSpec, unpack_reply
+from seawall.atomics.store import Store, Stored, checked_name, key_prefix, pack_number, spelt
+from seawall.core.errors import ConfigError, RedisError, Refused, Unreachable
 from seawall.core.policy import backoff
 from seawall.core.steps import Steps, Wait
 from seawall.core.units import Duration, seconds
@@ -22,7 +24,66 @@ from seawall.core.units import Duration, seconds
 if TYPE_CHECKING:
     from seawall.atomics.api import Atomics
 
-_unpack_reply = struct.Struct(">Bd").unpack
+
+class Held:
+    """One holding of a lock."""
+
+    def __init__(self, lock: Lock, block: weakref.ref[MethodType] | None = None) -> None:
+        self._lock = lock
+        self._lease = Lease(lock._spec, lock._live(), Holder(self, block))
+
+    def __repr__(self) -> str:
+        return f"<Held {self._lease.spec}, token {self.token}>"
+
+    @property
+    def token(self) -> int:
+        """The fencing token: higher than that of every earlier holder. It needs a 64-bit column."""
+        return self._lease.token
+
+    @property
+    def lost(self) -> bool:
+        """Whether someone else may hold the lock, or have held it. Once true, it stays true. It asks no server."""
+        return self._lease.lost
+
+    def check(self) -> None:
+        """Raise `LockLost` unless the lock is still held."""
+        self._lease.check()
+
+    def extend(self) -> None:
+        """Start the lease anew, for a lock that is not renewed by itself. Raises `LockLost`."""
+        self._lock._block(self._lease.extend)
+
+    async def aextend(self) -> None:
+        """Like `extend`."""
+        await self._lock._await(self._lease.extend)
+
+    def release(self) -> None:
+        """Free the lock, if it is still ours. Raises `LockLost` if it was not. A second call does nothing."""
+        try:
+            self._lock._block(self._lease.release)
+        except BaseException as error:
+            self._after(error)
+            raise
+
+    async def arelease(self) -> None:
+        """Like `release`."""
+        try:
+            await self._lock._await(self._lease.release)
+        except BaseException as error:
+            self._after(error)
+            raise
+
+    def _after(self, error: BaseException) -> None:
+        """A call has failed. If the lock may be ours all the same, others should not have to wait for its lease.
+
+        A signal handler may raise any class of exception, so only our own errors show that it is not.
+        """
+        if isinstance(error, Unreachable):
+            is_settled = not error.outcome_unknown
+        else:
+            is_settled = isinstance(error, LockTimeout | LockLost | Conflict | Refused)
+        if not is_settled:
+            self._lease.abandon()
 
 
 class Lock(Stored):
@@ -46,20 +107,21 @@ class Lock(Stored):
             raise ConfigError("on_lost must be a plain function. It is called on another thread, and not awaited.")
         self.on_lost = on_lost
         self._key = key_prefix(self._holder.settings.namespace, "lock") + spelt(name, "name")
+        self._spec = LockSpec(self.name, self._key, self.ttl, renew, on_lost)
         # More than one only if a holder has lost the lock and is still in its block.
         self._entered: dict[Held, object] = {}
 
     def __repr__(self) -> str:
-        return f"<Lock {self.name!r}>"
+        return f"<Lock {self._spec}>"
 
     def acquire(self) -> Held:
         """Wait for the lock, and raise `LockTimeout` at the deadline. Prefer `with`, which also releases it."""
-        return self._block(self._acquire)
+        return self._take(Held(self), None)
 
     @needs_await
     async def aacquire(self) -> Held:
         """Like `acquire`."""
-        return await self._await(self._acquire)
+        return await self._atake(Held(self), None)
 
     def locked(self) -> bool:
         """Whether anyone holds it at this moment."""
@@ -71,54 +133,75 @@ class Lock(Stored):
         return await self._await(self._locked)
 
     def __enter__(self) -> Held:
-        self._entered[held := self.acquire()] = threading.get_ident()
-        return held
+        return self._take(Held(self, entering_block(self)), threading.get_ident())
 
+    @tracks_block
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._block(self._leave, threading.get_ident(), error)
+        try:
+            self._leaving(threading.get_ident()).release()
+        except (LockLost, RedisError) as failure:
+            _raise_or_note(failure, error)
 
     async def __aenter__(self) -> Held:
-        self._entered[held := await self.aacquire()] = asyncio.current_task()
-        return held
+        return await self._atake(Held(self, entering_block(self)), asyncio.current_task())
 
+    @tracks_block
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await self._await(self._leave, asyncio.current_task(), error)
+        try:
+            await self._leaving(asyncio.current_task()).arelease()
+        except (LockLost, RedisError) as failure:
+            _raise_or_note(failure, error)
 
-    def _acquire(self, store: Store) -> Steps[Held]:
-        now, held = store.wiring.engine.now, Held(self, store)
+    def _take(self, held: Held, caller: object) -> Held:
+        try:
+            return self._block(self._acquire, held, caller)
+        except BaseException as error:
+            self._entered.pop(held, None)
+            held._after(error)
+            raise
+
+    async def _atake(self, held: Held, caller: object) -> Held:
+        try:
+            return await self._await(self._acquire, held, caller)
+        except BaseException as error:
+            self._entered.pop(held, None)
+            held._after(error)
+            raise
+
+    def _acquire(self, store: Store, held: Held, caller: object) -> Steps[Held]:
+        """`caller` is the thread or task that enters a block, or None if the lock is to be released by hand."""
+        now = store.wiring.engine.now
         deadline = now() + self.timeout
         for attempt in count():
-            sent = now()
-            try:
-                verdict, number = _unpack_reply((yield from held._send(store, b"a")))
-            except BaseException as error:
-                if not isinstance(error, Exception) or (isinstance(error, Unreachable) and error.outcome_unknown):
-                    held._abandon()  # we may own it, and others should not have to wait for its lease
-                raise
-            if verdict == YES and held._begin(int(number), sent):
+            if (taken_for := (yield from held._lease.request())) is None:
                 break
             if now() >= deadline:
-                cause = (
-                    f"Redis took longer to answer than its ttl of {self.ttl:g} s" if verdict == YES else "it is held"
-                )
-                raise LockTimeout(f"The lock {self.name!r} was not acquired within {self.timeout:g} s: {cause}.")
-            if verdict != YES:
-                yield Wait([], min(now() + min(backoff(attempt, 0.001, 0.1), number / MICROSECONDS), deadline))
+                cause = "it is held" if taken_for else f"Redis took longer to answer than its ttl of {self.ttl:g} s"
+                raise LockTimeout(f"The lock {self._spec} was not acquired within {self.timeout:g} s: {cause}.")
+            yield Wait([], min(now() + min(backoff(attempt, 0.001, 0.1), taken_for), deadline))
+        if caller is not None:
+            for former in self._entered.copy():
+                if former._lease.is_orphaned:  # an exception at the very start of its `__exit__` has left it here
+                    self._entered.pop(former, None)
+            self._entered[held] = caller
         return held
 
     def _locked(self, store: Store) -> Steps[bool]:
         (reply,) = yield from store.read(LOCK, (self._key,), b"p", pack_number(0), b"")
-        return bool(_unpack_reply(reply)[1])
+        return bool(unpack_reply(reply)[1])
 
-    def _leave(self, store: Store, caller: object, error: BaseException | None) -> Steps[None]:
-        # Frameworks may leave a block on another thread or task than the one that entered it.
+    def _leaving(self, caller: object) -> Held:
+        """The holding whose block is ending. Frameworks may leave it on another thread or task than entered it."""
+        forget_block()
         entered = self._entered.copy()
         held = next((held for held in reversed(entered) if entered[held] == caller), None) or next(iter(entered))
         del self._entered[held]
-        try:
-            yield from held._release(store)
-        except (LockLost, RedisError) as failure:
-            if error is None:
-                raise
-            if not isinstance(error, LockLost):
-                error.add_note(str(failure))
+        return held
+
+
+def _raise_or_note(failure: Exception, error: BaseException | None) -> None:
+    """A failed release must not hide the error that ended the block."""
+    if error is None:
+        raise failure
+    if not isinstance(error, LockLost):
+        error.add_note(str(failure))

@@ -59,7 +59,7 @@ class _Middleware:
         if not (address := self._address(request)):
             self._warn(
                 "address",
-                f"Requests come with no client address, as on a Unix socket, so all share one {self.quota.name!r} "
+                f"Requests come with no client address, as on a Unix socket, so all share one {self.quota._shown} "
                 "quota. Have the server take the address from the proxy, or pass subject=.",
             )
         return by_address(address)
@@ -72,7 +72,7 @@ class _Middleware:
             status, headers = HTTPStatus.TOO_MANY_REQUESTS, outcome.headers()
         else:
             status, headers = HTTPStatus.SERVICE_UNAVAILABLE, {"Retry-After": "1"}
-            self._warn("refuse", f"Requests get 503, as the quota {self.quota.name!r} failed: {outcome}")
+            self._warn("refuse", f"Requests get 503, as the quota {self.quota._shown} failed: {outcome}")
         advice = f" Try again in {headers['Retry-After']} s." if "Retry-After" in headers else ""
         body = f"{status.phrase}.{advice}\n".encode()
         headers |= {"Content-Type": "text/plain", "Content-Length": str(len(body)), "Cache-Control": "no-store"}

@@ -93,7 +93,7 @@ class Quota(Stored):
         self._prefix = key_prefix(self._holder.settings.namespace, "quota", name, shape)
 
     def __repr__(self) -> str:
-        return f"<Quota {self.name!r}: {self.limit} per {self.per:g} s>"
+        return f"<Quota {self._shown}: {self.limit} per {self.per:g} s>"
 
     def take(self, subject: Text = "", cost: int = 1, request_id: Text | None = None) -> Decision:
         """Charge the subject `cost` units, if it has that many left. A repeated `request_id` charges nothing."""
@@ -132,7 +132,7 @@ class Quota(Stored):
         except RedisError as error:
             if not self._admits:
                 raise
-            store.wiring.engine.warn_once(f"admit {self.name}", f"The quota {self.name!r} admits unchecked: {error}")
+            store.wiring.engine.warn_once(f"admit {self.name}", f"The quota {self._shown} admits unchecked: {error}")
             if cost > self._capacity:
                 return Decision(False, self._capacity, math.inf, 0.0, self._capacity, checked=False)
             return Decision(True, self._capacity - cost, 0.0, 0.0, self._capacity, checked=False)

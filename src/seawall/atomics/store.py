@@ -14,6 +14,7 @@ from urllib.parse import quote
 from uuid import UUID
 
 from seawall.atomics.errors import Conflict, RequestMismatch, TooManyRequestIds
+from seawall.atomics.redaction import redacted, redacted_key
 from seawall.core.errors import ConfigError, RedisError, Refused, Unreachable
 from seawall.core.policy import backoff
 from seawall.core.steps import Steps, Wait
@@ -200,11 +201,17 @@ class Store:
 class Stored:
     """An object that names something in a store. It holds no connection, so it may outlive a fork or a close."""
 
+    name: str
     _store: Store | None = None
 
     def __init__(self, cache: Any) -> None:
         self._cache = cache  # which stays open for as long as this exists
         self._holder: Holder = cache._holder
+
+    @property
+    def _shown(self) -> str:
+        """The name for messages."""
+        return repr(redacted(self.name))
 
     def _live(self) -> Store:
         store = self._store
@@ -248,5 +255,5 @@ def _explained(failure: RedisError, key: bytes) -> Exception:
         return Unreachable(f"{failure}. Nothing was changed")
     if isinstance(failure, Refused) and failure.code in _EXPLAINED:
         kind, message = _EXPLAINED[failure.code]
-        return kind(message.format(key=repr(key.decode(errors="replace"))))
+        return kind(message.format(key=repr(redacted_key(key))))
     return failure

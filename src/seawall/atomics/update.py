@@ -49,7 +49,7 @@ class Atomic(Stored):
         self._place = self._key.hex()  # what a pickle is signed with
 
     def __repr__(self) -> str:
-        return f"<Atomic {self.name!r}>"
+        return f"<Atomic {self._shown}>"
 
     def update(self, change: Callable[[Any], T], *, default: Any = None, attempts: int = 50) -> T:
         """Store `change(value)` and return it. Raises `Contended`.
@@ -101,13 +101,13 @@ class Atomic(Stored):
             value = yield Run(change, (old if revision else copy.deepcopy(default),), current.get())
             if value is None and not isinstance(old, Hashable):  # as from `lambda items: items.append(1)`
                 raise TypeError(
-                    f"The function that updates {self.name!r} returned None, which would replace the value. Nothing "
+                    f"The function that updates {self._shown} returned None, which would replace the value. Nothing "
                     f"was changed. Have it return the changed {type(old).__name__}, or an empty one to clear it."
                 )
             if (yield from self._write(store, b"u", revision, value)):
                 return value
         raise Contended(
-            f"Another writer changed {self.name!r} during each of {attempts} attempts, so this update was not made. "
+            f"Another writer changed {self._shown} during each of {attempts} attempts, so this update was not made. "
             "Raise attempts, split the value, or take a lock around its updates."
         )
 
@@ -119,7 +119,7 @@ class Atomic(Stored):
             return reply[1 : 1 + _REVISION], self._holder.settings.codec.decode(reply[1 + _REVISION :], self._place)
         except Unreadable as error:
             raise Conflict(
-                f"The value of {self.name!r} cannot be read here: its class has changed or is not imported, or it "
+                f"The value of {self._shown} cannot be read here: its class has changed or is not imported, or it "
                 "was signed with another secret. It is left alone; set() or delete() replaces it."
             ) from error
 
@@ -127,6 +127,6 @@ class Atomic(Stored):
         try:
             data = self._holder.settings.codec.encode(value, self._place, lasting=True)
         except (TooBig, UnsupportedValue) as error:
-            raise UnsupportedValue(f"The value of {self.name!r} cannot be stored: {error}") from error.__cause__
+            raise UnsupportedValue(f"The value of {self._shown} cannot be stored: {error}") from error.__cause__
         reply = yield from store.write(_ATOMIC, self._key, action, self._life, revision, os.urandom(_REVISION), data)
         return reply[0] == YES
