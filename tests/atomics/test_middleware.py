@@ -8,15 +8,29 @@ from seawall import ConfigError
 from seawall.atomics import ASGIQuota, WSGIQuota
 from seawall.atomics.middleware import by_address
 
+PREFLIGHT = {"origin": "http://site.test", "access-control-request-method": "POST"}
+
+
+def answer(request):
+    """Headers and a body. /cors answers as CORS middleware does, and /view as a view that runs for any method."""
+    headers = [("content-type", "text/plain")]
+    body = {"/cors": b"OK", "/view": b"all the data", "/plain": b""}.get(path(request))
+    if path(request) in ("/cors", "/view"):
+        headers.append(("access-control-allow-origin", "*"))
+    return (headers, b"hello") if body is None else ([*headers, ("content-length", str(len(body)))], body)
+
 
 async def asgi_app(scope, receive, send):
-    await send({"type": "http.response.start", "status": 200, "headers": iter([(b"content-type", b"text/plain")])})
-    await send({"type": "http.response.body", "body": b"hello"})
+    headers, body = answer(scope)
+    encoded = ((name.encode(), value.encode()) for name, value in headers)
+    await send({"type": "http.response.start", "status": 200, "headers": encoded})
+    await send({"type": "http.response.body", "body": body})
 
 
 def wsgi_app(environ, start_response):
-    start_response("200 OK", [("Content-Type", "text/plain")])
-    return [b"hello"]
+    headers, body = answer(environ)
+    start_response("200 OK", headers)
+    return [body]
 
 
 def path(request):
@@ -32,15 +46,15 @@ def serve(request):
         for options in layers:
             app = (ASGIQuota if request.param == "asgi" else WSGIQuota)(app, **options)
 
-        async def ask(method, target, address):
+        async def ask(method, target, address, **more):
             async with httpx.AsyncClient(transport=httpx.ASGITransport(app, client=(address, 1))) as client:
-                return await client.request(method, f"http://test{target}")
+                return await client.request(method, f"http://test{target}", **more)
 
-        def get(target="/", address="192.0.2.1", method="GET"):
+        def get(target="/", address="192.0.2.1", method="GET", **more):
             if request.param == "asgi":
-                return asyncio.run(ask(method, target, address))
+                return asyncio.run(ask(method, target, address, **more))
             with httpx.Client(transport=httpx.WSGITransport(validator(app), remote_addr=address)) as client:
-                return client.request(method, f"http://test{target}")
+                return client.request(method, f"http://test{target}", **more)
 
         return get
 
@@ -125,3 +139,44 @@ def test_requests_without_an_address_share_a_quota_and_the_log_says_so(boxed, se
 def test_a_wrong_cost_is_named_before_the_first_request(boxed, serve):
     with pytest.raises(ConfigError, match="cost must be a whole number"):
         serve({"quota": boxed.quota("web", limit=1, per="1h"), "cost": 0.5})
+
+
+@pytest.mark.parametrize("smooth", [False, True])
+def test_preflights_use_no_quota(anywhere, serve, smooth):
+    get = serve({"quota": anywhere.quota("web", limit=6, per="1h", smooth=smooth), "cost": 2})
+    for left in "420":
+        assert [get("/cors", method="OPTIONS", headers=PREFLIGHT).text for _ in range(2)] == ["OK", "OK"]
+        assert get().headers["ratelimit-remaining"] == left
+    assert get().status_code == 429
+
+
+@pytest.mark.parametrize(
+    "pose",
+    [
+        {"target": "/view"},
+        {"target": "/plain"},
+        {"method": "POST"},
+        {"content": b"work"},
+        {"headers": {"origin": "http://site.test"}},
+        {"headers": {**PREFLIGHT, "authorization": "Bearer x"}},
+        {"headers": {**PREFLIGHT, "cookie": "session=x"}},
+    ],
+    ids=str,
+)
+def test_a_request_that_poses_as_a_preflight_is_charged(boxed, serve, pose):
+    get = serve({"quota": boxed.quota("web", limit=2, per="1h")})
+    asked = {"target": "/cors", "method": "OPTIONS", "headers": PREFLIGHT, **pose}
+    assert [get(**asked).status_code for _ in range(3)] == [200, 200, 429]
+
+
+def test_a_slow_preflight_takes_nothing_off_the_next_window(boxed, sandbox):
+    quota = boxed.quota("web", limit=2, per="1m")
+
+    def slow(environ, start_response):
+        sandbox.advance("1m")
+        quota.take("ann")
+        return wsgi_app(environ, start_response)
+
+    with httpx.Client(transport=httpx.WSGITransport(WSGIQuota(slow, quota, subject=lambda _: "ann"))) as client:
+        assert client.options("http://test/cors", headers=PREFLIGHT).text == "OK"
+    assert quota.peek("ann").remaining == 1

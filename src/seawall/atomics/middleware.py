@@ -1,10 +1,14 @@
-"""ASGI and WSGI middleware that charges each HTTP request to a quota."""
+"""ASGI and WSGI middleware that charges each HTTP request to a quota.
+
+A CORS preflight is the browser's doing and costs nothing. But any client can send one, and many views run whatever the
+method. So it is charged like any request, and gets its units back once the response shows that it was only a preflight.
+"""
 
 from __future__ import annotations
 
 import inspect
 import ipaddress
-from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping
 from http import HTTPStatus
 from typing import Any, TypeAlias
 
@@ -14,6 +18,9 @@ from seawall.core.errors import ConfigError, RedisError
 
 Request: TypeAlias = MutableMapping[str, Any]  # an ASGI scope or a WSGI environ
 Headers: TypeAlias = list[tuple[str, str]]
+
+# Starlette answers a preflight with "OK", and handlers that are written by hand with "{}" or "null".
+_PREFLIGHT_LENGTHS = frozenset(map(str, range(6)))
 
 
 def by_address(address: str | None) -> str:
@@ -64,6 +71,9 @@ class _Middleware:
             )
         return by_address(address)
 
+    def _now(self) -> float:
+        return self.quota._live().wiring.engine.now()
+
     def _warn(self, topic: str, text: str) -> None:
         self.quota._live().wiring.engine.warn_once(f"{topic} {self.quota.name}", text)
 
@@ -77,6 +87,22 @@ class _Middleware:
         body = f"{status.phrase}.{advice}\n".encode()
         headers |= {"Content-Type": "text/plain", "Content-Length": str(len(body)), "Cache-Control": "no-store"}
         return status, list(headers.items()), b"" if method == "HEAD" else body
+
+
+def _may_be_preflight(headers: Mapping[str, str]) -> bool:
+    """For an OPTIONS request. The Fetch standard gives a preflight two headers, and no body or credentials."""
+    return (
+        {"origin", "access-control-request-method"} <= headers.keys()
+        and headers.keys().isdisjoint({"authorization", "cookie", "transfer-encoding"})
+        and headers.get("content-length", "0") in ("", "0")
+    )
+
+
+def _answers_preflight(status: int, headers: Headers) -> bool:
+    """Whether a response grants a preflight, and carries nothing else of use."""
+    fields = {name.lower(): value for name, value in headers}
+    is_empty = status == HTTPStatus.NO_CONTENT or fields.get("content-length") in _PREFLIGHT_LENGTHS
+    return status in (HTTPStatus.OK, HTTPStatus.NO_CONTENT) and is_empty and "access-control-allow-origin" in fields
 
 
 def _added(decision: Decision, present: Iterable[str]) -> Headers:
@@ -95,6 +121,8 @@ class ASGIQuota(_Middleware):
             await self.app(scope, receive, send)
             return
         cost = await _result(self._cost(scope))
+        refundable = scope.get("method") == "OPTIONS" and _may_be_preflight(dict(_decoded(scope["headers"])))
+        asked = self._now() if refundable else 0.0
         try:
             outcome: Decision | RedisError = await self.quota.atake(subject, cost)
         except RedisError as error:
@@ -108,8 +136,11 @@ class ASGIQuota(_Middleware):
         async def send_with_headers(message: MutableMapping[str, Any]) -> None:
             if message["type"] == "http.response.start":
                 own = list(message.get("headers", ()))
-                added = _added(outcome, (name.decode("latin-1") for name, _ in own))
-                message = {**message, "headers": own + _encoded(added)}
+                if refundable and outcome.checked and _answers_preflight(message["status"], _decoded(own)):
+                    await self.quota._await(self.quota._give_back, subject, cost, asked + outcome.reset_after)
+                else:
+                    own += _encoded(_added(outcome, (name.decode("latin-1") for name, _ in own)))
+                message = {**message, "headers": own}
             await send(message)
 
         await self.app(scope, receive, send_with_headers)
@@ -125,6 +156,8 @@ class WSGIQuota(_Middleware):
         if (subject := self._subject(environ)) is None:
             return self.app(environ, start_response)  # type: ignore[no-any-return]
         cost = self._cost(environ)
+        refundable = environ["REQUEST_METHOD"] == "OPTIONS" and _may_be_preflight(_headers_of(environ))
+        asked = self._now() if refundable else 0.0
         try:
             outcome: Decision | RedisError = self.quota.take(subject, cost)
         except RedisError as error:
@@ -135,9 +168,13 @@ class WSGIQuota(_Middleware):
             return [body]
 
         def start_with_headers(status: str, headers: Headers, *failure: Any, **named: Any) -> Any:
-            return start_response(
-                status, [*headers, *_added(outcome, (name for name, _ in headers))], *failure, **named
-            )
+            nonlocal refundable
+            if refundable and outcome.checked and _answers_preflight(int(status[:3]), headers):
+                refundable = False  # after an error, an application may start its response again
+                self.quota._block(self.quota._give_back, subject, cost, asked + outcome.reset_after)
+            else:
+                headers = [*headers, *_added(outcome, (name for name, _ in headers))]
+            return start_response(status, headers, *failure, **named)
 
         return self.app(environ, start_with_headers)  # type: ignore[no-any-return]
 
@@ -148,3 +185,15 @@ async def _result(value: Any) -> Any:
 
 def _encoded(headers: Headers) -> list[tuple[bytes, bytes]]:
     return [(name.lower().encode(), value.encode()) for name, value in headers]
+
+
+def _decoded(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    return [(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in headers]
+
+
+def _headers_of(environ: Request) -> dict[str, str]:
+    return {
+        name.removeprefix("HTTP_").lower().replace("_", "-"): value
+        for name, value in environ.items()
+        if name.startswith(("HTTP_", "CONTENT_"))
+    }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import struct
 from dataclasses import dataclass
@@ -144,6 +145,13 @@ class Quota(Stored):
 
     def _reset(self, store: Store, subject: Text) -> Steps[bytes]:
         return store.write(_QUOTA, self._ask(subject, 0)[0], b"r")
+
+    def _give_back(self, store: Store, subject: Text, cost: int, window_ends: float) -> Steps[None]:
+        """Undo a `take`, if Redis allows. Once its window is over, the units would come off the next one."""
+        if store.wiring.engine.now() < window_ends:
+            key, terms = self._ask(subject, cost)
+            with contextlib.suppress(RedisError):
+                yield from store.write(_QUOTA, key, b"b", terms)
 
     def _ask(self, subject: Text, cost: int) -> tuple[bytes, bytes]:
         if type(cost) is not int or not 0 <= cost <= MOST_UNITS:

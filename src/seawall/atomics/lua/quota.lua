@@ -1,5 +1,6 @@
 -- A quota. Its state is the units used, and when they were counted.
--- Actions: 't' take, 'p' peek, 'r' reset. ARGV[4]: the capacity, the period, the refill per period or 0, the cost.
+-- Actions: 't' take, 'p' peek, 'r' reset, 'b' give back.
+-- ARGV[4]: the capacity, the period, the refill per period or 0, the cost.
 -- Replies: 'y' or 'n', the units used after the decision, and the time until none are.
 local FORM = 'q1'
 -- include _record.lua
@@ -17,6 +18,10 @@ if state then
   else
     left = math.min(ends - now, period) -- a new primary's clock may be behind
   end
+end
+if action == 'b' then
+  if used <= cost then return save('y', '', 0) end
+  return save('y', struct.pack('>dd', used - cost, now), ends)
 end
 if used + cost > capacity then return refuse('n' .. struct.pack('>dd', used, left)) end
 if action == 'p' or cost == 0 then return refuse('y' .. struct.pack('>dd', used, left)) end
