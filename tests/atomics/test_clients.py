@@ -226,3 +226,30 @@ def test_a_pipeline_on_a_cluster_still_follows_a_key_that_has_moved(namespace):
         client.incr("n")
         rig.move_slot(slot_of(b"n"), source, next(server for server in rig.servers if server is not source))
         assert client.pipeline().incr("n").incr("n").execute() == [2, 3]
+
+
+def test_without_lupa_what_needs_it_names_the_extra_and_the_rest_works():
+    code = """
+import sys
+sys.modules["lupa"] = None
+import pytest
+from django.conf import settings
+from seawall import Cache, ConfigError
+from seawall.django.backend import SeawallCache
+from seawall.testing import Sandbox
+
+settings.configure(SECRET_KEY="only for this test")
+cache = Cache("redis://127.0.0.1:1", namespace="t")
+with Sandbox():
+    assert cache.get_or_load("k", lambda: 1, ttl=60) == cache.client().incr("n") == 1
+    for call in (
+        cache.quota("q", limit=1, per=60, when_unreachable="admit").take,
+        cache.lock("l").acquire,
+        cache.client().register_script("return 1"),
+        lambda: SeawallCache("memory://", {}).get("k"),
+    ):
+        with pytest.raises(ConfigError, match=r"need lupa .* 'seawall.memory.'"):
+            call()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

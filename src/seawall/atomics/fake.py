@@ -6,7 +6,7 @@ import time
 import weakref
 from typing import Any
 
-from seawall.atomics.memory import is_down, kept_with
+from seawall.atomics.memory import import_lua, is_down, kept_with
 from seawall.core.errors import ConfigError
 from seawall.wiring import Wiring
 
@@ -21,7 +21,24 @@ except ModuleNotFoundError as error:
 def fake_client(wiring: Wiring, options: dict[str, Any], *, blocking: bool) -> Any:
     server = kept_with(wiring.endpoint, _Server)
     server.wiring = weakref.ref(wiring)
-    return (fakeredis.FakeRedis if blocking else fakeredis.FakeAsyncRedis)(server=server, **options)
+    return (_Client if blocking else _AsyncClient)(server=server, **options)
+
+
+class _ExplainsScripts:
+    """Without lupa, fakeredis would call a script an unknown command."""
+
+    def execute_command(self, *args: Any, **options: Any) -> Any:
+        if str(args[0]).upper().startswith(("EVAL", "SCRIPT")):
+            import_lua("Lua scripts")
+        return super().execute_command(*args, **options)  # type: ignore[misc]
+
+
+class _Client(_ExplainsScripts, fakeredis.FakeRedis):
+    pass
+
+
+class _AsyncClient(_ExplainsScripts, fakeredis.FakeAsyncRedis):
+    pass
 
 
 class _Server(fakeredis.FakeServer):

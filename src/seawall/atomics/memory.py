@@ -13,12 +13,11 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from importlib import import_module
 from itertools import islice
 from typing import Any, TypeVar
 
-from lupa import lua51  # type: ignore[import-untyped,unused-ignore]
-
-from seawall.core.errors import Refused, Unreachable
+from seawall.core.errors import ConfigError, Refused, Unreachable
 from seawall.core.steps import Steps, at_once
 from seawall.runtime.nodes import new_parser
 from seawall.runtime.scripts import loader_for
@@ -43,6 +42,16 @@ def kept_with(endpoint: Endpoint, build: Callable[[], T]) -> T:
         return _places[place]  # type: ignore[no-any-return]
 
 
+def import_lua(needed_by: str) -> Any:
+    try:
+        return import_module("lupa.lua51")
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"{needed_by} need lupa on memory://, which is where a sandbox and Django's test runner put a cache. "
+            "Install it with: pip install 'seawall[memory]'"
+        ) from error
+
+
 def is_down(wiring: Wiring) -> bool:
     return bool(getattr(wiring.engine.shared, "is_down", False))
 
@@ -62,6 +71,8 @@ def sender(wiring: Wiring) -> Callable[[Sequence[bytes], Sequence[bytes]], Steps
 
 class _Server:
     def __init__(self) -> None:
+        lua51 = import_lua("Quotas, counters, locks, atomic values and the Django cache backend")
+        self._type_of = lua51.lua_type
         self._data = _Hashes()
         self._scripts: dict[bytes, Any] = {}
         self._lua = lua = lua51.LuaRuntime(encoding=None, unpack_returned_tuples=True)
@@ -83,7 +94,7 @@ class _Server:
             self._scripts[sha] = self._lua.eval(b"function(KEYS, ARGV)\n%b\nend" % source)
         table, keys = self._lua.table_from, int(key_count)
         reply = self._scripts[sha](table(arguments[:keys]), table(arguments[keys:]))
-        return list(reply.values()) if lua51.lua_type(reply) == "table" else reply
+        return list(reply.values()) if self._type_of(reply) == "table" else reply
 
     def _call(self, *command: bytes) -> Any:
         reply = self._data.call(*command)
