@@ -253,3 +253,18 @@ with Sandbox():
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_cluster_pipeline_that_loses_one_nodes_replies_keeps_the_others_and_works_again(shared_rig, on):
+    rig = shared_rig("cluster")
+    cache = on(rig)
+    lost = cache.key("n")
+    kept = next(key for number in range(99) if rig.owner(key := cache.key(str(number))) is not rig.owner(lost))
+    with Proxy(port := rig.owner(lost).port) as proxy:
+        client = cache.client(address_remap=lambda at: (at[0], proxy.port if at[1] == port else at[1]))
+        proxy.loses_reply = lambda request: b"INCR" in request and not proxy.lost
+        pipeline = client.pipeline()
+        first, second = pipeline.incr(lost).incr(kept).execute(raise_on_error=False)
+        assert isinstance(first, redis.ConnectionError) and second == 1
+        assert pipeline.incr(lost).incr(kept).execute() == [2, 2]
+        cache.close()

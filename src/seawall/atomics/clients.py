@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterator
-from copy import copy
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from seawall.core.errors import ConfigError
@@ -19,6 +18,8 @@ try:
     import redis.retry
 except ModuleNotFoundError as error:
     raise ConfigError("client() and aclient() need redis-py. Install it with: pip install 'seawall[client]'") from error
+
+from seawall.atomics import pipelines  # it imports redis-py too
 
 _CONNECTIONS = 100  # further callers wait for one
 _MOST_CLIENTS = 50
@@ -54,7 +55,9 @@ def _share(client: Any, current: Callable[[], Any], *, blocking: bool) -> None:
 
     def forward(method: str, /, *args: Any, **kwargs: Any) -> Any:
         result = getattr(type(target := current()), method)(target, *args, **kwargs)
-        return _sent_once(result) if type(result) is redis.cluster.ClusterPipeline else result
+        if type(result) is redis.cluster.ClusterPipeline and not (args[0] if args else kwargs.get("transaction")):
+            return pipelines.sent_once(result)
+        return result
 
     async def execute_command(*args: Any, **kwargs: Any) -> Any:  # the loop is only known once this is awaited
         return await forward("execute_command", *args, **kwargs)
@@ -64,28 +67,6 @@ def _share(client: Any, current: Callable[[], Any], *, blocking: bool) -> None:
         client.execute_command, client.close = partial(forward, "execute_command"), lambda: None
     else:
         client.execute_command, client.aclose = execute_command, lambda *_, **__: asyncio.sleep(0)
-
-
-def _sent_once(pipeline: Any) -> Any:
-    """Whatever its `retry`, a blocking Cluster pipeline sends commands again, one by one, if their replies are lost."""
-    send_again = pipeline.parent_execute_command
-
-    def execute(raise_on_error: bool = True) -> Any:
-        @cache
-        def lost() -> Exception | None:
-            results = (command.result for command in pipeline._execution_strategy.command_queue)
-            return next((r for r in results if isinstance(r, redis.ConnectionError | redis.TimeoutError)), None)
-
-        def redirect(*args: Any, **options: Any) -> Any:
-            if (error := lost()) is not None:
-                raise copy(error)  # which becomes this command's result
-            return send_again(*args, **options)
-
-        pipeline.parent_execute_command = redirect
-        return type(pipeline).execute(pipeline, raise_on_error)
-
-    pipeline.execute = execute
-    return pipeline
 
 
 class _Clients:
@@ -129,6 +110,9 @@ class _Clients:
         given = {**common, **_login(endpoint.login), **options}
         if endpoint.topology == "cluster":
             nodes = [library.cluster.ClusterNode(*address) for address in endpoint.addresses]
+            if library is redis:
+                usual = redis.SSLConnection if given.get("ssl", secure) else redis.Connection
+                given["connection_class"] = pipelines.connection_class(given.get("connection_class", usual))
             # Its pools cannot wait, and would raise when they are empty.
             return library.RedisCluster(startup_nodes=nodes, **{"max_connections": 2**31, **secure, **given})
         given = {"db": endpoint.login.db, "max_connections": _CONNECTIONS, "timeout": timeout, **given}

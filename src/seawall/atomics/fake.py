@@ -37,7 +37,7 @@ class _Client(_ExplainsScripts, fakeredis.FakeRedis):
     pass
 
 
-class _AsyncClient(_ExplainsScripts, fakeredis.FakeAsyncRedis):
+class _AsyncClient(_ExplainsScripts, fakeredis.FakeAsyncRedis):  # type: ignore[misc]
     pass
 
 
