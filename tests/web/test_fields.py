@@ -14,7 +14,16 @@ from seawall.web.terms import judge
 
 PIECES = b'max-age = , " \\ ; 0 1 99999999999999999999 - * public no-cache bytes W/ / // [ % gzip q \xff'.split()
 VALUES = st.lists(st.sampled_from([*PIECES, b" ", b"Thu, 99 Feb 0000 99:99:99 GMT"]), max_size=6).map(b"".join)
-ASKED = [*CONDITIONS, b"cookie", b"accept-encoding", b"forwarded", b"host", b"connection"]
+ASKED = [
+    *CONDITIONS,
+    b"cookie",
+    b"accept-encoding",
+    b"forwarded",
+    b"host",
+    b"connection",
+    b"baggage",
+    b"accept-language",
+]
 ANSWERED = b"cache-control cdn-cache-control age date expires last-modified etag vary location surrogate-key".split()
 
 
@@ -26,10 +35,10 @@ def headers(names):
 def test_any_headers(path, query, asked, answered):
     rules = Rules({"/*": "5m"}, {"ignore_cookies": ["q*"], "heuristic_ttl": "1m"})
     request = Reader(rules).read("GET", "http", "", "/" + path.decode(errors="surrogateescape"), None, query, asked)
-    assert all(name.encode() for name in (*request.target.names, *names_changed(request, answered)))
+    assert all(name.encode() for name in (*request.other_names, *names_changed(request, answered)))
     if (terms := judge(rules, request, 200, by_name(answered), 1.7e9)) is not None:
         assert 0 < terms.life <= 86400
-        page = make_page(rules, request, asked, (200, answered, b"0123456789"), terms, 1.7e9)
+        page = make_page(rules, request, asked, (200, answered, b"0123456789"), terms, ())
         assert page.suits(request, asked)
         status, fields, body = page.reply(request, (b"cache-status", b"seawall; hit"))
         assert status == 304 or int(by_name(fields)[b"content-length"]) == len(body)

@@ -333,7 +333,7 @@ def test_flask(cache, row, source):
     assert [client.get("/products/mine").text for client in (ann, anyone) * 2] == ["ann", "nobody"] * 2
     assert [anyone.get("/products/export").text for _ in range(2)] == ["two"] * 2
     assert source.reads.count(2) == 2
-    assert anyone.get("/products/1", environ_base={"REMOTE_USER": "bob"}).headers["cache-status"].endswith("bypass")
+    assert "fwd=bypass" in anyone.get("/products/1", environ_base={"REMOTE_USER": "bob"}).headers["cache-status"]
 
 
 @pytest.mark.parametrize("length", [[], [("Content-Length", "2")]])

@@ -44,6 +44,26 @@ def no_environment(monkeypatch):
         (UPSTREAM + 'listen = "0.0.0.0:3000"', "listen: the proxy would be its own upstream"),
         (UPSTREAM + 'token = "short"', "token: it needs 16 or more"),
         (UPSTREAM + 'token = "${NO_SUCH_VARIABLE}"', "token: the environment variable NO_SUCH_VARIABLE is not set"),
+        (UPSTREAM + 'token = "$NO_SUCH_VARIABLE"', "token: the environment variable NO_SUCH_VARIABLE is not set"),
+        *[
+            (UPSTREAM + f'token = "{token}"', "Write an environment variable as ${NAME}")
+            for token in (
+                "${SEAWALL_PURGE_TOKEN:-}",
+                "$seawall_purge_token",
+                "$(cat</run/secrets/token)",
+                "%SEAWALL_PURGE_TOKEN%",
+                "{{seawall_purge_token}}",
+                "{env.SEAWALL_PURGE_TOKEN}",
+                "env:SEAWALL_PURGE_TOKEN",
+                "SEAWALL_PURGE_TOKEN",
+                "<your-secret-token-here>",
+                "/run/secrets/seawall_token",
+            )
+        ],
+        (UPSTREAM + "timeout = 60000", 'timeout: a bare number is seconds. Write "60000ms"'),
+        (UPSTREAM + '[routes]\n"/admin/.*" = false', 'Write "/admin/*"'),
+        (UPSTREAM + '[routes]\n"/admin/*" = "off"', "false, without quotes"),
+        (UPSTREAM + '[routes."/a"]\nvary = ["X-Forwarded-For"]', "would tell no clients apart"),
         (UPSTREAM + 'timeout = "soon"', "timeout='soon' is not a duration"),
         (UPSTREAM + 'local_memory = "lots"', "local_memory='lots' is not a size"),
         (UPSTREAM + 'ignore_cookies = "_ga"', "ignore_cookies='_ga' must be a list"),
@@ -73,6 +93,17 @@ def test_a_file_as_editors_save_it(tmp_path, capsys):
     file.write_bytes(UPSTREAM.encode("utf-16"))
     assert main(["proxy", "--check", "--config", str(file)]) == 2
     assert "is not UTF-8" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", ["$@", "${@}"])
+def test_environment_variables_with_and_without_braces(monkeypatch, form):
+    monkeypatch.setenv("SECRET", "0123456789$ABCDEF")
+    secret = form.replace("@", "SECRET")
+    given = {"token": secret, "url": f"redis://:{secret}@127.0.0.1", "version": secret, "namespace": "shop"}
+    config = parse({"upstream": "http://127.0.0.1:3000", **given})
+    assert (config.token, config.cache_options["url"]) == ("0123456789$ABCDEF", "redis://:0123456789$ABCDEF@127.0.0.1")
+    assert config.page_options["version"].startswith("0123456789$ABCDEF ")
+    assert parse({"upstream": "http://127.0.0.1:3000", "token": config.token}).token == config.token
 
 
 def test_flags_override_the_file(tmp_path, monkeypatch):
@@ -164,16 +195,35 @@ def test_guards_for_other_ids(origin, tmp_path, kind, stored, known, unknown):
     asyncio.run(scenario())
 
 
-def test_a_page_for_one_address_does_not_go_to_another(origin):
+def test_the_settings_for_request_headers_and_no_limit_on_bodies(origin):
+    routes = {"/*": "1m", "/teams/*": {"ttl": "1m", "vary": ["X-Team"]}}
+
+    async def scenario():
+        async with gateway(origin, routes=routes, ignore_headers=["X-Screen-*"], max_request_body=0) as (_, client):
+
+            async def texts(path, name):
+                return [(await client.get(path, headers={name: value})).text for value in "aba"]
+
+            assert await texts("/a", "X-Team") == ["1", "2", "3"]
+            assert await texts("/b", "X-Screen-Width") == ["1", "1", "1"]
+            assert await texts("/teams/c", "X-Team") == ["1", "2", "1"]
+            assert (await client.post("/form", content=b"a=1")).status_code == 200
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("vary", [{"Vary": "X-Forwarded-For"}, {}])
+def test_a_page_for_one_address_does_not_go_to_another(origin, vary):
     async def mine(request):
-        return web.Response(text=request.headers["X-Forwarded-For"], headers={"Vary": "X-Forwarded-For"})
+        address = request.headers["X-Forwarded-For"]
+        return web.Response(text=address[-1] if vary else address, headers=vary)
 
     async def scenario():
         origin.handlers["/mine"] = mine
         async with gateway(origin, routes={"/*": "1m"}) as (app, _):
             for address in "192.0.2.1", "192.0.2.2":  # only what the scope says; nothing is sent there
                 async with httpx.AsyncClient(transport=httpx.ASGITransport(app, client=(address, 1))) as client:
-                    assert (await client.get("http://shop.test/mine")).text == address
+                    assert (await client.get("http://shop.test/mine")).text[-1] == address[-1]
 
     asyncio.run(scenario())
 

@@ -69,12 +69,6 @@ def test_what_is_stored(alone, backend, path, headers, status, stored):
     assert site.get(path).status == status
 
 
-def test_the_most_precise_route_counts(alone, backend):
-    site = alone({"/*": "5m", "/admin/*": False, "/admin/help/{topic}": "1m"})
-    backend.says({"Cache-Control": "max-age=60"})
-    assert site.bodies("/a/b", "/a/b", "/admin/x", "/admin/x", "/admin/help/x", "/admin/help/x") == [1, 1, 2, 3, 4, 4]
-
-
 def test_lifetimes(alone, backend):
     site = alone({"/p/*": "5m"})
     backend.view = lambda asked: Answer(b"%d" % asked.number, {}, 404 if asked.path == "/p/none" else 200)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 from seawall.core.scope import current
 from seawall.web.fields import Changes, Header, changed
-from seawall.web.page import Page, Reply, outcome
+from seawall.web.headers import SERVER_USER
+from seawall.web.page import Page, Reply
 from seawall.web.pages import Pages, refuse_other_protocol
 from seawall.web.render import Render
 from seawall.web.requests import Request, names_changed
@@ -28,7 +29,7 @@ Application: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
 START, BODY = "http.response.start", "http.response.body"
 RENDER = "seawall.render"  # in the scope of a request whose response may be kept
 
-_SIGNED = (b"remote-user", b"")  # stands for a credential that is in the scope rather than in a header
+_SIGNED = (SERVER_USER, b"")
 
 _detached: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
@@ -129,7 +130,8 @@ class ASGIRender(Render):
         self, rules: Rules, request: Request, app: Application, scope: Scope, receive: Receive, send: Send
     ) -> None:
         # A server may keep the case of names.
-        super().__init__(rules, request, [(name.lower(), value) for name, value in scope["headers"]])
+        asked = [(name.lower(), value) for name, value in scope["headers"]]
+        super().__init__(rules, request, asked, next(iter(scope.get("client") or ()), None) or "")
         self.scope, self.receive, self.send = scope, receive, send
         self._app = app
         self._context = contextvars.copy_context()  # a background refresh needs what outer middleware has set
@@ -227,8 +229,8 @@ class ASGIRender(Render):
             return
         if message["type"] == START:
             headers = _headers_of(message)
-            self._held.append({**message, "headers": [*headers, outcome(b"fwd=" + self.reason)]})
             wants_more = self.begin(message["status"], self._with_session(headers)) and not message.get("trailers")
+            self._held.append({**message, "headers": [*headers, self.forwarded()]})
         elif self.status:
             self._held.append(message)
             # Any other type is an extension that sends the body in its own way.

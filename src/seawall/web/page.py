@@ -5,7 +5,7 @@ from __future__ import annotations
 import gzip
 import re
 from base64 import urlsafe_b64encode
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from time import time
@@ -72,9 +72,9 @@ class Page:
 
 
 def make_page(
-    rules: Rules, request: Request, asked: Sequence[Header], response: Reply, terms: Terms, now: float
+    rules: Rules, request: Request, asked: Sequence[Header], response: Reply, terms: Terms, echoed: Iterable[bytes]
 ) -> Page:
-    """`asked` are the request's headers."""
+    """`asked` are the request's headers, and `echoed` the names of those that the response turned out to depend on."""
     status, given, body = response
     given = changed(end_to_end(given), {b"age": None})
     fields = by_name(given)
@@ -89,8 +89,11 @@ def make_page(
         added[b"cache-control"] = b"no-cache"
     vary = varies_by(fields)
     packed = _compressed(fields, body) if rules.compress else b""
-    if packed and b"accept-encoding" not in vary:
-        added[b"vary"] = b", ".join(filter(None, [fields.get(b"vary"), b"Accept-Encoding"]))
+    # These need no selector, as the key or the gzip form sees to them, but caches further out must know.
+    unsaid = [name for name in (*request.target.rule.vary, *[b"accept-encoding"] * bool(packed)) if name not in vary]
+    if unsaid:
+        added[b"vary"] = b", ".join(filter(None, [fields.get(b"vary"), *map(bytes.title, unsaid)]))
+    vary = sorted({*vary, *echoed})
     headers, packed_headers = changed(given, added), []
     if packed:
         coded = {b"content-encoding": b"gzip", b"content-length": b"%d" % len(packed)}
@@ -111,7 +114,7 @@ def make_page(
         tuple(vary),
         request.selector(asked, vary),
         terms,
-        now - terms.age,
+        time() - terms.age,
     )
 
 

@@ -11,6 +11,7 @@ from collections.abc import Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from seawall.core import hits
+from seawall.core.engine import log
 from seawall.core.errors import ConfigError, Overloaded
 from seawall.core.frames import Frame
 from seawall.core.invalidation import Receipt, invalidate
@@ -21,6 +22,7 @@ from seawall.core.steps import Run, Steps
 from seawall.signatures import ABSENT, returns_coroutine, signature_of
 from seawall.web.calls import PageCall, site_of
 from seawall.web.fields import Header
+from seawall.web.headers import printable
 from seawall.web.page import Page, Reply, outcome, plain_reply
 from seawall.web.render import Failed, Render
 from seawall.web.requests import Reader, Request, page_name
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
 
 _PASS = 10.0  # shorter than the core's pass mark, which the first request after it renews
 _MOST_PASSES = 10_000
-
+_MOST_NAMED = 32  # unknown headers in the log, whose names any client can make up
 
 _HIT = outcome(b"hit")
 
@@ -51,6 +53,7 @@ class Pages:
         self._peek = self._site.peek
         # Names whose responses were not kept: until when they skip Redis, and whether their headers were to blame.
         self._passes: dict[str, tuple[float, bool]] = {}
+        self._named: set[bytes] = set()
 
     def purge(self, *urls: str) -> Receipt:
         """Invalidate the pages of these URLs or paths, on every host. One without a query reaches every query."""
@@ -122,6 +125,7 @@ class Pages:
             page: Page | None = yield from function.lookup(call)
         except Failed as failure:
             return (yield from _despite(call, failure))
+        self._name_unknown_header(render)
         if page is not None:
             self._passes.pop(name, None)
         elif 0 < render.status < 500:
@@ -134,19 +138,32 @@ class Pages:
     def _from_other_entry(self, render: Render) -> Page | None:
         """A public page serves requests with and without credentials alike, whichever kind it was rendered for."""
         request = render.request
-        name = request.target.names[not request.signed]
-        if (page := self._peek(name)) is ABSENT:
-            call = PageCall(self._site.bind()[1], name, request, render.asked, render.load)
-            call.trusted = call.engine.reader.is_trusted()
-            page = call.value if call.trusted and _is_ordinary(call) and hits.from_local(call) else None
-        usable = page is not None and page.terms.public and not page.terms.always_validate
-        return page if usable and page.suits(request, render.asked) else None
+        for name in request.other_names:
+            if (page := self._peek(name)) is ABSENT:
+                call = PageCall(self._site.bind()[1], name, request, render.asked, render.load)
+                call.trusted = call.engine.reader.is_trusted()
+                page = call.value if call.trusted and _is_ordinary(call) and hits.from_local(call) else None
+            usable = page is not None and page.terms.public and not page.terms.always_validate
+            if usable and page.suits(request, render.asked):
+                return cast(Page, page)
+        return None
+
+    def _name_unknown_header(self, render: Render) -> None:
+        name = printable(render.unknown_header)
+        if name and name not in self._named and len(self._named) < _MOST_NAMED:
+            self._named.add(name)
+            log.warning(
+                'Requests with the header "%s" get no cached pages from a route, as it may say who is asking. If no '
+                "page depends on it, add it to ignore_headers. To keep a page for each value, add it to the route's "
+                "vary. If it is a credential, add it to credential_headers.",
+                name.decode(),
+            )
 
     def _passing(self, render: Render, status: int, headers: Sequence[Header]) -> Header:
         """Note the start of a response that goes to its client as it is. Returns the header to add."""
         if self._passes.get(render.watched, (0.0, False))[1] and render.judge(status, headers) is not None:
             self._passes.pop(render.watched, None)
-        return outcome(b"fwd=" + render.reason)
+        return render.forwarded()
 
     def _void(self, names: Sequence[str], *, wait: bool = True) -> Steps[Receipt]:
         return invalidate(self._wiring().engine, names, wait=wait)

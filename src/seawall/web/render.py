@@ -9,13 +9,16 @@ from typing import Any
 from seawall.core.engine import log
 from seawall.core.scope import current
 from seawall.web.calls import PageCall
+from seawall.web.echoes import echoed_headers, shows_address
 from seawall.web.fields import Changes, Header, by_name, number
-from seawall.web.page import Page, Reply, make_page
-from seawall.web.requests import CONDITIONS, Request, surrogate_keys
+from seawall.web.headers import CONDITIONS, SERVER_USER, printable
+from seawall.web.page import Page, Reply, make_page, outcome
+from seawall.web.requests import Request, surrogate_keys
 from seawall.web.rules import Rules
-from seawall.web.terms import MISSING, Terms, judge
+from seawall.web.terms import MISSING, Terms, judge, unvouched
 
 _ERRORS = frozenset({500, 502, 503, 504})  # RFC 5861
+_PLAIN_CREDENTIALS = (b"", b"cookie", b"authorization", SERVER_USER)  # these surprise nobody, and go unnamed
 
 
 class Failed(Exception):
@@ -33,6 +36,7 @@ class Render:
     started = False
     detached = False  # its request has been answered with the stale page
     reason = b"miss"  # why the request went to the application, in the words of RFC 9211
+    unknown_header = b""  # the one that kept the response from being stored
     watched = ""  # the name whose pass mark sent the request straight there
     status = 0
     terms: Terms | None = None
@@ -40,10 +44,11 @@ class Render:
     is_unfit = False  # the response is not for others, for a reason that `judge` cannot see
     if_missing: Sequence[str] = ()  # more names for a 404 to depend on
 
-    def __init__(self, rules: Rules, request: Request, asked: Sequence[Header]) -> None:
+    def __init__(self, rules: Rules, request: Request, asked: Sequence[Header], peer: str) -> None:
         self.rules = rules
         self.request = request
         self.asked = asked
+        self._peer = peer.encode(errors="replace")  # the address at the other end of the connection
         self.chunks: list[bytes] = []
         self.size = 0
         self.length: int | None = None  # as announced
@@ -71,7 +76,18 @@ class Render:
         return {**changes, b"accept-encoding": b"identity"} if self.rules.compress else changes
 
     def judge(self, status: int, headers: Sequence[Header]) -> Terms | None:
-        return judge(self.rules, self.request, status, by_name(headers), time.time())
+        fields, now = by_name(headers), time.time()
+        terms = judge(self.rules, self.request, status, fields, now)
+        if terms is not None and self.request.unknown:
+            self.unknown_header = unvouched(self.request, fields, now)
+        return None if self.unknown_header else terms
+
+    def forwarded(self) -> Header:
+        """The Cache-Status of a response that goes to its client as the application gave it."""
+        name = self.unknown_header or self.request.credential
+        if self.request.bypass or name in _PLAIN_CREDENTIALS:
+            return outcome(b"fwd=" + self.reason)
+        return outcome(b'fwd=bypass; detail="%b"' % printable(name))
 
     def begin(self, status: int, headers: list[Header]) -> bool:
         """Take the start of the response. True if its body is wanted."""
@@ -101,8 +117,15 @@ class Render:
         if not whole or raised or self.is_unfit or self.terms is None or self.length not in (None, self.size):
             return None
         response = self.confirmed() or (self.status, self._headers, b"".join(self.chunks))
+        text = b"\n".join([*(value for _, value in response[1]), response[2]])
+        echoed = {name for name in echoed_headers(self.asked, text) if not self.rules.roles.is_ignored(name)}
+        # No header tells such pages apart. But a client on the server's own machine has the address of every link.
+        if shows_address(self._peer, text) and self._peer not in by_name(self.asked).get(b"host", b""):
+            return None
+        if self.old is not None and self.is_confirmation():
+            echoed.update(self.old.vary)  # the body is still the one that was made for those values
         self._depend(response[0])
-        return make_page(self.rules, self.request, self.asked, response, self.terms, time.time())
+        return make_page(self.rules, self.request, self.asked, response, self.terms, echoed)
 
     def confirmed(self) -> Reply | None:
         """The old response, if the application answered 304. The client did not ask for that, and gets this."""

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
-from enum import Enum, auto
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
 from typing import Any
 from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
@@ -13,46 +12,29 @@ from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 from seawall.core.errors import ConfigError
 from seawall.core.names import bounded, digest
 from seawall.web.fields import Header, accepts_gzip, by_name, members
+from seawall.web.headers import CONDITIONS, LONGEST_NAME, UNUSUAL, Role, plain_name
 from seawall.web.rules import Rules
 
-CONDITIONS = (b"if-none-match", b"if-modified-since", b"range", b"if-range")
 LONGEST_TARGET = 8192
 
 _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY", "PROPFIND", "REPORT", "SEARCH"})
 _REMEMBERED = 4096
 _LONGEST_REMEMBERED = 1024
-_LONGEST_NAME = 256  # of a header; a longer one is taken for a credential
+_LONGEST_KEY = 96
 
-# Applications build links and redirects from these, and often answer by Origin without a Vary that says so.
-_KEYED = re.compile(
-    rb"host|origin|forwarded|front-end-https|x-forwarded-(?!for$).*"
-    rb"|x-(host|original-(url|uri|host)|rewrite-url|script-name|(url-)?scheme|(http-)?method(-override)?)"
-)
-# A header that is wrongly taken for a credential costs a hit. One that is overlooked would leak a page.
-_CREDENTIAL = re.compile(
-    rb"(?!sec-|user-agent$).*(auth|token|api-?key|session|secret|passw|credential|signature|jwt|oidc|principal"
-    rb"|cert|email|tenant|account|customer|consumer|organi[sz]ation|workspace"
-    rb"|\buser|(key|\bdn|\borg|(org|client)-?id)\b)"
-)
-_UNUSUAL = frozenset({b"if-match", b"if-unmodified-since", b"upgrade", b"transfer-encoding"})
 # Upgrade alone, without its header, is what the usual nginx settings for WebSockets send with every request.
 _CONNECTION_OPTIONS = frozenset({b"keep-alive", b"close", b"te", b"upgrade"})
 _DOT_SEGMENT = re.compile(r"[/\\]\.\.?([/\\;]|$)")
-_NODE = re.compile(rb'\b(for|by)=("[][\w.:-]*"|[\w.:-]*)', re.IGNORECASE)
+# What differs for each client or request. Vercel adds the last two.
+_NODE = re.compile(rb'\b(for|by|sig|exp)=("[][\w.:-]*"|[\w.:=+/-]*)', re.IGNORECASE)
 _ORDERED = re.compile(rb"[;[]|%5b", re.IGNORECASE)
 
 
-class _Role(Enum):
-    KEYED = auto()
-    CREDENTIAL = auto()
-    READ = auto()
-
-
 class Target:
-    """What follows from the URL and the headers that are part of the key."""
+    """What follows from the URL, with the headers in which a proxy reports parts of it."""
 
     def __init__(
-        self, rules: Rules, scheme: str, root: str, path: str, raw: bytes | None, query: bytes, keyed: Sequence[Header]
+        self, rules: Rules, scheme: str, root: str, path: str, raw: bytes | None, query: bytes, site: Sequence[Header]
     ) -> None:
         self.path = path
         inner, mount = _below(root, path), rules.own_root or root
@@ -64,27 +46,54 @@ class Target:
         paths = (path, inner, routed, mount.rstrip("/") + routed) if mount else (path,)
         names = dict.fromkeys(_name(each, part) for each in paths for part in (b"", ordered))
         self.tags = [*names, *self.rule.tags(self.values)]
-        key = digest(repr((rules.identity, self.rule.identity, scheme, root, path, raw, ordered, keyed)), 18)
-        stem = self.tags[0][:120]
-        # Requests with credentials have an entry of their own. If they shared one, each private response would
-        # leave a pass mark on it, and the anonymous requests would no longer wait for one render.
-        self.names = f"{stem}#{key}", f"{stem}#{key}+"
+        self.key = repr((rules.identity, self.rule.identity, scheme, root, path, raw, ordered, site))
         # The application may resolve "/products/../admin" to a path that the rule was not meant for.
         self.is_cacheable = not (
-            self.rule.never or len(path) + len(query) > LONGEST_TARGET or _DOT_SEGMENT.search(path)
+            len(path) + len(query) > LONGEST_TARGET
+            or _DOT_SEGMENT.search(path)
+            or rules.routes.excludes(self.rule, path, inner, routed)
         )
 
 
 class Request:
     """It holds nothing but what the cache looks at, and so stands for all requests that are alike in that."""
 
-    __slots__ = ("_rules", "bypass", "conditions", "gzip", "is_plain", "method", "name", "signed", "target")
+    __slots__ = (
+        "_rules",
+        "bypass",
+        "conditions",
+        "credential",
+        "gzip",
+        "is_plain",
+        "method",
+        "name",
+        "other_names",
+        "target",
+        "unknown",
+    )
 
-    def __init__(self, rules: Rules, method: str, target: Target, fields: dict[bytes, bytes], signed: bool) -> None:
+    def __init__(self, rules: Rules, method: str, target: Target, headers: Iterable[tuple[Role, bytes, bytes]]) -> None:
         self._rules = rules
         self.method = method
         self.target = target
-        self.signed = signed  # it carries credentials
+        self.credential = b""  # the name of a header that says who is asking
+        read, keyed, unknown = [], [], set()
+        for role, name, value in headers:
+            plain = plain_name(name)
+            if role is Role.PROTOCOL:
+                read.append((name, value))
+            if plain in target.rule.vary or role is Role.VARIANT:
+                keyed.append((name, rules.heeded(value) if plain == b"cookie" else value))
+            elif role is Role.CREDENTIAL and (plain != b"cookie" or rules.heeded(value)):
+                self.credential = self.credential or plain
+            elif role is Role.UNKNOWN and (plain != b"baggage" or _has_own_baggage(value)):
+                unknown.add(plain)
+            elif role is Role.HARMLESS and plain == b"user-agent" and _is_mobile(value):
+                keyed += [] if rules.roles.is_ignored(name) else [(name, b"mobile")]
+        # They matter only where a lifetime can come from us. An application that gives one answers for its own Vary.
+        heeds_unknown = not self.credential and (target.rule.gives_lifetimes or rules.heuristic_ttl)
+        self.unknown = sorted(unknown) if heeds_unknown else []
+        fields = by_name(read)
         self.gzip = accepts_gzip(fields.get(b"accept-encoding", b""))
         self.conditions = {name: fields[name] for name in CONDITIONS if name in fields}
         self.is_plain = method == "GET" and not self.conditions
@@ -93,7 +102,17 @@ class Request:
             self.bypass = b"method"
         elif not target.is_cacheable or _is_unusual(fields):
             self.bypass = b"bypass"
-        self.name = "" if self.bypass else target.names[self.signed]
+        variant = [(name, _normal(name, value)) for name, value in sorted(by_name(keyed).items())]
+        shared = f"{target.tags[0][:120]}#{digest(repr((target.key, variant)), 18)}"
+        # Requests that may be personal have entries of their own. If they shared one, each private response would
+        # leave a pass mark on it, and the anonymous requests would no longer wait for one render.
+        mark = "+" if self.credential else f"+{digest(repr(self.unknown), 12)}" if self.unknown else ""
+        self.name = "" if self.bypass else shared + mark
+        self.other_names = [name for name in (shared, f"{shared}+") if name != self.name]  # for a public page
+
+    @property
+    def signed(self) -> bool:
+        return bool(self.credential)
 
     @property
     def is_unsafe(self) -> bool:
@@ -106,8 +125,7 @@ class Request:
 
     def selector(self, headers: Sequence[Header], vary: Sequence[bytes]) -> bytes:
         """Equal for requests that agree in the headers that a page varies by. It is a digest, as some are secret."""
-        # Some gateways give the application X_Foo as X-Foo.
-        chosen = [(name.lower(), value) for name, value in headers if name.lower().replace(b"_", b"-") in vary]
+        chosen = [(name.lower(), value) for name, value in headers if plain_name(name) in vary]
         if not chosen:
             return b""
         cookies, chosen = self._rules.cookies(chosen), [header for header in chosen if header[0] != b"cookie"]
@@ -124,9 +142,10 @@ class Reader:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._unread: set[bytes] = set()  # names of headers that make no difference
-        self._secret: set[bytes] = set()  # and of those whose values are not remembered
+        # For headers whose values are secret or differ for each client: what to remember in place of the value.
+        self._summaries: dict[bytes, Callable[[bytes], object]] = {}
         self._seen: dict[tuple[Any, ...], Request] = {}
-        self._role = functools.lru_cache(_REMEMBERED)(self._classify)
+        self._role = functools.lru_cache(_REMEMBERED)(rules.roles.of)
         self._target = functools.lru_cache(_REMEMBERED)(functools.partial(Target, rules))
 
     def read(
@@ -134,64 +153,84 @@ class Reader:
     ) -> Request:
         """`path` is decoded, and `raw` is as it was sent, if the server tells. Headers' names may be in any case."""
         key: tuple[Any, ...] = (method, scheme, root, path, raw, query)
-        unread = self._unread
+        unread, summaries = self._unread, self._summaries
         for name, value in headers:
             if name not in unread:
-                if len(key) > 64:  # adding to a tuple would take quadratic time
+                if len(key) > _LONGEST_KEY:  # adding to a tuple would take quadratic time
                     return self._parse(key, headers, remember=False)
-                key += name, self._signs(name, value) if name in self._secret else value
+                key += name, summaries[name](value) if name in summaries else value
         return self._seen.get(key) or self._parse(key, headers, remember=True)
-
-    def _signs(self, name: bytes, value: bytes) -> bool:
-        return name != b"cookie" or bool(self._rules.heeded(value))
 
     def _parse(self, key: tuple[Any, ...], headers: Iterable[Header], *, remember: bool) -> Request:
         method, scheme, root, path, raw, query = key[:6]
-        keyed, read, signed = [], [], False
+        site, heeded = [], []
         length = len(path) + len(query)
         for name, value in headers:
             if name in self._unread:
                 continue
-            role = self._role(name) if len(name) <= _LONGEST_NAME else _Role.CREDENTIAL
-            length += len(name) + len(value) * (role is not _Role.CREDENTIAL)
-            if role is _Role.KEYED:
-                # The client's own address would give each client its own page.
-                keyed.append((name.lower(), _NODE.sub(rb"\1=", value) if name.lower() == b"forwarded" else value))
-            elif role is _Role.READ:
-                read.append((name.lower(), value))
-            else:
-                signed |= role is _Role.CREDENTIAL and self._signs(name, value)
-                if name not in (names := self._secret if role else self._unread):
-                    remember = False  # the key has its value
-                    if len(names) < _REMEMBERED and len(name) <= _LONGEST_NAME:
-                        names.add(name)
+            role = self._role(name) if len(name) <= LONGEST_NAME else Role.CREDENTIAL
+            heeded.append((role, name.lower(), value))
+            if role is Role.SITE:
+                site.append((name.lower(), _without_nodes(value) if name.lower() == b"forwarded" else value))
+            if name not in self._summaries and self._learn(name, role):
+                remember = False  # the key has its value
+            length += len(name) + len(value) * (role is Role.SITE or name not in self._summaries)
         is_short = length <= _LONGEST_REMEMBERED
         make = self._target if is_short else self._target.__wrapped__
-        target = make(scheme, root, path, raw, query, tuple(sorted(keyed, key=lambda header: header[0])))
-        request = Request(self._rules, method, target, by_name(read), signed)
+        target = make(scheme, root, path, raw, query, tuple(sorted(site, key=lambda header: header[0])))
+        request = Request(self._rules, method, target, heeded)
         if is_short and remember:
             if len(self._seen) >= _REMEMBERED:
                 self._seen.clear()
             self._seen[key] = request
         return request
 
-    def _classify(self, name: bytes) -> _Role | None:
-        plain = name.lower().replace(b"_", b"-")
-        if plain == b"cookie" or plain in self._rules.credentials or _CREDENTIAL.match(plain):
-            return _Role.CREDENTIAL
-        if _KEYED.fullmatch(plain):
-            return _Role.KEYED
-        if name.lower() in (*_UNUSUAL, *CONDITIONS, b"accept-encoding", b"content-length", b"connection"):
-            return _Role.READ
-        return None
+    def _learn(self, name: bytes, role: Role) -> bool:
+        """Note how `read` can do without a header's value. False if it cannot."""
+        plain, rules = plain_name(name), self._rules
+        if plain in rules.routes.varied or role in (Role.PROTOCOL, Role.VARIANT):
+            return False
+        summary = _SUMMARIES.get(plain, _is_there if role in (Role.CREDENTIAL, Role.UNKNOWN) else None)
+        if role is Role.SITE and summary is None:
+            return False
+        if len(self._summaries) + len(self._unread) >= _REMEMBERED:
+            self._summaries, self._unread = {}, set()  # not cleared, as another thread may be reading them
+        if len(name) <= LONGEST_NAME:
+            if plain == b"cookie":
+                self._summaries[name] = lambda value: bool(rules.heeded(value))
+            elif summary is None:
+                self._unread.add(name)
+            else:
+                self._summaries[name] = summary
+        return True
 
 
-def is_forwarding(name: bytes) -> bool:
-    """Whether a header is one by which a proxy describes the original request or its client."""
-    plain = name.replace(b"_", b"-")
-    if plain in (b"host", b"origin") or b"method" in plain:
-        return False
-    return plain in (b"x-forwarded-for", b"x-real-ip") or bool(_KEYED.fullmatch(plain))
+def _is_there(value: bytes) -> bool:
+    return True
+
+
+def _is_mobile(agent: bytes) -> bool:
+    return agent.find(b"Mobi") >= 0
+
+
+def _has_own_baggage(baggage: bytes) -> bool:
+    """Sentry puts its sampling decisions there. Any other member is the application's, and may name a user."""
+    return not all(member.lstrip().startswith(b"sentry-") for member in baggage.split(b","))
+
+
+def _without_nodes(forwarded: bytes) -> bytes:
+    return _NODE.sub(rb"\1=", forwarded)
+
+
+_SUMMARIES: dict[bytes, Callable[[bytes], object]] = {
+    b"user-agent": _is_mobile,
+    b"baggage": _has_own_baggage,
+    b"forwarded": _without_nodes,
+}
+
+
+def _normal(name: bytes, value: bytes) -> bytes:
+    return b",".join(members(value.lower())) if name == b"accept-language" else value
 
 
 def _below(root: str, path: str) -> str:
@@ -206,7 +245,7 @@ def _key(pair: bytes) -> bytes:
 def _is_unusual(fields: dict[bytes, bytes]) -> bool:
     """A body is not in the key. Nor is it that a gateway drops the headers which Connection names."""
     return (
-        not _UNUSUAL.isdisjoint(fields)
+        not UNUSUAL.isdisjoint(fields)
         or bool(fields.get(b"content-length", b"").strip(b"0"))
         or not _CONNECTION_OPTIONS.issuperset(members(fields.get(b"connection", b"").lower()))
     )

@@ -8,13 +8,21 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypeAlias
 from urllib.parse import unquote
 
+from seawall.core.engine import log
 from seawall.core.errors import ConfigError
 from seawall.core.names import Template
 from seawall.core.policy import text_list
 from seawall.core.units import Duration, seconds
+from seawall.web.headers import header_names
 
 _FIELD = re.compile(r"\{([^\W\d]\w*)\}")
 _MISSING_TTL = 30.0
+_REGULAR_EXPRESSION = re.compile(r"[\^\\\[]|/\.\*|\.\+|\(\.?\*\)|\$$|^~")
+_MODIFIER = re.compile(r"^\s*(\^?~\*?|=)?\s*\^?")  # as in nginx's locations
+_SEVERAL = re.compile(r"\||\{[^}]*,|[\s,;]\s*/|\s\*")
+_SWITCHES = ("on", "true", "off", "false", "no", "never", "pass", "bypass", "no-cache", "no-store", "0")
+_PATH_PARAMETERS = re.compile(r";[^/]*")
+_SLASHES = re.compile(r"[/\\]+")
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Route:
         stale_while_revalidate: How long an expired page is served while it is rendered again in the background.
         stale_if_error: How long an expired page is served in place of an error.
         tags: Names that the page depends on, with fields from the path: `"product:{id}"`.
+        vary: Request headers that the page depends on. One page is kept for each value, and they are no credentials.
     """
 
     ttl: Duration | None = None
@@ -35,6 +44,7 @@ class Route:
     stale_while_revalidate: Duration = 0
     stale_if_error: Duration = 0
     tags: Sequence[str] = ()
+    vary: Sequence[str] = ()
 
 
 Routes: TypeAlias = Mapping[str, Duration | Route | Literal[False]]
@@ -44,10 +54,7 @@ class Pattern:
     """A path in which `{field}` stands for text within one segment, and `*` for anything."""
 
     def __init__(self, text: str, *, any_case: bool = False) -> None:
-        if not isinstance(text, str) or not text.startswith(("/", "*")) or "?" in text:
-            raise ConfigError(f'The route {text!r} must be a path with no query, such as "/products/*".')
-        if "<" in text or "/:" in text:
-            raise ConfigError(f"In the route {text!r}, write a field as {{id}}, not as :id, <id> or <int:id>.")
+        _refuse_other_syntax(text)
         self.text = text
         self.fields: list[str] = _FIELD.findall(text)
         literal = _FIELD.sub("", text).replace("*", "")
@@ -63,6 +70,23 @@ class Pattern:
         self.precision = ("*" not in text, len(literal))
 
 
+def _refuse_other_syntax(text: object) -> None:
+    """A pattern in another server's syntax would match no path, and so exclude nothing."""
+    if isinstance(text, str) and _SEVERAL.search(_MODIFIER.sub("", text)):
+        raise ConfigError(f'The route {text!r} has several paths. Give each its own, as in "/cart/*" and "/*.css".')
+    if isinstance(text, str) and (_REGULAR_EXPRESSION.search(text) or text != text.strip()):
+        meant = re.sub(r"\(?(\.|\[[^]]*\]|\\[dw])[*+]\)?", "*", _MODIFIER.sub("", text).strip()).replace("\\", "")
+        meant = meant.removesuffix("$") if meant.endswith(("$", "*")) or "^" not in text else f"{meant}*"
+        raise ConfigError(
+            f'The route {text!r} must be a plain path, in which * stands for anything. Write "{meant}". '
+            "A sign that is part of the path can be percent-encoded."
+        )
+    if not isinstance(text, str) or not text.startswith(("/", "*")) or "?" in text or "#" in text:
+        raise ConfigError(f'The route {text!r} must be a path with no query, such as "/products/*".')
+    if "<" in text or "/:" in text:
+        raise ConfigError(f"In the route {text!r}, write a field as {{id}}, not as :id, <id> or <int:id>.")
+
+
 def _expression(part: str) -> str:
     pieces = _FIELD.split(part)
     return "".join(f"(?P<{each}>[^/]+)" if n % 2 else re.escape(unquote(each)) for n, each in enumerate(pieces))
@@ -73,19 +97,30 @@ class Rule:
 
     def __init__(self, pattern: str, given: Duration | Route | Literal[False]) -> None:
         self.never = given is False
-        self.pattern = Pattern(pattern, any_case=self.never)
+        self.pattern = Pattern(pattern)
+        if self.never:
+            # "/admin.*" may be a regular expression or a pattern of file names, and this covers both.
+            self.pattern = Pattern(pattern.replace(".*", "*"), any_case=True)
         route = given if isinstance(given, Route) else Route(None if given is False else given)
         where = f"routes[{pattern!r}]"
-        if given is None:
-            raise ConfigError(f'{where} must be a duration such as "5m", a Route, or False to cache nothing there.')
+        if given is None or str(route.ttl).lower() in _SWITCHES:
+            raise ConfigError(
+                f'{where} must be a duration above 0 such as "5m", a Route, or False to cache nothing there '
+                "(in TOML: false, without quotes)."
+            )
         self.ttl = 0.0 if route.ttl is None else seconds(route.ttl, f"{where}.ttl")
         missing_ttl = min(self.ttl, _MISSING_TTL) if route.missing_ttl is None else route.missing_ttl
         self.missing_ttl = seconds(missing_ttl, f"{where}.missing_ttl", zero=True)
         self.while_revalidating = seconds(route.stale_while_revalidate, f"{where}.stale_while_revalidate", zero=True)
         self.if_error = seconds(route.stale_if_error, f"{where}.stale_if_error", zero=True)
         self._tags = [Template(tag, self.pattern.fields, where) for tag in text_list(route.tags, f"{where}.tags")]
+        self.vary = [name.encode() for name in header_names(route.vary, f"{where}.vary")]
+        if any(b"*" in name for name in self.vary):
+            raise ConfigError(f'{where}.vary takes no pattern. Name each header, as in ["X-Team-Id", "X-Team-Role"].')
+        lifetimes = (self.ttl, self.missing_ttl, self.while_revalidating, self.if_error)
+        self.gives_lifetimes = any(lifetimes)
         # Part of each page's name, so that a changed rule does not find what the old one stored.
-        self.identity = (self.ttl, self.missing_ttl, self.while_revalidating, self.if_error, sorted(route.tags))
+        self.identity = (*lifetimes, sorted(route.tags), self.vary)
 
     def tags(self, values: tuple[str, ...]) -> list[str]:
         return [tag.tag(values) for tag in self._tags]
@@ -99,13 +134,39 @@ class RouteTable:
         # Not in the order written, where a broad rule would hide the exception that follows it.
         self._rules = sorted(rules, key=lambda rule: (rule.pattern.precision, rule.never), reverse=True)
         self._default = Rule("*", Route())
+        self.varied = frozenset(name for rule in rules for name in rule.vary)
+        self._exclusions = [rule.pattern for rule in rules if rule.never]
+        # In most servers "/admin" is a prefix, and whoever excludes it may well mean all that lies below.
+        parents = {each.text.rstrip("/") + "/" for each in self._exclusions if not each.text.endswith("*")} - {"/"}
+        self._below = {parent: Pattern(f"{parent}*", any_case=True) for parent in parents}
+        for rule in rules:
+            typical = unquote(_FIELD.sub("\0", rule.pattern.text).replace("*", "\0/\0"))
+            for exclusion in self._exclusions:
+                if rule.ttl and exclusion.match(typical):
+                    log.warning(
+                        "The route %r caches nothing, as the exclusion %r covers it. Narrow or remove the exclusion.",
+                        rule.pattern.text,
+                        exclusion.text,
+                    )
 
     def find(self, path: str, routed: str) -> tuple[Rule, tuple[str, ...]]:
         """The most precise rule for a path, and the values of its fields. The application's router sees `routed`."""
-        # Many routers heed neither case nor a last slash, and an exclusion must cover all that they take for its path.
-        twins = [each[:-1] if each.endswith("/") else f"{each}/" for each in (path, routed)]
+        spellings = _spellings(path, routed) if self._exclusions else ()
         for rule in self._rules:
-            for each in (path, routed, *twins) if rule.never else (path,):
+            for each in spellings if rule.never else (path,):
                 if found := rule.pattern.match(each):
                     return rule, found.groups()
         return self._default, ()
+
+    def excludes(self, rule: Rule, *paths: str) -> bool:
+        """Whether any exclusion covers a request, however precise the `rule` that was found for it."""
+        below = [each for parent, each in self._below.items() if not rule.pattern.text.startswith(parent)]
+        spellings = _spellings(*paths) if self._exclusions else ()
+        return any(pattern.match(each) for pattern in (*self._exclusions, *below) for each in spellings)
+
+
+def _spellings(*paths: str) -> list[str]:
+    """Routers overlook doubled slashes, a last slash and ;parameters. An exclusion must cover what they take it for."""
+    tidy = [_SLASHES.sub("/", _PATH_PARAMETERS.sub("", path)) for path in dict.fromkeys(paths)]
+    twins = [each[:-1] if each.endswith("/") else f"{each}/" for each in tidy]
+    return [*dict.fromkeys([*paths, *tidy, *twins])]

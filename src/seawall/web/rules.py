@@ -12,9 +12,11 @@ from seawall.core.packing import MAX_SIZE
 from seawall.core.policy import refuse_unknown, text_list
 from seawall.core.units import Duration, seconds, size
 from seawall.web.fields import Changes, Header
+from seawall.web.headers import HeaderRoles
 from seawall.web.routes import Routes, RouteTable
 
 _LARGEST_BODY = MAX_SIZE // 2  # it is stored beside its compressed form
+_NO_COOKIE_NAME = re.compile(r"[\s,;=^|()\\]|\$$|\.[*+]|^$")
 
 
 class PageOptions(TypedDict, total=False):
@@ -23,7 +25,9 @@ class PageOptions(TypedDict, total=False):
     ignore_cookies: Sequence[str]
     """Cookies that no response depends on, such as `"_ga*"`. The application never sees them."""
     credential_headers: Sequence[str]
-    """More request headers that say who is asking."""
+    """More request headers that say who is asking, such as `"X-Team-*"`."""
+    ignore_headers: Sequence[str]
+    """Request headers that no response depends on. They are neither credentials nor part of the key."""
     max_body: int | str
     """Larger responses pass through. 4 MB."""
     compress: bool
@@ -41,10 +45,9 @@ class Rules:
     def __init__(self, routes: Routes | None, options: PageOptions) -> None:
         refuse_unknown(options, PageOptions.__annotations__)
         self.routes = RouteTable(routes)
-        cookies = text_list(options.get("ignore_cookies", ()), "ignore_cookies")
+        cookies = _cookie_names(options.get("ignore_cookies", ()))
         self._ignores = re.compile("|".join(map(fnmatch.translate, cookies)).encode()).match if cookies else None
-        credentials = text_list(options.get("credential_headers", ()), "credential_headers")
-        self.credentials = {name.lower().replace("_", "-").encode() for name in credentials}
+        self.roles = HeaderRoles(options.get("credential_headers", ()), options.get("ignore_headers", ()))
         self.max_body = size(options.get("max_body", "4MB"), "max_body")
         if self.max_body > _LARGEST_BODY:
             raise ConfigError(f"max_body={options['max_body']!r} must be at most {_LARGEST_BODY >> 20}MB.")
@@ -55,7 +58,7 @@ class Rules:
         version = options.get("version", "")
         if type(version) not in (int, str):
             raise ConfigError(f"version={version!r} must be an int or text.")
-        self.identity = (version, sorted(cookies), sorted(self.credentials), self.compress, self.heuristic_ttl)
+        self.identity = (version, sorted(cookies), self.roles.identity, self.compress, self.heuristic_ttl)
 
     def cookies(self, headers: Iterable[Header]) -> bytes:
         """The request's cookies, without the ignored ones."""
@@ -70,3 +73,14 @@ class Rules:
     def hidden(self, headers: Iterable[Header]) -> Changes:
         """What the application must not see of a request, whether or not its response is kept."""
         return {} if self._ignores is None else {b"cookie": self.cookies(headers) or None}
+
+
+def _cookie_names(given: object) -> list[str]:
+    names = text_list(given, "ignore_cookies")
+    for name in filter(_NO_COOKIE_NAME.search, names):
+        words = re.findall(r"[\w.*-]+", re.sub(r"=[^;]*", "", re.sub(r"\.[*+]", "*", name)))
+        meant = ", ".join(f'"{word}"' for word in words) or '"_ga*"'
+        raise ConfigError(
+            f"ignore_cookies has {name!r}. Each entry is one name, in which * stands for anything: write {meant}."
+        )
+    return names

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 from seawall.web.fields import date, directives, media_type, members, number
+from seawall.web.headers import plain_name
 from seawall.web.requests import Request
 from seawall.web.rules import Rules
 
@@ -44,7 +45,19 @@ class Terms:
 
 
 def varies_by(fields: dict[bytes, bytes]) -> list[bytes]:
-    return sorted({name.lower().replace(b"_", b"-") for name in members(fields.get(b"vary", b""))})
+    return sorted({plain_name(name) for name in members(fields.get(b"vary", b""))})
+
+
+def unvouched(request: Request, fields: dict[bytes, bytes], now: float) -> bytes:
+    """An unknown header of the request that the response may be about, with nothing to say that it is not.
+
+    An application that gives a lifetime, or says `public` or `Vary`, has spoken. A route knows only the path.
+    """
+    said, targeted = _directives(fields)
+    if b"public" in said or _lifetime(said, None if targeted else fields.get(b"expires"), int(now)):
+        return b""
+    varied = set(varies_by(fields))
+    return next((name for name in request.unknown if name not in varied), b"")
 
 
 def judge(rules: Rules, request: Request, status: int, fields: dict[bytes, bytes], now: float) -> Terms | None:
@@ -95,6 +108,7 @@ def _is_shareable(request: Request, status: int, fields: dict[bytes, bytes], sai
         or b"set-cookie2" in fields
         or _PRIVATE.search(b"%b,%b" % (fields.get(b"cache-control", b""), fields.get(b"cdn-cache-control", b"")))
         or (status not in _UNDERSTOOD if b"must-understand" in said else b"no-store" in said)
+        or b"no-store" in directives(fields.get(b"surrogate-control", b""))
         or b"*" in fields.get(b"vary", b"")
         or media_type(fields) in _STREAMS
         or fields.get(b"x-accel-buffering") == b"no"

@@ -125,7 +125,7 @@ class _WSGIRender(Render):
         environ: WSGIEnvironment,
         start_response: StartResponse,
     ) -> None:
-        super().__init__(rules, request, headers)
+        super().__init__(rules, request, headers, environ.get("REMOTE_ADDR") or "")
         self._app, self._start_response = app, start_response
         self._environ = dict(environ)  # a background refresh outlives the server's own
         self._context = contextvars.copy_context()

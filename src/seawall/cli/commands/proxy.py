@@ -31,6 +31,7 @@ def register(commands: Commands) -> None:
     add("--namespace", help="the namespace (default: $SEAWALL_NAMESPACE)")
     add("--route", action="append", default=[], metavar="PATH=TTL", help="such as '/products/*=5m' or '/admin/*=off'")
     add("--ignore-cookie", action="append", default=[], metavar="NAME", help="a cookie to remove, such as '_ga*'")
+    add("--ignore-header", action="append", default=[], metavar="NAME", help="a header that no page depends on")
     add("--local-memory", metavar="SIZE", help="the memory for pages in each worker (default: 64MB)")
     add("--host-memory", metavar="SIZE", help="the memory for pages that the workers share (default: none)")
     add("--timeout", metavar="DURATION", help="how long the backend may be silent (default: 60s)")
@@ -66,8 +67,9 @@ def _merged(options: argparse.Namespace, file: dict[str, Any]) -> dict[str, Any]
             if not pattern:
                 raise ConfigError(f"--route {route} needs a lifetime. Write --route '{route}=5m'.")
             routes[pattern] = False if ttl == "off" else _quantity(ttl)
-    if isinstance(cookies := values.setdefault("ignore_cookies", []), list):
-        cookies += options.ignore_cookie
+    for key, more in ("ignore_cookies", options.ignore_cookie), ("ignore_headers", options.ignore_header):
+        if isinstance(names := values.setdefault(key, []), list):
+            names += more
     return values
 
 

@@ -16,12 +16,18 @@ from urllib.parse import urlsplit
 from seawall.cache import Cache
 from seawall.core.errors import ConfigError
 from seawall.core.units import seconds, size
+from seawall.web.headers import header_names, is_forwarding
 from seawall.web.routes import Route, Routes
 from seawall.web.rules import PageOptions
 
 _LARGEST_FILE = 1024 * 1024
 _SHORTEST_TOKEN = 16
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_LONGEST_BARE_TIMEOUT = 3600
+# Without braces only where it makes up a whole part of a URL, as a password may have a $ of its own.
+_VARIABLE = re.compile(r"\$\{(\w+)\}|(?<![^:/@=])\$([A-Z_][A-Z0-9_]*)(?![^:/@?&])")
+# How shells and other tools refer to a variable. Taken as it stands, it would be a secret that everyone knows.
+_OTHER_REFERENCE = re.compile(r"\$\{.*\}|\$\(.*\)|\{\{.*\}\}|^(\$\w+|%\w+%|\{.*\}|<.*>|\$?(?i:env)[:.(\[].*)$")
+_STAND_IN = re.compile(r"[A-Z]+(_[A-Z]+)+|(file:|@)?/(run|etc|var)/.*")  # a variable's name, or a file's
 _KINDS = {str: "text in quotes", int: "a whole number", bool: "true or false", dict: "a table", list: "a list"}
 
 _CACHE_KEYS = ("url", "namespace", "local_memory", "host_memory", "outage_ttl", "replica_lag")
@@ -104,14 +110,20 @@ class _Table:
         return value
 
     def secret(self, key: str, example: str, default: Any = ...) -> str:
-        """Text in which ${NAME} stands for an environment variable."""
+        """Text in which ${NAME} or $NAME stands for an environment variable."""
 
         def variable(found: re.Match[str]) -> str:
-            if not os.environ.get(found[1]):
-                raise ConfigError(f"{self._prefix}{key}: the environment variable {found[1]} is not set.")
-            return os.environ[found[1]]
+            if not os.environ.get(name := found[1] or found[2]):
+                raise ConfigError(f"{self._prefix}{key}: the environment variable {name} is not set.")
+            return os.environ[name]
 
-        return _VARIABLE.sub(variable, self.get(key, str, example, default))
+        text = self.get(key, str, example, default)
+        if _OTHER_REFERENCE.search(_VARIABLE.sub("_", text)) or (key == "token" and _STAND_IN.fullmatch(text)):
+            raise ConfigError(
+                f"{self._prefix}{key}: it looks like a reference, but would be used as it stands. "
+                "Write an environment variable as ${NAME}, with nothing else between the braces."
+            )
+        return _VARIABLE.sub(variable, text)
 
     def those(self, *keys: str) -> dict[str, Any]:
         return {key: self.values[key] for key in keys if key in self.values}
@@ -138,7 +150,7 @@ def parse(values: Mapping[str, Any]) -> Config:
     """The options of the cache, the pages and the routes are checked by what they are given to."""
     top = _Table(values, "", _TOP_KEYS)
     upstream = _upstream(top.secret("upstream", '"http://127.0.0.1:3000"'))
-    host, port = _address(top.get("listen", str, '"127.0.0.1:8080"', "127.0.0.1:8080"))
+    host, port = _address(top.secret("listen", '"127.0.0.1:8080"', "127.0.0.1:8080"))
     workers, token = top.get("workers", int, "2", 1), top.secret("token", '"${SEAWALL_TOKEN}"', "")
     url = top.secret("url", '"redis://localhost:6379"', "memory://")
     is_alone = url.startswith("memory:")
@@ -148,12 +160,15 @@ def parse(values: Mapping[str, Any]) -> Config:
         raise ConfigError('workers: several need Redis to keep them coherent. Add url = "redis://localhost:6379".')
     if token and not re.fullmatch(f"[!-~]{{{_SHORTEST_TOKEN},}}", token):
         raise ConfigError(f"token: it needs {_SHORTEST_TOKEN} or more visible ASCII characters: openssl rand -hex 16.")
-    namespace = top.get("namespace", str, '"shop"', "proxy" if is_alone else ...)
-    routes, guards = _routes(top.get("routes", dict, '{ "/products/*" = "5m" }', {}))
+    namespace = top.secret("namespace", '"shop"', "proxy" if is_alone else ...)
     trust_forwarded = top.get("trust_forwarded", bool, "true", False)
+    routes, guards = _routes(top.get("routes", dict, '{ "/products/*" = "5m" }', {}), trust_forwarded)
+    if isinstance(timeout := values.get("timeout", "60s"), int | float) and timeout > _LONGEST_BARE_TIMEOUT:
+        raise ConfigError(f'timeout: a bare number is seconds. Write "{timeout}ms", or "{timeout}s" if you mean that.')
     keep_host = top.get("keep_host", bool, "false", True)
     page_options = top.those(*PageOptions.__annotations__)
     if type(version := page_options.get("version", "")) in (int, str):
+        version = top.secret("version", '"${RELEASE}"', "") if isinstance(version, str) else version
         # Two proxies may share a namespace, and get different pages for one request.
         page_options["version"] = f"{version} {upstream} {trust_forwarded} {keep_host}"
     return Config(
@@ -162,7 +177,7 @@ def parse(values: Mapping[str, Any]) -> Config:
         port,
         workers,
         token,
-        seconds(values.get("timeout", "60s"), "timeout"),
+        seconds(timeout, "timeout"),
         size(values.get("max_request_body", "100MB"), "max_request_body"),
         seconds(values.get("stale_if_unreachable", "1m"), "stale_if_unreachable", zero=True),
         trust_forwarded,
@@ -192,7 +207,7 @@ def _address(text: str) -> tuple[str, int]:
     return "127.0.0.1" if host in ("", "localhost") else host.strip("[]"), int(port)
 
 
-def _routes(given: Mapping[str, Any]) -> tuple[Routes, list[GuardConfig]]:
+def _routes(given: Mapping[str, Any], trust_forwarded: bool) -> tuple[Routes, list[GuardConfig]]:
     routes, guards = dict(given), []
     for pattern, value in given.items():
         if pattern in _TOP_KEYS:
@@ -202,6 +217,12 @@ def _routes(given: Mapping[str, Any]) -> tuple[Routes, list[GuardConfig]]:
         key = f'routes."{pattern}"'
         table = _Table(value, f"{key}.", _ROUTE_KEYS)
         options = table.those(*_ROUTE_KEYS[:-1])
+        for name in header_names(options.get("vary", ()), f"{key}.vary"):
+            if is_forwarding(name.encode()) and not trust_forwarded:
+                raise ConfigError(
+                    f"{key}.vary: the proxy drops {name} from requests, so it would tell no clients apart. "
+                    "Behind a load balancer, set trust_forwarded = true. Otherwise make the route false."
+                )
         if "guard" in value:
             guard = _guard(pattern, f"{key}.guard", table.get("guard", dict, '{ name = "product:{id}", ... }'))
             options["tags"] = [*table.get("tags", list, '["catalogue"]', []), guard.name]

@@ -72,7 +72,7 @@ class Gateway(ASGIPageCache):
         """A check, a canary's ttl and a mode for other pages all leave the filter in place."""
         if not (pages := self._site.bind()[1]).is_steered:
             return False
-        return watcher_of(self.cache._holder).switches.route(pages, request.target.names[request.signed]).mode != "on"
+        return watcher_of(self.cache._holder).switches.route(pages, request.name or request.other_names[0]).mode != "on"
 
     def _changed(self, request: Request, headers: Sequence[Header]) -> list[str]:
         names = super()._changed(request, headers)

@@ -13,11 +13,11 @@ from yarl import URL
 from seawall.core.engine import log
 from seawall.web.asgi import BODY, RENDER, START, Receive, Scope, Send, deliver
 from seawall.web.fields import Header, by_name, changed, end_to_end, number
+from seawall.web.headers import is_forwarding
 from seawall.web.page import plain_reply
 from seawall.web.proxy import sockets
 from seawall.web.proxy.config import Config
 from seawall.web.render import Render
-from seawall.web.requests import is_forwarding
 from seawall.web.terms import varies_by
 
 _CONNECT_TIMEOUT = 5.0
@@ -225,7 +225,7 @@ class _Upload:
         return chunk
 
     def _check(self, size: int) -> None:
-        if size > (most := self._config.max_request_body):
+        if 0 < (most := self._config.max_request_body) < size:
             self._refuse(413, f"The request's body is larger than max_request_body, {most:,} bytes.")
 
     def _refuse(self, status: int, text: str) -> NoReturn:
