@@ -5,29 +5,46 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar, Token
-from dataclasses import dataclass, replace
+from typing import Any
 
 from seawall.core import names
 from seawall.core.errors import SeawallError
 from seawall.core.frames import Frame
+from seawall.core.threads import Threads, Work
+
+_MOST_DORMANT = 32  # a task that opens thousands of sessions must not pay for all of them with each new one
 
 
 class Bypass:
-    """While it is `active`, calls to `cache` from the contexts that carry it skip every tier and flight."""
+    """While it is `active`, calls to `cache` from the contexts that carry it skip every tier and flight.
 
-    __slots__ = ("active", "cache", "lasting")
+    A context cannot be changed from another thread or task, but an object in it can. So one that may come to need a
+    bypass carries it while it is still dormant, and whoever holds the object makes it active for all who carry it.
+    """
 
-    def __init__(self, cache: object, *, lasting: bool = False) -> None:
+    __slots__ = ("active", "cache", "ended", "lasting")
+
+    def __init__(self, cache: object, *, lasting: bool = False, active: bool = True) -> None:
+        self.cache = cache  # None stands for every cache
         self.lasting = lasting  # it outlives the loader or block in which it began
-        self.cache = cache
-        self.active = True
+        self.active = active
+        self.ended = False
+
+    def end(self) -> None:
+        self.active, self.ended = False, True
 
 
-@dataclass(frozen=True, slots=True)
 class Scope:
-    frame: Frame | None = None
-    tracking: bool = True
-    bypasses: tuple[Bypass, ...] = ()
+    """It is never changed, as copies of a context share it."""
+
+    __slots__ = ("bypasses", "frame", "tracking")
+
+    def __init__(self, frame: Frame | None = None, tracking: bool = True, bypasses: tuple[Bypass, ...] = ()) -> None:
+        self.frame = frame
+        self.tracking = tracking
+        self.bypasses = bypasses
+        if frame is not None:
+            _threads.follow_gevent()
 
     def running(self) -> Frame | None:
         """The innermost load that is still running. A task can outlive the load that started it."""
@@ -40,37 +57,54 @@ class Scope:
 
     def is_quiet(self) -> bool:
         """Whether it has nothing to say, so that a local hit may go ahead."""
-        return self.running() is None and not any(bypass.active for bypass in self.bypasses)
+        for bypass in self.bypasses:  # `any` would take as long as the rest of the hit
+            if bypass.active:
+                return False
+        return self.frame is None or self.running() is None
 
     def skips(self, cache: object) -> bool:
-        return any(bypass.active and bypass.cache is cache for bypass in self.bypasses)
+        return any(bypass.active and (bypass.cache is cache or bypass.cache is None) for bypass in self.bypasses)
 
 
-# None wherever there is nothing to heed, which is all that the local hit has to check.
+# None wherever there is nothing to heed, which is the first thing that the local hit checks.
 current: ContextVar[Scope | None] = ContextVar("seawall", default=None)
 
 
 def carry(bypass: Bypass) -> None:
     """Make this context heed a bypass that no block encloses, such as that of a transaction which has written."""
-    scope = current.get() or Scope()
-    if bypass not in scope.bypasses:
-        current.set(replace(scope, bypasses=(*(other for other in scope.bypasses if other.active), bypass)))
+    if (scope := current.get()) is None:
+        current.set(Scope(None, True, (bypass,)))
+    elif bypass not in scope.bypasses:
+        kept = [other for other in scope.bypasses if not other.ended]
+        if len(kept) > _MOST_DORMANT:
+            # The first are likely the request's own, and the last those in use.
+            half = _MOST_DORMANT // 2
+            kept[half:-half] = [other for other in kept[half:-half] if other.active]
+        current.set(Scope(scope.frame, scope.tracking, (*kept, bypass)))
+
+
+def adopt(inner: Scope | None) -> None:
+    """Carry the lasting bypasses of a scope that has done work for this one, such as a loader's or a thread's."""
+    if inner is not None:
+        for bypass in inner.bypasses:
+            if bypass.lasting and not bypass.ended:
+                carry(bypass)
 
 
 def leave(token: Token[Scope | None]) -> None:
     """Go back to the scope before, with any lasting bypass that began since."""
     inner = current.get()
     current.reset(token)
-    if inner is not None:
-        for bypass in inner.bypasses:
-            if bypass.active and bypass.lasting:
-                carry(bypass)
+    adopt(inner)
 
 
 def tidy() -> None:
-    """Drop a scope that has nothing left to say, which would keep local hits off their fast path."""
+    """Drop a scope that will have nothing more to say, which would keep local hits off their fastest path."""
     scope = current.get()
-    if scope and scope.running() is None and scope.tracking and not any(b.active for b in scope.bypasses):
+    if scope is not None and scope.tracking and scope.running() is None:
+        for bypass in scope.bypasses:
+            if not bypass.ended:
+                return
         current.set(None)
 
 
@@ -99,7 +133,8 @@ def depends_on(*tags: str) -> None:
 @contextmanager
 def untracked() -> Iterator[None]:
     """Inside a loader, read cached values without depending on them."""
-    with entered(replace(current.get() or Scope(), tracking=False)):
+    scope = current.get() or Scope()
+    with entered(Scope(scope.frame, False, scope.bypasses)):
         yield
 
 
@@ -107,7 +142,40 @@ def untracked() -> Iterator[None]:
 def bypassing(cache: object) -> Iterator[None]:
     scope, bypass = current.get() or Scope(), Bypass(cache)
     try:
-        with entered(replace(scope, bypasses=(*scope.bypasses, bypass))):
+        with entered(Scope(scope.frame, scope.tracking, (*scope.bypasses, bypass))):
             yield
     finally:
-        bypass.active = False
+        bypass.end()
+
+
+def _carried(work: Work) -> Work:
+    """The work, made to run on another thread as part of this context's load and under its active bypasses."""
+    scope = current.get()
+    if scope is None or scope.is_quiet():
+        return work
+    frame, lent = scope.running(), tuple(bypass for bypass in scope.bypasses if bypass.active)
+
+    def carried(*args: Any, **kwargs: Any) -> Any:
+        own = () if (before := current.get()) is None else before.bypasses
+        token = current.set(Scope(frame, scope.tracking, own + lent))
+        try:
+            return work(*args, **kwargs)
+        finally:
+            after = current.get() or Scope()
+            current.reset(token)
+            # A transaction that the worker keeps open is its own, but its next job inherits nothing from this caller.
+            adopt(Scope(bypasses=tuple(bypass for bypass in after.bypasses if bypass not in lent)))
+
+    return carried
+
+
+def _lost() -> None:
+    if (scope := current.get()) is not None and (frame := scope.dependent()) is not None:
+        frame.do_not_share(
+            "Its loader gives work to another process, where Seawall cannot see what is read. If that work reads no "
+            "cached value and no watched database, start it inside `with untracked():`."
+        )
+
+
+_threads = Threads(current, _carried, _lost)
+_threads.follow()

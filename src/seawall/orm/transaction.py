@@ -110,7 +110,8 @@ class Transaction:
             self._began.engine.ledger.pins.pop(self._pin, None)
             self._began = None
         if self._bypass is not None:
-            self._bypass.active, self._bypass = False, None
+            self._bypass.end()
+            self._bypass = None
         if self._changes is not None:
             if SCHEMA in self._changes:
                 self.known.forget()
