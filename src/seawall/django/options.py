@@ -11,7 +11,9 @@ from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 
 from seawall.cache import Cache
+from seawall.core.contexts import checked_contexts
 from seawall.core.errors import ConfigError
+from seawall.django.contexts import request_contexts
 from seawall.orm.watcher import Options
 
 _KEYS = ("URL", "NAMESPACE", "OPTIONS", "DATABASES", "WAIT", "OUTBOX", "RELAY", "GUARDS")
@@ -43,6 +45,11 @@ def is_replica(database: Mapping[str, Any]) -> bool:
     return bool(database.get("TEST", {}).get("MIRROR"))
 
 
+def is_configured() -> bool:
+    """Whether the project has the app and its setting. The cache backend works without them."""
+    return hasattr(settings, "SEAWALL") and any(str(a).startswith("seawall.django") for a in settings.INSTALLED_APPS)
+
+
 @functools.cache
 def configured() -> Configured:
     given: Any = getattr(settings, "SEAWALL", None)
@@ -50,16 +57,17 @@ def configured() -> Configured:
         raise ImproperlyConfigured(f"seawall.django needs a setting such as {_EXAMPLE}.")
     if unknown := [key for key in given if key not in _KEYS]:
         raise ImproperlyConfigured(f"SEAWALL has no key {unknown[0]!r}. Its keys are {', '.join(_KEYS)}.")
-    if not any(str(app).startswith("seawall.django") for app in settings.INSTALLED_APPS):
+    if not is_configured():
         raise ImproperlyConfigured('Add "seawall.django" to INSTALLED_APPS, or no commit will invalidate anything.')
     aliases = given.get("DATABASES", ())
     if not isinstance(aliases, list | tuple | set) or not all(alias in settings.DATABASES for alias in aliases):
         raise ImproperlyConfigured(f'SEAWALL["DATABASES"] must be a list out of {list(settings.DATABASES)}.')
     lag = _REPLICA_LAG if any(map(is_replica, settings.DATABASES.values())) else 0
     try:
-        cache = _ProjectCache(
-            given["URL"], namespace=given["NAMESPACE"], **{"replica_lag": lag, **given.get("OPTIONS", {})}
-        )
+        chosen = {"replica_lag": lag, **given.get("OPTIONS", {})}
+        own, built_in = checked_contexts(chosen.pop("vary", None)), request_contexts()
+        cache = _ProjectCache(given["URL"], namespace=given["NAMESPACE"], vary=built_in | own, **chosen)
+        cache._holder.settings.request_contexts.update(built_in.keys() - own.keys())
         options = Options.of(
             given.get("WAIT", True), given.get("OUTBOX", False), given.get("RELAY"), given.get("GUARDS")
         )
