@@ -8,7 +8,7 @@ from django.conf import settings
 from django.core.cache import caches
 from django.utils.connection import ConnectionProxy
 
-from bench.support import race, repeated, table, versus
+from bench.support import duration, race, repeated, table, versus
 from seawall.testing import RedisServer
 
 OURS = "seawall.django.backend.SeawallCache"
@@ -54,6 +54,32 @@ def rows(loop):
     yield row("`incr`", "cache.incr('n')", 300)
 
 
+def rows_with_the_app(url):
+    from django.utils import timezone, translation
+
+    def a_set():
+        return duration(race({"set": repeated("cache.set('k', 'value')", 300, cache=caches["default"])}, 5)["set"])
+
+    yield "`set`, without the app", a_set()
+    settings.SEAWALL = {"URL": url, "NAMESPACE": "site"}
+    settings.INSTALLED_APPS = [*settings.INSTALLED_APPS, "seawall.django"]
+    from seawall.django import cache
+
+    yield "`set`", a_set()
+
+    def constant(vary):
+        return cache.cached(f"constant {vary}:{{id}}", ttl="1h", vary=vary)(lambda id: id)
+
+    chosen = {"no context": [], "language": ["language"], "language and time zone": None}
+    with translation.override("fr"), timezone.override("Europe/Paris"):
+        for label, vary in chosen.items():
+            hit = repeated("function(1)", 50_000, function=constant(vary))
+            yield f"A cached function's local hit, {label}", duration(race({"hit": hit}, 5)["hit"])
+        getters = repeated("a(), b()", 50_000, a=translation.get_language, b=timezone.get_current_timezone_name)
+        yield "Django's own two getters, with no hit", duration(race({"getters": getters}, 5)["getters"])
+    cache.close()
+
+
 def main():
     with RedisServer() as server, asyncio.Runner() as runner:
         settings.configure(
@@ -68,6 +94,7 @@ def main():
         )
         django.setup()
         table(["Call", "Seawall", "Peer", "Ratio"], rows(runner.get_loop()))
+        table(["With the app", "Time"], rows_with_the_app(server.url))
         for alias in ("default", "remote"):
             caches[alias]._entries.cache.close()
 

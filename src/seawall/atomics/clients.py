@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from functools import partial
 from typing import Any
 
+from seawall.atomics.loads import note_read
 from seawall.core.errors import ConfigError
 from seawall.runtime.url import Login
 from seawall.wiring import Holder, Wiring
@@ -54,6 +55,7 @@ def _share(client: Any, current: Callable[[], Any], *, blocking: bool) -> None:
     """
 
     def forward(method: str, /, *args: Any, **kwargs: Any) -> Any:
+        note_read("one of Redis's own structures")
         result = getattr(type(target := current()), method)(target, *args, **kwargs)
         if type(result) is redis.cluster.ClusterPipeline and not (args[0] if args else kwargs.get("transaction")):
             return pipelines.sent_once(result)

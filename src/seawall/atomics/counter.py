@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from seawall.atomics.awaiting import needs_await
 from seawall.atomics.errors import OutOfBounds
 from seawall.atomics.integers import LEAST, MOST, bound_ahead, packed, unpacked
+from seawall.atomics.loads import note_read
 from seawall.atomics.store import (
     MICROSECONDS,
     YES,
@@ -87,6 +88,7 @@ class Counter(Stored):
         await self._await(Store.write, _COUNTER, self._key, b"r")
 
     def _add(self, store: Store, amount: int, request_id: Text | None) -> Steps[int]:
+        note_read("a counter")
         amount = whole(amount, "amount", LEAST, MOST)
         bound = bound_ahead(amount, self.minimum, self.maximum)
         call = _COUNTER, self._key, b"a", self._life, packed(amount) + packed(bound)
@@ -102,6 +104,7 @@ class Counter(Stored):
         return value
 
     def _get(self, store: Store) -> Steps[int]:
+        note_read("a counter")
         return unpacked((yield from store.read(_COUNTER, (self._key,), b"g"))[0], 1)
 
     def _set(self, store: Store, value: int) -> Steps[bytes]:

@@ -15,6 +15,7 @@ from seawall.atomics.awaiting import needs_await
 from seawall.atomics.errors import Conflict, LockLost, LockTimeout
 from seawall.atomics.holders import Holder, entering_block, forget_block, tracks_block
 from seawall.atomics.leases import LOCK, Lease, LockSpec, unpack_reply
+from seawall.atomics.loads import note_read
 from seawall.atomics.store import Store, Stored, checked_name, key_prefix, pack_number, spelt
 from seawall.core.errors import ConfigError, RedisError, Refused, Unreachable
 from seawall.core.policy import backoff
@@ -176,6 +177,7 @@ class Lock(Stored):
             if (taken_for := (yield from held._lease.request())) is None:
                 break
             if now() >= deadline:
+                note_read("the state of a lock")  # the loader may catch this and return "busy"
                 cause = "it is held" if taken_for else f"Redis took longer to answer than its ttl of {self.ttl:g} s"
                 raise LockTimeout(f"The lock {self._spec} was not acquired within {self.timeout:g} s: {cause}.")
             yield Wait([], min(now() + min(backoff(attempt, 0.001, 0.1), taken_for), deadline))
@@ -187,6 +189,7 @@ class Lock(Stored):
         return held
 
     def _locked(self, store: Store) -> Steps[bool]:
+        note_read("the state of a lock")
         (reply,) = yield from store.read(LOCK, (self._key,), b"p", pack_number(0), b"")
         return bool(unpack_reply(reply)[1])
 

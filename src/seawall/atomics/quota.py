@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from seawall.atomics.awaiting import needs_await
+from seawall.atomics.loads import note_read
 from seawall.atomics.store import MICROSECONDS, YES, Store, Stored, Text, checked_name, key_prefix, script, spelt, whole
 from seawall.core.errors import ConfigError, RedisError
 from seawall.core.steps import Steps
@@ -140,6 +141,7 @@ class Quota(Stored):
         return self._decision(reply, cost, replayed)
 
     def _peek(self, store: Store, subject: Text, cost: int) -> Steps[Decision]:
+        note_read("the state of a quota")
         key, terms = self._ask(subject, cost)
         return self._decision((yield from store.read(_QUOTA, (key,), b"p", terms))[0], cost, False)
 
@@ -162,6 +164,8 @@ class Quota(Stored):
         verdict, used, left = _unpack_reply(reply)
         capacity, retry_after = self._capacity, 0.0
         if verdict != YES:
+            # A loader that was granted its units goes on to its source. One that was refused returns a stopgap.
+            note_read("the state of a quota")
             if cost > capacity:
                 retry_after = math.inf
             elif self._refill:

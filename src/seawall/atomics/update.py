@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from seawall.atomics.awaiting import needs_await
 from seawall.atomics.errors import Conflict, Contended
+from seawall.atomics.loads import note_read
 from seawall.atomics.store import (
     MICROSECONDS,
     YES,
@@ -112,6 +113,7 @@ class Atomic(Stored):
         )
 
     def _read(self, store: Store, default: Any) -> Steps[tuple[bytes, Any]]:
+        note_read("an atomic value")
         (reply,) = yield from store.read(_ATOMIC, (self._key,), b"g")
         if reply[0] != YES:
             return b"", default

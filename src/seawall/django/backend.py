@@ -11,8 +11,11 @@ from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
 from django.core.exceptions import SynchronousOnlyOperation
 
 from seawall.atomics.integers import LEAST, MOST, bound_ahead, packed, unpacked
+from seawall.atomics.loads import note_read
+from seawall.atomics.redaction import redacted
 from seawall.atomics.store import MICROSECONDS, YES, pack_number, whole
 from seawall.core.steps import Steps
+from seawall.django import backend_dependents as dependents
 from seawall.django.backend_entries import Entries
 from seawall.django.backend_settings import cache_for
 from seawall.django.backend_values import Values
@@ -62,28 +65,37 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
     def set_many(
         self, data: Mapping[Any, Any], timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
     ) -> list[Any]:
-        self._block(self._entries.write(self._storing(b"s", data, timeout, version)))
+        self._write(self._storing(b"s", data, timeout, version))
         return []
 
     async def aset_many(
         self, data: Mapping[Any, Any], timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
     ) -> list[Any]:
-        await self._await(self._entries.write(await _off_loop_if_needed(self._storing, b"s", data, timeout, version)))
+        await self._awrite(await _off_loop_if_needed(self._storing, b"s", data, timeout, version))
         return []
 
     def add(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
-        calls = self._storing(b"a", {key: value}, timeout, version)
-        return _done(self._block(self._entries.write(calls)))
+        added = _done(self._write(self._storing(b"a", {key: value}, timeout, version)))
+        if dependents.running_load() is not None:
+            self.get(key, None, version)  # the answer holds for as long as the entry does
+        return added
 
     async def aadd(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
         calls = await _off_loop_if_needed(self._storing, b"a", {key: value}, timeout, version)
-        return _done(await self._await(self._entries.write(calls)))
+        added = _done(await self._awrite(calls))
+        if dependents.running_load() is not None:
+            await self.aget(key, None, version)
+        return added
 
     def get_or_set(self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> Any:
         if (value := self.get(key, ABSENT, version)) is not ABSENT:
             return value
         default = default() if callable(default) else default
-        return self._block(self._settle(key, default, self._storing(b"a", {key: default}, timeout, version), version))
+        calls = self._storing(b"a", {key: default}, timeout, version)
+        added = _done(self._write(calls))
+        if (value := self.get(key, ABSENT, version)) is ABSENT and not added:
+            self._write(_overwriting(calls))
+        return default if value is ABSENT else value
 
     async def aget_or_set(
         self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
@@ -92,40 +104,59 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
             return value
         default = default() if callable(default) else default
         calls = await _off_loop_if_needed(self._storing, b"a", {key: default}, timeout, version)
-        return await self._await(self._settle(key, default, calls, version))
+        added = _done(await self._awrite(calls))
+        if (value := await self.aget(key, ABSENT, version)) is ABSENT and not added:
+            await self._awrite(_overwriting(calls))
+        return default if value is ABSENT else value
 
     def touch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
-        return _done(self._block(self._each([key], version, Change(b"t", self._life(timeout)))))
+        return _done(self._write(self._each([key], version, Change(b"t", self._life(timeout)))))
 
     async def atouch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
-        return _done(await self._await(self._each([key], version, Change(b"t", self._life(timeout)))))
+        return _done(await self._awrite(self._each([key], version, Change(b"t", self._life(timeout)))))
 
     def incr(self, key: Any, delta: int = 1, version: int | None = None) -> int:
-        return self._block(self._incr(key, delta, version))
+        return _sum(key, delta, self._write(self._increment(key, delta, version)))
 
     async def aincr(self, key: Any, delta: int = 1, version: int | None = None) -> int:
-        return await self._await(self._incr(key, delta, version))
+        return _sum(key, delta, await self._awrite(self._increment(key, delta, version)))
 
     def delete(self, key: Any, version: int | None = None) -> bool:
-        return _done(self._block(self._each([key], version, Change(b"d"))))
+        return _done(self._write(self._each([key], version, Change(b"d"))))
 
     async def adelete(self, key: Any, version: int | None = None) -> bool:
-        return _done(await self._await(self._each([key], version, Change(b"d"))))
+        return _done(await self._awrite(self._each([key], version, Change(b"d"))))
 
     def delete_many(self, keys: Iterable[Any], version: int | None = None) -> None:
-        self._block(self._each(keys, version, Change(b"d")))
+        self._write(self._each(keys, version, Change(b"d")))
 
     async def adelete_many(self, keys: Iterable[Any], version: int | None = None) -> None:
-        await self._await(self._each(keys, version, Change(b"d")))
+        await self._awrite(self._each(keys, version, Change(b"d")))
 
     def clear(self) -> bool:  # type: ignore[override,unused-ignore]
         """Remove every entry with this `KEY_PREFIX`, and nothing else that is in Redis."""
-        self._block(self._entries.clear())
+        with dependents.Invalidation([self._entries.prefix]) as invalidation:
+            self._block(self._entries.clear())
+            invalidation.confirm()
         return True
 
     async def aclear(self) -> bool:  # type: ignore[override,unused-ignore]
-        await self._await(self._entries.clear())
+        with dependents.Invalidation([self._entries.prefix]) as invalidation:
+            await self._await(self._entries.clear())
+            await invalidation.aconfirm()
         return True
+
+    def _write(self, changes: Changes) -> list[bytes]:
+        with dependents.Invalidation(changes) as invalidation:
+            replies = self._block(self._entries.write(changes))
+            invalidation.confirm(map(Change.had_effect, changes.values(), replies))
+        return replies
+
+    async def _awrite(self, changes: Changes) -> list[bytes]:
+        with dependents.Invalidation(changes) as invalidation:
+            replies = await self._await(self._entries.write(changes))
+            await invalidation.aconfirm(map(Change.had_effect, changes.values(), replies))
+        return replies
 
     def _block(self, job: Steps[T]) -> T:
         return self._entries.bind()[0].blocking.run(job)
@@ -147,10 +178,12 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
 
     def _storing(self, action: bytes, data: Mapping[Any, Any], timeout: Any, version: int | None) -> Changes:
         life, places = self._life(timeout), {self._place(key, version): value for key, value in data.items()}
+        if action == b"s" and dependents.running_load() is not None:
+            action = b"w"  # some code sets whatever it has read, and would void its own load each time
         return {place: Change(action, life, *self._values.stored(value, place)) for place, value in places.items()}
 
-    def _each(self, keys: Iterable[Any], version: int | None, change: Change) -> Steps[list[bytes]]:
-        return self._entries.write({self._place(key, version): change for key in keys})
+    def _each(self, keys: Iterable[Any], version: int | None, change: Change) -> Changes:
+        return {self._place(key, version): change for key in keys}
 
     def _read(self, keys: Sequence[str]) -> Steps[dict[str, Any]]:
         """A local hit skips the validation, as its key went through here."""
@@ -165,25 +198,27 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
             values.update((yield from self._read(remote)))
         return {asked[key]: value for key, value in values.items() if value is not ABSENT}
 
-    def _settle(self, key: Any, default: Any, calls: Changes, version: int | None) -> Steps[Any]:
-        """Add the default, or return the value of whoever came first."""
-        added = _done((yield from self._entries.write(calls)))
-        if found := (yield from self._get_many([key], version)):
-            return found[key]
-        if not added:  # what is in the way was signed with another secret, and would stay there until it expired
-            yield from self._entries.write({place: call._replace(action=b"s") for place, call in calls.items()})
-        return default
-
-    def _incr(self, key: Any, delta: int, version: int | None) -> Steps[int]:
+    def _increment(self, key: Any, delta: int, version: int | None) -> Changes:
+        note_read("incr() of Django's cache")
         delta = whole(delta, "delta", LEAST, MOST)
-        (reply,) = yield from self._each([key], version, Change(b"i", b"", packed(delta) + packed(bound_ahead(delta))))
-        if reply[0] == YES:
-            return unpacked(reply, 1)
-        if reply == NO:
-            raise ValueError(f"Key {key!r} not found.")
-        if reply == b"o":
-            raise OverflowError(f"Adding {delta} to {key!r} would not fit in 64 bits.")
-        raise TypeError(f"The value of {key!r} is not an integer of 64 bits, so nothing can be added to it.")
+        return self._each([key], version, Change(b"i", b"", packed(delta) + packed(bound_ahead(delta))))
+
+
+def _sum(key: Any, delta: int, replies: list[bytes]) -> int:
+    (reply,) = replies
+    if reply[0] == YES:
+        return unpacked(reply, 1)
+    shown = redacted(str(key))
+    if reply == NO:
+        raise ValueError(f"Key {shown!r} not found.")
+    if reply == b"o":
+        raise OverflowError(f"Adding {delta} to {shown!r} would not fit in 64 bits.")
+    raise TypeError(f"The value of {shown!r} is not an integer of 64 bits, so nothing can be added to it.")
+
+
+def _overwriting(adds: Changes) -> Changes:
+    """For an entry that is there and cannot be read. It was signed with another secret, and would stay in the way."""
+    return {place: change._replace(action=b"s") for place, change in adds.items()}
 
 
 def _done(replies: list[bytes]) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from seawall.atomics.integers import unpacked
 from seawall.atomics.store import Store, key_prefix, spelt
@@ -17,7 +17,10 @@ from seawall.cache import Cache
 from seawall.cached import Site
 from seawall.core.calls import Function
 from seawall.core.entry import UNSTAMPED, Entry
+from seawall.core.frames import Frame
+from seawall.core.scope import current
 from seawall.core.steps import Steps
+from seawall.django import backend_dependents as dependents
 from seawall.django import backend_writes as writes
 from seawall.django.backend_copies import copier
 from seawall.django.backend_values import verified
@@ -31,17 +34,22 @@ _SHORT_LIFE = 1.0
 _AT_ONCE = 1000
 
 
+class _Copy(Entry):
+    __slots__ = ("ends",)
+    ends: float  # when the entry expires in Redis, which may be long after this copy does
+
+
 class Entries(Site):
     """Those of one `KEY_PREFIX`. A key here is what Django's `make_key` gives."""
 
     def __init__(self, cache: Cache, prefix: str, loads: Callable[[bytes], Any]) -> None:
-        self._prefix = key_prefix(cache.namespace, "django", prefix)
-        super().__init__(cache, self._prefix.decode())
+        self.prefix = key_prefix(cache.namespace, "django", prefix)
+        super().__init__(cache, self.prefix.decode())
         self._loads = loads
         self._local_prefix = f"{id(self):x} "
 
     def redis_key(self, key: str) -> bytes:
-        return self._prefix + spelt(key, "A cache key")
+        return self.prefix + spelt(key, "A cache key")
 
     def peek(self, key: str) -> Any:
         """The local hit, or `ABSENT`."""
@@ -53,6 +61,8 @@ class Entries(Site):
         if entry is None or engine.now() >= entry.expires:
             return ABSENT
         entry.hits += 1
+        if current.get() is not None and (frame := self._depend([key])) is not None:
+            dependents.expire_within(frame, cast("_Copy", entry).ends - engine.now())
         return entry.copy()  # type: ignore[misc]
 
     def read(self, keys: Sequence[str]) -> Steps[dict[str, Any]]:
@@ -61,7 +71,7 @@ class Entries(Site):
         engine, store = wiring.engine, wiring.part(Store, Store)
         longest = _SHORT_LIFE if writes.has_two_steps(store) else _LOCAL_LIFE
         holds = engine.reader.holds and store.router is not None
-        found = {}
+        found, frame = {}, self._depend(keys)
         if holds and not engine.reader.is_trusted():
             if failure := (yield from engine.reader.renew()):
                 raise failure
@@ -77,30 +87,46 @@ class Entries(Site):
                 if (payload := b"" if integer else verified(signed, place)) is None:
                     engine.warn_once("unsigned", _UNSIGNED)
                     continue
+                if frame is not None:
+                    dependents.expire_within(frame, sent + life - engine.now())
                 found[key] = value = unpacked(integer, 0) if integer else self._loads(payload)
                 if holds:
-                    found[key] = self._keep(function, key, place, value, payload, sent + min(life, longest), born)
+                    times = sent + min(life, longest), sent + life
+                    found[key] = self._keep(function, key, place, value, payload, times, born)
         return found
 
     def write(self, changes: writes.Changes) -> Steps[list[bytes]]:
         return writes.write(self._store(), changes)
 
     def clear(self) -> Steps[None]:
-        return writes.clear(self._store(), self._prefix, self.name)
+        return writes.clear(self._store(), self.prefix, self.name)
 
     def _keep(
-        self, function: Function, key: str, place: bytes, value: Any, payload: bytes, expires: float, born: int
+        self,
+        function: Function,
+        key: str,
+        place: bytes,
+        value: Any,
+        payload: bytes,
+        times: Sequence[float],
+        born: int,
     ) -> Any:
-        """Returns the value for the caller, who may change it."""
+        """`times` are when the copy and the entry expire. Returns the value for the caller, who may change it."""
         engine, (copy, size) = function.engine, copier(value)
-        entry = Entry(expires, 0.0, 0.0, 0.0, False, UNSTAMPED, {self.name: UNSTAMPED}, b"" if copy else payload)
+        entry = _Copy(times[0], 0.0, 0.0, 0.0, False, UNSTAMPED, {self.name: UNSTAMPED}, b"" if copy else payload)
         entry.key, entry.name, entry.function = self._local_prefix + key, writes.name_of(place), function
-        entry.value, entry.copy = ABSENT, copy or partial(self._loads, payload)
+        entry.value, entry.copy, entry.ends = ABSENT, copy or partial(self._loads, payload), times[1]
         with engine.lock:
             if not engine.ledger.changed(entry.names(), born):
                 engine.local.put(entry, missing=False)
                 engine.local.resize(entry, size)
         return copy() if copy else value
+
+    def _depend(self, keys: Sequence[str]) -> Frame | None:
+        """Make the running load, if there is one, depend on the keys and on `clear`."""
+        if (frame := dependents.running_load()) is not None:
+            dependents.depend(frame, self.cache, [self.prefix, *map(self.redis_key, keys)])
+        return frame
 
     def _store(self) -> Store:
         return self.bind()[0].part(Store, Store)

@@ -16,7 +16,7 @@ from seawall.atomics.errors import Conflict
 from seawall.atomics.store import Store
 from seawall.core.errors import RedisError, Refused, Unreachable
 from seawall.core.invalidation import apply_own, invalidate, wait_for_readers
-from seawall.core.names import function_name
+from seawall.core.names import NOTICE, function_name
 from seawall.core.steps import Signal, Steps
 from seawall.runtime.nodes import Node, pack
 from seawall.runtime.scripts import Script
@@ -26,6 +26,8 @@ NO = b"n"
 _ENTRY = Script(Path(__file__).parent / "lua" / "entry.lua")
 _PER_SCRIPT = 250  # entries, which hold Redis up for a few milliseconds
 _SCANNED = 1000
+# The console leaves out events that start with a notice. The names of ours hold keys, such as those of sessions.
+_UNLISTED = NOTICE + "django"
 _UNHEARD = "The change was made, but Redis failed before other processes heard of it. They will once it is back"
 
 
@@ -36,6 +38,10 @@ class Change(NamedTuple):
     life: bytes = b""
     integer: bytes = b""
     value: bytes = b""
+
+    def had_effect(self, reply: bytes) -> bool:
+        """Whether anything that was built on the entry is out of date."""
+        return reply != b"y=" and (self.action, reply) != (b"a", NO)
 
 
 Changes = dict[bytes, Change]  # by Redis key
@@ -59,7 +65,7 @@ def write(store: Store, changes: Changes, name: str | None = None) -> Steps[list
             replies += yield from store.write_many(_ENTRY, {**part})
             continue
         # Even a key that turns out to be absent may have copies: Redis may have evicted it.
-        names = [name] if name else list(map(name_of, part))
+        names = [name] if name else [_UNLISTED, *map(name_of, part)]
         try:
             replies += yield from (
                 _in_two_steps(store, part, names) if has_two_steps(store) else _in_one_step(store, tier, part, names)
@@ -96,8 +102,8 @@ def _in_one_step(store: Store, tier: RedisTier, changes: Changes, names: Sequenc
     def script(_: object, *record: bytes) -> bytes:
         return _ENTRY(keys, *event, *record, *arguments)
 
-    engine.bells[topic] = bell
     try:
+        engine.bells[topic] = bell
         shown = keys[-1] if len(changes) == 1 else keys[-1].partition(b"{}")[0] + b"{}*"  # in an error's message
         replies, *logged = cast("list[Any]", (yield from store.write(cast("Script", script), shown)))
         if logged:
@@ -109,12 +115,12 @@ def _in_one_step(store: Store, tier: RedisTier, changes: Changes, names: Sequenc
             yield from wait_for_readers(engine, ticket, bell)
         return cast("list[bytes]", replies)
     finally:
-        del engine.bells[topic]
+        engine.bells.pop(topic, None)
 
 
 def _in_two_steps(store: Store, changes: Changes, names: Sequence[str]) -> Steps[list[bytes]]:
     replies = yield from store.write_many(_ENTRY, {**changes})
-    if any((change.action, reply) != (b"a", NO) for change, reply in zip(changes.values(), replies, strict=True)):
+    if any(map(Change.had_effect, changes.values(), replies)):
         yield from _confirm(store, names)
     return replies
 

@@ -1,9 +1,10 @@
 -- Change entries of the Django backend. A get is a plain HMGET, since Lua would copy a large value.
 --
 -- An entry's state is its value if that is an integer; otherwise field `v` has the value.
--- Actions: 's' set, 'a' add, 't' touch, 'i' incr, 'd' delete.
+-- Actions: 's' set, 'w' write back, 'a' add, 't' touch, 'i' incr, 'd' delete.
 -- ARGV[4]: the life or 0. ARGV[5]: the integer or '', or the change. ARGV[6]: any other value.
 -- Replies: 'n' if the entry is absent or, for add, present.
+-- A write-back is a set that replies 'y=' if it leaves the value as it was, and its life no shorter.
 -- An incr has 'y' and the sum, 'v' if the value is no integer, or decline('o') on overflow.
 local function change(KEYS, ARGV)
   local FORM = 'd1'
@@ -15,6 +16,11 @@ local function change(KEYS, ARGV)
     return save(reply, state or '', ends)
   end
 
+  if action == 'w' then
+    local new_ends = after(ARGV[4])
+    local is_same = state == ARGV[5] and new_ends >= ends and redis.call('HGET', key, 'v') == ARGV[6]
+    return save(is_same and 'y=' or 'y', ARGV[5], new_ends, 'v', ARGV[6])
+  end
   if action == 's' or (action == 'a' and not state) then return save('y', ARGV[5], after(ARGV[4]), 'v', ARGV[6]) end
   if action == 'a' or not state then return decline('n') end
 
@@ -29,7 +35,7 @@ if #KEYS == 1 then return change(KEYS, ARGV) end
 
 -- With the log's keys too, change entries and log that in one step.
 -- KEYS: the five shared keys, then the entries'. ARGV: the event, the record's field, the ticket, and four for each entry.
--- Returns the replies, and the event's ticket unless all that happened is an add that was refused.
+-- Returns the replies, and the event's ticket unless there were only refused adds and write-backs of the same.
 -- include ../../tiers/lua/_clock.lua
 -- include ../../tiers/lua/_ring.lua
 -- include ../../tiers/lua/_readers.lua
@@ -46,7 +52,7 @@ for i = 1, #KEYS - 5 do
     failure = type(reply) == 'table' and reply or {err = reply}
     break
   end
-  replies[i], changed = reply, changed or ARGV[at] ~= 'a' or reply ~= 'n'
+  replies[i], changed = reply, changed or not (reply == 'y=' or (ARGV[at] == 'a' and reply == 'n'))
 end
 if changed then
   redis.call('HDEL', state, '') -- as above, for a call that was only replayed

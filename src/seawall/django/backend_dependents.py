@@ -1,0 +1,83 @@
+"""Cached values and pages that were built from the Django backend's entries.
+
+The backend has a namespace of its own, and often a database or a server of its own. So each write also invalidates a
+name for its key in the project's cache, `seawall.django.cache`, which every process finds in the same settings. Loads
+of that cache depend on those names. Any other cache would never hear of a write, so its loads are not stored.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import compress
+from typing import Self
+
+from seawall.cache import Cache
+from seawall.core.frames import Frame
+from seawall.core.invalidation import queue
+from seawall.core.names import digest
+from seawall.core.scope import current
+from seawall.django import options
+
+_OTHER_CACHE = (
+    "Its loader read Django's cache, whose writes reach only seawall.django.cache. Cache it with that, or read "
+    "Django's cache `with untracked():`."
+)
+_ONE_PROCESS = (
+    "Its loader read Django's cache, and only one of the two is on memory://, so a write in one process would not "
+    "reach the others. Put both on Redis, or read Django's cache `with untracked():`."
+)
+
+
+def name_for(redis_key: bytes) -> str:
+    """Hashed, since a key may be that of a session, and names are shown in the console."""
+    return "django-cache:" + digest(redis_key.decode("latin-1"), 15)
+
+
+def running_load() -> Frame | None:
+    return None if (scope := current.get()) is None else scope.dependent()
+
+
+def project_cache() -> Cache | None:
+    return options.configured().cache if options.is_configured() else None
+
+
+def depend(frame: Frame, backend: Cache, redis_keys: Iterable[bytes]) -> None:
+    """Make the load depend on these keys, or on all the keys with one of these prefixes."""
+    project = project_cache()
+    if project is None or frame.engine.settings is not project._holder.settings:
+        frame.do_not_share(_OTHER_CACHE)
+    elif (project._holder.live().redis is None) != (backend._holder.live().redis is None):
+        frame.do_not_share(_ONE_PROCESS)
+    else:
+        frame.late.update(map(name_for, redis_keys))
+
+
+def expire_within(frame: Frame, seconds: float) -> None:
+    frame.expires = min(frame.expires, frame.engine.now() + seconds)
+
+
+class Invalidation:
+    """Goes around a write. If that fails or is interrupted it may still have been made, so the names are queued.
+
+    They are invalidated after the write, once no process has an old copy that a new load could read.
+    """
+
+    def __init__(self, redis_keys: Iterable[bytes]) -> None:
+        self._cache = project_cache()
+        self._names = [] if self._cache is None else list(map(name_for, redis_keys))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and self._cache is not None and self._names:
+            queue(self._cache._holder.live().engine, self._names)
+
+    def confirm(self, changed: Iterable[bool] = (True,)) -> None:
+        """`changed` says for each key whether the write had an effect."""
+        if self._cache is not None:
+            self._cache.invalidate(*compress(self._names, changed))
+
+    async def aconfirm(self, changed: Iterable[bool] = (True,)) -> None:
+        if self._cache is not None:
+            await self._cache.ainvalidate(*compress(self._names, changed))
