@@ -4,7 +4,7 @@ import argparse
 
 from bench.support import table
 from seawall.testing import RedisServer
-from tests.atomics.faults import fight_for_a_lock, share_a_limit
+from verify.atomics import fight_for_a_lock, share_a_limit
 
 
 def limits(server, limit):

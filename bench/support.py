@@ -5,6 +5,8 @@ import struct
 import time
 from pathlib import Path
 
+from verify.tables import table as table
+
 
 def race(contenders, rounds=7):
     """Time each `name: run`, where `run()` does some operations and returns how many. Gives seconds per operation.
@@ -43,13 +45,6 @@ def versus(label, times, show=duration):
     peers = {name: seconds for name, seconds in times.items() if name != "Seawall"}
     best = min(peers, key=peers.get)
     return [label, show(times["Seawall"]), f"{best} {show(peers[best])}", f"{peers[best] / times['Seawall']:.1f}x"]
-
-
-def table(header, rows):
-    """Print a Markdown table, each row as soon as it is there."""
-    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 
 def read_trace(path):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.atomics.faults import fight_for_a_lock, share_a_limit
+from verify.atomics import fight_for_a_lock, share_a_limit
 
 
 @pytest.mark.parametrize("kind", ["quota", "counter"])

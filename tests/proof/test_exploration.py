@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.proof.rules import RULES
+from verify.rules import RULES
 
 
 def explore(*arguments):
     return subprocess.run(
-        [sys.executable, "-m", "bench.explore", *map(str, arguments)],
+        [sys.executable, "-m", "verify.explorer", *map(str, arguments)],
         cwd=Path(__file__).parents[2],
         env={**os.environ, "PYTHONHASHSEED": "0"},
         capture_output=True,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.history.run import run
+from verify.history.run import run
 
 pytestmark = pytest.mark.timeout(300)
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from bench.history.judge import judge
-from bench.history.nemesis import Fault
-from bench.history.records import FLOOD, Failure, Hello, History, Load, Outage, Reads, Stall, Write, read_histories
+from verify.history.judge import judge
+from verify.history.nemesis import Fault
+from verify.history.records import FLOOD, Failure, Hello, History, Load, Outage, Reads, Stall, Write, read_histories
 
 
 def verdict(*records, faults=(), write=None):

@@ -5,12 +5,12 @@ import concurrent.futures
 import multiprocessing
 import sys
 
-from bench.history.judge import SLOW, Verdict
-from bench.history.nemesis import FAULTS
-from bench.history.peers import PEERS
-from bench.history.run import run
+from bench.history_peers import PEERS
 from bench.support import duration, table
-from tests.proof.rules import RULES
+from verify.history.judge import SLOW, Verdict
+from verify.history.nemesis import FAULTS
+from verify.history.run import run
+from verify.rules import RULES
 
 _FAULTS_A_RUN = 36  # then it is judged, which bounds the memory that judging takes
 
@@ -70,8 +70,10 @@ def main():
     parser.add_argument("--peers", type=float, metavar="SECONDS", help="compare caches instead, with no fault")
     options = parser.parse_args()
     if options.peers:
-        subjects = ("Seawall", *PEERS)
-        report({name: run("single", 0, calm=options.peers, subject=name, reads=["item"], rate=50) for name in subjects})
+        subjects = {"Seawall": None, **PEERS}.items()
+        report(
+            {name: run("single", 0, calm=options.peers, subject=cls, reads=["item"], rate=50) for name, cls in subjects}
+        )
         return False
     with concurrent.futures.ProcessPoolExecutor(len(FAULTS), multiprocessing.get_context("fork")) as pool:
         futures = {topology: pool.submit(campaign, topology, options) for topology in options.topologies}

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 from seawall.core.errors import Unreachable
 from seawall.core.scope import current
 from seawall.core.steps import Pause, Run, Send, Spawn, Wait
-from tests.proof.service import finish
-from tests.proof.shards import parse
+from verify.explorer.shards import parse
+from verify.service import finish
 
 
 class Driver:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import msgspec
 
-from bench.history.records import Shared
-from bench.history.worker import BEAT, Role
-from tests.proof.service import READS
+from verify.history.records import Shared
+from verify.history.worker import BEAT, Role
+from verify.service import READS
 
 # Whether it blocks, whether it reaches Redis through the proxies, and its cache's options. The first three write.
 KINDS = [
@@ -32,7 +32,7 @@ class Unsettled(Exception):
 
 
 class Crew:
-    def __init__(self, folder, url, proxies, *, subject="Seawall", reads=tuple(READS), rate=1500, without=None):
+    def __init__(self, folder, url, proxies, *, subject=None, reads=tuple(READS), rate=1500, without=None):
         self.shared = Shared(folder)
         detours, started = {port: proxy.port for port, proxy in proxies.items()}, time.monotonic()
         self._roles = []
@@ -73,7 +73,7 @@ class Crew:
             self._end(worker)
 
     def _start(self, role):
-        command = [sys.executable, "-m", "bench.history.worker", msgspec.json.encode(role)]
+        command = [sys.executable, "-m", "verify.history.worker", msgspec.json.encode(role)]
         return subprocess.Popen(
             command, stdin=subprocess.PIPE, bufsize=0, cwd=Path(__file__).parents[2], process_group=0
         )

@@ -11,11 +11,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 from seawall.wiring import Wiring
-from tests.proof.driver import AsyncFace, Driver
-from tests.proof.freshness import Confirmations, describe, is_within_outage_ttl
-from tests.proof.scheduler import Scheduler
-from tests.proof.service import READS, Damaged, finish, row_of
-from tests.proof.shards import Shard
+from verify.explorer.driver import AsyncFace, Driver
+from verify.explorer.scheduler import Scheduler
+from verify.explorer.shards import Shard
+from verify.freshness import Confirmations, describe, is_within_outage_ttl
+from verify.service import READS, Damaged, finish, row_of
 
 EVENTS = ("evict", "flush", "restart", "fill up", "cut", "pause", "kill", "cancel")
 FAULTS = (*EVENTS, "stall", "lose replies", "lose replies", "preempt", "preempt")

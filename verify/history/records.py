@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from tests.proof.service import READS, row_of
+from verify.service import READS, row_of
 
 KINDS = sorted({*READS, *(kind for kinds in READS.values() for kind in kinds)})
 IDS = 4096

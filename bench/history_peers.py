@@ -35,4 +35,4 @@ class Cachekit:
         return True
 
 
-PEERS = {"cashews": Cashews, "cachekit": Cachekit}
+PEERS = {"cashews": f"{__name__}:Cashews", "cachekit": f"{__name__}:Cachekit"}

@@ -26,10 +26,10 @@ from seawall.testing import RedisServer
 from seawall.tiers.history import History
 from seawall.tiers.host import Host
 from seawall.tiers.local import Local
-from tests.proof.schedule import Plan, Schedule, Violation
-from tests.proof.scheduler import Lock
-from tests.proof.service import Service
-from tests.proof.shards import REDIS_CLOCK, Server
+from verify.explorer.schedule import Plan, Schedule, Violation
+from verify.explorer.scheduler import Lock
+from verify.explorer.shards import REDIS_CLOCK, Server
+from verify.service import Service
 
 _URLS = {"single": "redis://shard0.invalid", "cluster": "redis+cluster://shard0.invalid"}
 _SHARED_BY_THREADS = (Ledger, Reader, Flights, Local, Host, History, Replica, BloomGuard)

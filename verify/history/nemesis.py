@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import redis
 
-from bench.history.crew import FAR
 from seawall.runtime.router import slot_of
 from seawall.tiers.keys import Keys
 from tests.support.rigs import eventually
+from verify.history.crew import FAR
 
 _KEYS = Keys("proof")
 _EVERYWHERE = (

@@ -6,10 +6,10 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from bench.history.nemesis import HARMLESS
-from bench.history.records import FLOOD, Failure, Hello, Load, Outage, Reads, Stall, Tally, Write
-from tests.proof.freshness import Confirmations, describe, is_within_outage_ttl
-from tests.proof.service import READS, row_of
+from verify.freshness import Confirmations, describe, is_within_outage_ttl
+from verify.history.nemesis import HARMLESS
+from verify.history.records import FLOOD, Failure, Hello, Load, Outage, Reads, Stall, Tally, Write
+from verify.service import READS, row_of
 
 LONGEST_WAIT = 6.0  # a dead loader's fill lease, and two timeouts, with room to spare
 LOADS_WITHOUT_REDIS = 16

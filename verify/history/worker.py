@@ -7,6 +7,7 @@ import itertools
 import logging
 import math
 import os
+import pkgutil
 import random
 import signal
 import socket
@@ -18,10 +19,9 @@ from time import monotonic
 
 import msgspec
 
-from bench.history.peers import PEERS
-from bench.history.records import FLOOD, IDS, Failure, Hello, History, Load, Outage, Reads, Shared, Stall, Tally, Write
-from tests.proof.rules import without
-from tests.proof.service import READS, Damaged, Service, finish, row_of
+from verify.history.records import FLOOD, IDS, Failure, Hello, History, Load, Outage, Reads, Shared, Stall, Tally, Write
+from verify.rules import without
+from verify.service import READS, Damaged, Service, finish, row_of
 
 BEAT = 0.05
 _STALL = 0.25
@@ -38,7 +38,7 @@ class Role(msgspec.Struct):
     started: float
     slot: int
     writers: int  # the slots below this one write
-    subject: str
+    subject: str | None  # "module:Class" of another cache behind the interface of `Service`
     reads: list[str]
     rate: float  # reads a second, for each caller
     blocking: bool
@@ -56,8 +56,8 @@ class Worker(logging.Handler):
         super().__init__(logging.WARNING)
         self.role = role
         self.shared = Shared(role.folder)
-        if role.subject in PEERS:
-            self.service = PEERS[role.subject](role.url)
+        if role.subject is not None:
+            self.service = pkgutil.resolve_name(role.subject)(role.url)
         else:
             self.service = Service(role.url, blocking=role.blocking, brief_ttl="600ms", **role.options)
         self.service.source = self

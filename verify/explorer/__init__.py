@@ -1,0 +1,1 @@
+"""Plays seeded schedules of Seawall's own generators and scripts, one step at a time."""
