@@ -187,3 +187,17 @@ def test_a_forked_child_neither_holds_nor_releases_its_parents_lock(single, on):
 def test_on_lost_cannot_be_async(boxed):
     with pytest.raises(ConfigError, match="on_lost"):
         boxed.lock("l", on_lost=asyncio.sleep)
+
+
+def test_entering_it_again_is_named_as_the_cause(boxed):
+    lock = boxed.lock("l", timeout=0)
+    with lock, pytest.raises(LockTimeout, match="not reentrant"), lock:
+        pass
+
+    async def main():
+        async with lock, lock:
+            pass
+
+    with pytest.raises(LockTimeout, match="not reentrant"):
+        asyncio.run(main())
+    assert not lock.locked()

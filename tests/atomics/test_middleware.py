@@ -180,3 +180,10 @@ def test_a_slow_preflight_takes_nothing_off_the_next_window(boxed, sandbox):
     with httpx.Client(transport=httpx.WSGITransport(WSGIQuota(slow, quota, subject=lambda _: "ann"))) as client:
         assert client.options("http://test/cors", headers=PREFLIGHT).text == "OK"
     assert quota.peek("ann").remaining == 1
+
+
+@pytest.mark.parametrize(("address", "warnings"), [("10.0.0.7", 1), ("10.9.9.9", 0), ("8.8.8.8", 0)])
+def test_the_log_names_a_proxy_whose_address_stands_for_its_clients(boxed, serve, caplog, address, warnings):
+    get = serve({"quota": boxed.quota("web", limit=1, per="1h")})
+    assert [get(address=address, headers={"x-forwarded-for": "10.9.9.9"}).status_code for _ in "12"] == [200, 429]
+    assert caplog.text.count("--forwarded-allow-ips") == warnings

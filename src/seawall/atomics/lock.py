@@ -179,6 +179,8 @@ class Lock(Stored):
             if now() >= deadline:
                 note_read("the state of a lock")  # the loader may catch this and return "busy"
                 cause = "it is held" if taken_for else f"Redis took longer to answer than its ttl of {self.ttl:g} s"
+                if taken_for and caller is not None and caller in self._entered.copy().values():
+                    cause = "this thread or task is inside its block already, and it is not reentrant"
                 raise LockTimeout(f"The lock {self._spec} was not acquired within {self.timeout:g} s: {cause}.")
             yield Wait([], min(now() + min(backoff(attempt, 0.001, 0.1), taken_for), deadline))
         if caller is not None:

@@ -34,6 +34,13 @@ def by_address(address: str | None) -> str:
     return str(parsed.ipv4_mapped or ipaddress.IPv6Network((int(parsed), 64), strict=False))
 
 
+def _is_internal(address: str) -> bool:
+    try:
+        return not ipaddress.ip_address(address).is_global
+    except ValueError:
+        return False
+
+
 class _Middleware:
     def __init__(
         self,
@@ -62,12 +69,22 @@ class _Middleware:
     def _address(self, request: Request) -> str | None:
         raise NotImplementedError
 
+    def _forwarded_for(self, request: Request) -> str:
+        raise NotImplementedError
+
     def _client(self, request: Request) -> str:
         if not (address := self._address(request)):
             self._warn(
                 "address",
                 f"Requests come with no client address, as on a Unix socket, so all share one {self.quota._shown} "
                 "quota. Have the server take the address from the proxy, or pass subject=.",
+            )
+        elif (forwarded := self._forwarded_for(request)) and address not in forwarded and _is_internal(address):
+            self._warn(
+                "proxy",
+                f"Requests come through a proxy at {address}, so all its clients share one {self.quota._shown} quota. "
+                "Have the server take the address from the proxy, as with uvicorn's --forwarded-allow-ips or "
+                "Werkzeug's ProxyFix, or pass subject=.",
             )
         return by_address(address)
 
@@ -116,6 +133,10 @@ class ASGIQuota(_Middleware):
     def _address(self, request: Request) -> str | None:
         return (request.get("client") or (None,))[0]
 
+    def _forwarded_for(self, request: Request) -> str:
+        values = [value for name, value in request.get("headers", ()) if name == b"x-forwarded-for"]
+        return b",".join(values).decode("latin-1")
+
     async def __call__(self, scope: Request, receive: Callable[..., Any], send: Callable[..., Any]) -> None:
         if scope["type"] != "http" or (subject := await _result(self._subject(scope))) is None:
             await self.app(scope, receive, send)
@@ -151,6 +172,9 @@ class WSGIQuota(_Middleware):
 
     def _address(self, request: Request) -> str | None:
         return request.get("REMOTE_ADDR")
+
+    def _forwarded_for(self, request: Request) -> str:
+        return str(request.get("HTTP_X_FORWARDED_FOR", ""))
 
     def __call__(self, environ: dict[str, Any], start_response: Callable[..., Any]) -> Iterable[bytes]:
         if (subject := self._subject(environ)) is None:

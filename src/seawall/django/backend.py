@@ -159,10 +159,10 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
         return replies
 
     def _block(self, job: Steps[T]) -> T:
-        return self._entries.bind()[0].blocking.run(job)
+        return self._entries.cache._holder.live().blocking.run(job)
 
     async def _await(self, job: Steps[T]) -> T:
-        return await self._entries.bind()[0].aio.run(job)
+        return await self._entries.cache._holder.live().aio.run(job)
 
     def _place(self, key: Any, version: int | None) -> bytes:
         self.validate_key(key := self.make_key(key, version))

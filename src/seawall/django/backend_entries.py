@@ -67,8 +67,8 @@ class Entries(Site):
 
     def read(self, keys: Sequence[str]) -> Steps[dict[str, Any]]:
         """The values that exist, for keys that `peek` had no answer to."""
-        wiring, function = self.bind()
-        engine, store = wiring.engine, wiring.part(Store, Store)
+        store = self._store()
+        engine, function = store.wiring.engine, self.bind()[1]
         longest = _SHORT_LIFE if writes.has_two_steps(store) else _LOCAL_LIFE
         holds = engine.reader.holds and store.router is not None
         found, frame = {}, self._depend(keys)
@@ -129,7 +129,7 @@ class Entries(Site):
         return frame
 
     def _store(self) -> Store:
-        return self.bind()[0].part(Store, Store)
+        return self.cache._holder.live().part(Store, Store)
 
 
 _UNSIGNED = (

@@ -12,6 +12,8 @@ from django.core.exceptions import ImproperlyConfigured
 
 from seawall.cache import Cache
 from seawall.core.errors import ConfigError
+from seawall.django.options import is_configured
+from seawall.django.runners import keep_from_the_site
 
 # Only before a scheme, since one Sentinel or Cluster URL has commas between its hosts.
 _NEXT_SERVER = re.compile(r"[;,]\s*(?=[A-Za-z+]+://)")
@@ -35,9 +37,12 @@ def cache_for(location: object, options: Mapping[str, Any]) -> Cache:
     which = _url(location, options), options.get("namespace", "django"), options.get("local_memory")
     if which not in _caches:
         try:
-            _caches.setdefault(which, Cache(which[0], namespace=which[1], local_memory=which[2]))
+            cache = Cache(which[0], namespace=which[1], local_memory=which[2])
         except ConfigError as error:
             raise ImproperlyConfigured(f"In CACHES: {error}") from None
+        if is_configured():
+            keep_from_the_site(cache._holder, lambda: None)  # along with the project's cache, which depends on it
+        _caches.setdefault(which, cache)
     return _caches[which]
 
 
