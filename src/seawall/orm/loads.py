@@ -25,11 +25,16 @@ class Moment:
     def date(self, frame: Frame) -> None:
         """Move the load's birth back to this moment."""
         if frame.engine is not self.engine:  # the cache was closed or the process forked, and the ticks began anew
-            frame.spoiled = True
+            frame.do_not_share()
         elif self.tick < frame.born:
             frame.born = self.tick
         if self.engine.settings.replica_lag:
             frame.started = min(frame.started, self.time)
+
+
+def keep_batch_whole(frame: Frame) -> None:
+    """What is read from here on counts for every item of a batch, even if it happens to ask for just those items."""
+    frame.late.add(EVERY_READ)
 
 
 def depend(frame: Frame, read: Read, parameters: Any) -> None:

@@ -10,6 +10,7 @@ from seawall.core.frames import Frame
 from seawall.core.invalidation import invalidate
 from seawall.core.scope import Bypass, current
 from seawall.core.steps import Steps, Wait
+from seawall.orm import arguments
 from seawall.orm.changes import Changes
 from seawall.orm.guards import reset_name
 from seawall.orm.isolation import Isolation
@@ -30,7 +31,15 @@ class Session(Protocol):
     """Something that keeps the results of the connection's reads."""
 
     def serve(self, frame: Frame) -> None: ...
-    def wrote(self) -> None: ...
+
+    def wrote(self) -> None:
+        """It may have been shown what was never committed."""
+
+    def flushed(self) -> None:
+        """Its transaction has written."""
+
+    def settled(self, *, rolled_back: bool) -> None:
+        """That transaction has ended."""
 
 
 class Transaction:
@@ -50,10 +59,23 @@ class Transaction:
         self._named: Collection[str] | None = None  # the Bloom filters that the first of them goes by
         self._pin = object()
         self.known: Knowledge = watcher.knowledge()
+        arguments.watch(self.known.engine.settings)
 
     def __del__(self) -> None:
-        self._changes = None  # the collector runs in anybody's context
-        self.end()
+        self._release()  # and no more, as the collector runs in anybody's context
+
+    def has_written(self) -> bool:
+        return self._changes is not None
+
+    def expect_writes(self) -> None:
+        """This context owns the transaction, so it must read the writes of the tasks and threads that it starts."""
+        if self._bypass is None:
+            self._bypass = Bypass(self.known.engine.settings, lasting=True, active=False)
+        scope.carry(self._bypass)
+
+    def oldest(self, moment: Moment) -> Moment:
+        """The oldest that anything can be which the connection has read since this moment."""
+        return min(filter(None, (moment, self._began, *self._held[:1])), key=lambda each: each.time)
 
     def moment(self) -> Moment:
         """The oldest that anything can be which the connection reads from now on."""
@@ -101,10 +123,22 @@ class Transaction:
         try:
             self._send()
         finally:
-            self.end()
+            self.end(rolled_back=False)
 
-    def end(self) -> None:
+    def end(self, *, rolled_back: bool = True) -> None:
         """The transaction is over. What was not sent by now was rolled back."""
+        had_bypass = self._bypass is not None
+        self._release()
+        if self._changes is not None:
+            if SCHEMA in self._changes:
+                self.known.forget()
+            self._changes = self._era = self._named = None
+            if self.session is not None:
+                self.session.settled(rolled_back=rolled_back)
+        if had_bypass:
+            scope.tidy()
+
+    def _release(self) -> None:
         self._explicit = self.isolation.for_now = False
         if self._began is not None:
             self._began.engine.ledger.pins.pop(self._pin, None)
@@ -112,11 +146,6 @@ class Transaction:
         if self._bypass is not None:
             self._bypass.end()
             self._bypass = None
-        if self._changes is not None:
-            if SCHEMA in self._changes:
-                self.known.forget()
-            self._changes = self._era = self._named = None
-            scope.tidy()
 
     def _begin(self) -> None:
         """Note the time, since from here on the connection may show a snapshot."""
@@ -142,18 +171,18 @@ class Transaction:
         self._changes.merge(changes)
         self._heed_writes()
         if self.session is not None:
-            self.session.wrote()
+            self.session.flushed()
         if durably and changes and self.watcher.options.outbox:
             # With each statement, as there are more ways to commit than can be seen coming.
             outbox.put(self.link, self.known.engine.settings.namespace, changes.names())
 
     def _heed_writes(self) -> None:
         """This context reads its own writes, and a load that can see them is kept from everybody else."""
-        if self._bypass is None:
-            self._bypass = Bypass(self.known.engine.settings, lasting=True)
-        scope.carry(self._bypass)
+        self.expect_writes()
+        assert self._bypass is not None
+        self._bypass.active = True
         if (here := current.get()) is not None and (frame := here.running()) is not None:
-            frame.spoiled = True
+            frame.do_not_share()
 
     def _send(self) -> None:
         if not self._changes:

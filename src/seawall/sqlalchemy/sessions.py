@@ -1,11 +1,14 @@
-"""Follows a session's identity map, which answers from memory and keeps old values even when a query brings new ones.
+"""Follows a session's memory: its identity map, and the changes that it has yet to flush or commit.
 
-A load that gets an object which was there before it depends on all that the session has read, as of when it read it.
+The identity map answers from memory, and keeps old values even when a query brings new ones. So a load that gets an
+object which was there before it depends on all that the session has read, as of when it read it.
 """
 
 from __future__ import annotations
 
 import functools
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from sqlalchemy import Connection, event
@@ -13,30 +16,54 @@ from sqlalchemy.orm import Session, SessionTransaction
 
 from seawall.core.frames import Frame
 from seawall.core.scope import current
-from seawall.orm.loads import Moment
-from seawall.orm.tracker import Recalled, Tracker
+from seawall.orm import arguments
+from seawall.orm.tracker import Tracker
+from seawall.sqlalchemy import objects, requests
 from seawall.sqlalchemy.engines import tracker_of
+from seawall.sqlalchemy.history import History, Reads, leave_with
+from seawall.sqlalchemy.requests import Writes
 
 _IdentityMap: Any = type(Session().identity_map)  # whose name differs between releases
 _MOST_TOLD_APART = 500  # in a larger identity map, every object counts as old, or each load would copy all the keys
 
 
 class _Memory:
-    """Where the objects of an identity map have come from."""
+    """What is known of one session. A pooled connection may keep this after the session has been dropped."""
 
-    __slots__ = ("frame", "is_foreign", "older", "reads", "states", "trackers", "was_lent")
+    __slots__ = ("frame", "history", "older", "session", "states", "trackers", "was_lent")
 
-    def __init__(self, states: dict[Any, Any]) -> None:
-        self.states = states
-        self.reads: dict[object, tuple[Tracker, Moment, Recalled]] = {}  # by watcher
+    def __init__(self, session: Session) -> None:
+        self.session = weakref.ref(session)
+        self.states: dict[Any, Any] = session.identity_map._dict
+        self.history = History(is_doubtful=bool(self.states))
         self.trackers: list[Tracker] = []  # of the open transaction
-        self.is_foreign = bool(states)  # some were written or brought in, so no read accounts for their values
         self.frame: Frame | None = None
         self.older: set[Any] | None = None  # the keys that were there before `frame`; None for all
         self.was_lent = False
 
     def wrote(self) -> None:
-        self.is_foreign = True
+        self.history.is_doubtful = True
+
+    def flushed(self) -> None:
+        self.history.has_written = True
+        self.changed()
+
+    def changed(self) -> None:
+        if (session := self.session()) is not None and (writes := _writes(session)) is not None:
+            writes.begin()
+
+    def settled(self, *, rolled_back: bool = False) -> None:
+        session: Any = self.session()
+        writes = None if session is None else vars(session).get("_seawall_writes")
+        if writes is not None and writes.exist() and session._is_clean() and not self.is_uncommitted():
+            writes.end(rolled_back=rolled_back)
+
+    def is_uncommitted(self) -> bool:
+        return any(tracker.session is self and tracker.has_written() for tracker in self.trackers)
+
+    def shown(self) -> History:
+        """The history of the objects as they are now."""
+        return History(self.history.reads, is_doubtful=True) if self.is_uncommitted() else self.history
 
     def serve(self, frame: Frame) -> None:
         if frame is not self.frame:
@@ -51,13 +78,25 @@ class _Memory:
             if self.older is not None:
                 self.older.discard(key)
             return
-        frame.spoiled |= self.is_foreign
+        if self.history.is_doubtful or self.history.has_written:  # no read accounts for such values
+            frame.do_not_share()
         if not self.was_lent:
             self.was_lent = True
-            for tracker, since, reads in self.reads.values():
-                if since.engine.settings is frame.engine.settings:
-                    since.date(frame)
-                    tracker.recall(frame, reads)
+            for reads in self.history.reads.values():
+                if reads.since.engine.settings is frame.engine.settings:
+                    reads.since.date(frame)
+                    reads.recall(frame, None)
+
+
+class _Modified(set[Any]):
+    """The identity map's changed objects. Every kind of attribute and collection adds to it, and no event says so."""
+
+    __slots__ = ("memory",)
+    memory: _Memory
+
+    def add(self, state: Any) -> None:
+        set.add(self, state)
+        self.memory.changed()
 
 
 class _Watched(_IdentityMap):  # type: ignore[misc]
@@ -69,52 +108,97 @@ class _Watched(_IdentityMap):  # type: ignore[misc]
         state = self._dict.get(key)
         if state is None or (instance := state.obj()) is None:
             return default
-        if (here := current.get()) is not None and (frame := here.dependent()) is not None:
+        if (here := current.get()) is not None and here.frame is not None and (frame := here.dependent()) is not None:
             if self._modified:
-                frame.spoiled = True  # it may show changes that were not even flushed
+                frame.do_not_share()  # it may show changes that were not even flushed
             else:
                 self.memory.lend(frame, key, state)
         return instance
+
+    def safe_discard(self, state: Any) -> None:
+        leave_with(state, self.memory.shown())
+        super().safe_discard(state)
 
 
 def _is_blank(state: Any) -> bool:
     return bool(state.expired) and state.manager.keys().isdisjoint(state.dict)
 
 
-def _memory(session: Session) -> _Memory:
-    objects: Any = session.identity_map
-    if type(objects) is not _Watched:
-        objects.__class__, objects.memory = _Watched, _Memory(objects._dict)
-    return objects.memory  # type: ignore[no-any-return]
+def _memory(session: Session, former: _Memory | None = None) -> _Memory:
+    states: Any = session.identity_map
+    if type(states) is not _Watched:
+        memory, modified = former or _Memory(session), _Modified(states._modified)
+        modified.memory, memory.states = memory, states._dict
+        states.__class__, states.memory, states._modified = _Watched, memory, modified
+    return states.memory  # type: ignore[no-any-return]
+
+
+def _writes(session: Session) -> Writes | None:
+    """None for a session that is bound to an engine which nobody watches."""
+    attributes = vars(session)
+    if (writes := attributes.get("_seawall_writes")) is None:
+        cache = None  # with several engines, it is not known before a flush which of them a change goes to
+        binds = attributes.get("binds") or attributes.get("_Session__binds")  # SQLAlchemy 2.1 and 2.0
+        if session.bind is not None and not binds and type(session).get_bind is Session.get_bind:
+            if (watcher := vars(session.bind.dialect).get("_seawall")) is None:
+                return None
+            cache = watcher.cache._holder.settings
+        writes = attributes["_seawall_writes"] = Writes(cache)
+    return writes
 
 
 def _began(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
-    if transaction.nested or (tracker := tracker_of(connection)) is None:
+    if transaction.nested:
         return
     memory = _memory(session)
-    has_past = not memory.trackers and (memory.reads or memory.is_foreign)
+    if (tracker := tracker_of(connection)) is None:
+        return
+    history = memory.history
+    has_past = not memory.trackers and (history.reads or history.is_doubtful)
     if has_past and all(map(_is_blank, session.identity_map.all_states())):
-        memory.reads, memory.is_foreign = {}, False
-    if (own := memory.reads.get(tracker.watcher)) is None:
-        own = memory.reads[tracker.watcher] = tracker, tracker.moment(), []
+        history = memory.history = History()
+    if (reads := history.reads.get(tracker.watcher)) is None:
+        reads = history.reads[tracker.watcher] = Reads(tracker, connection.dialect, tracker.moment(), [])
     if tracker.session is not None and tracker.session is not memory:
         tracker.session.wrote()  # two sessions share the connection, and from here on its reads count for this one
-    tracker.session, tracker.recalled = memory, own[2]
+    tracker.session, tracker.recalled = memory, reads.statements
     memory.trackers.append(tracker)
 
 
 def _ended(session: Session, transaction: SessionTransaction) -> None:
-    objects = session.identity_map
-    if type(objects) is _Watched and transaction._parent is None:
-        memory = objects.memory
-        for tracker in memory.trackers:
-            if tracker.session is memory:  # another session may have the connection by now
-                tracker.session = tracker.recalled = None
-        memory.trackers.clear()
+    states = session.identity_map
+    if type(states) is _Watched:
+        memory = states.memory
+        if transaction._parent is None:
+            if memory.is_uncommitted():  # the session was given a connection whose transaction goes on
+                memory.wrote()
+            for tracker in memory.trackers:
+                if tracker.session is memory:  # another session may have the connection by now
+                    tracker.session = tracker.recalled = None
+            memory.trackers.clear()
+        memory.settled()
 
 
-def _attached(session: Session, _: object) -> None:
-    _memory(session).wrote()
+def _after(name: str, then: Callable[[Session], object]) -> None:
+    """For a method of which no event tells."""
+    plain = getattr(Session, name)
+
+    @functools.wraps(plain)
+    def method(session: Session, /, *args: Any, **kwargs: Any) -> Any:
+        result = plain(session, *args, **kwargs)
+        then(session)
+        return result
+
+    setattr(Session, name, method)
+
+
+def _closed(session: Session) -> None:
+    if (writes := vars(session).get("_seawall_writes")) is not None:
+        writes.close()
+
+
+def _changed(session: Session, _: object = None) -> None:
+    _memory(session).changed()
 
 
 @functools.cache
@@ -128,10 +212,26 @@ def follow() -> None:
         former = session.identity_map
         expunge_all(session)
         if type(former) is _Watched:
-            objects: Any = session.identity_map
-            objects.__class__, objects.memory, former.memory.states = _Watched, former.memory, objects._dict
+            if states := list(former._dict.values()):
+                history = former.memory.shown()
+                for state in states:
+                    leave_with(state, history)
+            _memory(session, former.memory)
 
     Session.expunge_all = expunge_and_follow  # type: ignore[method-assign,assignment]
+    _after("__init__", _writes)
+    _after("_delete_impl", _changed)
+    _after("_close_impl", _closed)
     event.listen(Session, "after_begin", _began)
     event.listen(Session, "after_transaction_end", _ended)
+    event.listen(Session, "transient_to_pending", _changed)
     event.listen(Session, "detached_to_persistent", _attached)
+    arguments.add_orm(objects.inspector_of)
+    requests.follow()
+
+
+def _attached(session: Session, _: object) -> None:
+    memory = _memory(session)
+    memory.wrote()
+    if session.identity_map._modified:
+        memory.changed()

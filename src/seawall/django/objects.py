@@ -1,0 +1,120 @@
+"""What a load depends on when it is given a model instance or an evaluated queryset."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from django.core.exceptions import EmptyResultSet, SynchronousOnlyOperation
+from django.db import DatabaseError, router
+from django.db.models import Model, QuerySet
+from django.db.models.fields.files import FieldFile
+from django.db.models.query import RawQuerySet
+
+from seawall.core.frames import Frame
+from seawall.django.databases import watcher_of
+from seawall.django.origins import PREFETCHED, Origin, mark_of, origin_of
+from seawall.orm import loads
+from seawall.orm.arguments import UNKNOWN_AGE, Inspector
+from seawall.orm.reads import UNCLEAR
+
+# It is never run, and just says what to depend on. None stands for one that could have read anything.
+_Statement: TypeAlias = tuple[str, Sequence[Any]] | None
+
+
+def inspector_of(cls: type) -> Inspector | None:
+    if issubclass(cls, Model):
+        return _inspect_instance
+    return _inspect_queryset if issubclass(cls, QuerySet | RawQuerySet) else None
+
+
+def _inspect_instance(frame: Frame, instance: Any) -> Iterable[Any]:
+    if watcher_of(instance._state.db or router.db_for_write(type(instance))) is None:
+        return ()
+    if (mark := mark_of(instance)) is None:
+        frame.do_not_share(UNKNOWN_AGE.format(type(instance).__name__))
+        return ()
+    origin, as_read = mark
+    now, related = dict(vars(instance)), vars(instance._state).get("fields_cache", {})
+    for field in instance._meta.concrete_fields:
+        if (name := field.attname) in now and not (name in as_read and _is_same(now[name], as_read[name])):
+            frame.do_not_share()
+            return ()
+    del now["_state"]
+    prefetched = now.pop(PREFETCHED, {})
+    statements = list(_own_rows(origin, instance, related))
+    if origin.query is not None:
+        statements += _compiled(origin, origin.query)
+    if now.keys() - as_read.keys():  # a `cached_property`, a `Prefetch(to_attr=)`, or a user's permissions
+        statements.append(None)
+    parts = [*related.values(), *now.values()]
+    for queryset in prefetched.values():
+        # It was filled after the instance was read, with what its own query would have given.
+        is_queryset = isinstance(queryset, QuerySet)
+        statements += _compiled(origin, queryset.query) if is_queryset else [None]
+        parts += (queryset._result_cache if is_queryset else queryset) or ()
+    _depend(frame, origin, statements)
+    return parts
+
+
+def _inspect_queryset(frame: Frame, queryset: Any) -> Iterable[Any]:
+    if queryset._result_cache is None:
+        return ()
+    origin = origin_of(queryset)
+    if watcher_of(queryset.db if origin is None else origin.connection.alias) is None:
+        return ()
+    if origin is None:
+        frame.do_not_share(UNKNOWN_AGE.format(type(queryset).__name__))
+    else:
+        _depend(frame, origin, _compiled(origin, queryset.query))
+    return queryset._result_cache  # type: ignore[no-any-return]
+
+
+def _is_same(value: Any, as_read: Any) -> bool:
+    if isinstance(value, FieldFile) and value is not as_read:  # the field makes this of the name, once it is looked at
+        return bool(value._committed and value.name == as_read)
+    return value is as_read or (type(value) is type(as_read) and (value == as_read) is True)
+
+
+def _depend(frame: Frame, origin: Origin, statements: Iterable[_Statement]) -> None:
+    if origin.is_doubtful:
+        frame.do_not_share()
+    loads.keep_batch_whole(frame)
+    origin.since.date(frame)
+    for statement in statements:
+        if statement is None or origin.tracker is None:
+            loads.depend(frame, UNCLEAR, None)
+        else:
+            origin.tracker.recall(frame, [statement])
+
+
+def _own_rows(origin: Origin, instance: Any, related: dict[str, Any]) -> Iterator[_Statement]:
+    """The instance's row in each of its tables, and the rows that it was found not to have."""
+    options = instance._meta
+    for model in options.concrete_model, *options.concrete_model._meta.all_parents:
+        key = model._meta.pk_fields[0]
+        yield _rows(origin, key, vars(instance).get(key.attname))
+    for relation in options.related_objects:
+        if relation.one_to_one and related.get(relation.cache_name, True) is None:
+            yield _rows(origin, relation.field, vars(instance).get(relation.field.target_field.attname))
+    if any(related.get(field.name, True) is None for field in options.private_fields):  # a generic foreign key
+        yield None
+
+
+def _rows(origin: Origin, field: Any, value: Any) -> _Statement:
+    connection = origin.connection
+    sql = f"SELECT 1 FROM {connection.ops.quote_name(field.model._meta.db_table)}"  # noqa: S608
+    if value is None:  # it is deferred
+        return sql, ()
+    return f"{sql} WHERE {connection.ops.quote_name(field.column)} = %s", (field.get_db_prep_value(value, connection),)
+
+
+def _compiled(origin: Origin, query: Any) -> list[_Statement]:
+    if not hasattr(query, "get_compiler"):  # it is raw
+        return [None]
+    try:
+        return [query.clone().get_compiler(connection=origin.connection).as_sql()]
+    except EmptyResultSet:
+        return []
+    except (DatabaseError, SynchronousOnlyOperation):  # it had to ask the server, and this is another thread
+        return [None]

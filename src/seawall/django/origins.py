@@ -1,0 +1,137 @@
+"""Notes where each model instance and each evaluated queryset came from.
+
+Django keeps no record of when an instance was read or whether it has been changed since. So each gets a mark as it is
+read: its origin, and a copy of its attributes. Routers may be random or take turns, so none is asked a second time.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from django.db import connections, router
+from django.db.models import Model, QuerySet
+from django.db.models.base import ModelState
+from django.db.models.query import ModelIterable, RawModelIterable
+
+from seawall.orm.loads import Moment
+from seawall.orm.tracker import Tracker
+
+PREFETCHED = "_prefetched_objects_cache"
+_MARK = "_seawall"
+
+
+@dataclass(slots=True)
+class Origin:
+    """One query."""
+
+    connection: Any
+    tracker: Tracker | None  # None if the database is not watched, or there was no need to connect
+    since: Moment
+    is_doubtful: bool  # it may have shown what was never committed
+    query: Any  # None unless it has given its instances more than their rows
+
+    def __deepcopy__(self, memo: object) -> Origin:
+        return self
+
+
+Mark: TypeAlias = tuple[Origin, dict[str, Any]]
+
+
+def mark_of(instance: Any) -> Mark | None:
+    return vars(instance._state).get(_MARK)  # type: ignore[no-any-return]
+
+
+def origin_of(queryset: Any) -> Origin | None:
+    return vars(queryset).get(_MARK)  # type: ignore[no-any-return]
+
+
+def _origin(alias: str, before: Moment, query: Any = None) -> Origin:
+    """Call it once the statement has run, as there may have been no connection before."""
+    connection = connections[alias]
+    if (tracker := vars(connection).get("_seawall")) is None:
+        return Origin(connection, None, before, False, query)
+    is_dirty = tracker.isolation.for_now or vars(connection).get("isolation_level") == "read uncommitted"
+    return Origin(connection, tracker, tracker.oldest(before), is_dirty or tracker.has_written(), query)
+
+
+def _mark(instance: Any, origin: Origin) -> None:
+    attributes = instance.__dict__.copy()
+    attributes.pop("_state")._seawall = origin, attributes
+
+
+def _mark_joined(instance: Any, origin: Origin, older: Collection[int]) -> None:
+    for related in vars(instance._state).get("fields_cache", {}).values():
+        if related is not None and id(related) not in older and mark_of(related) is None:
+            _mark(related, origin)
+            _mark_joined(related, origin, older)
+
+
+def _marking(plain: Callable[[Any], Iterator[Any]], now: Callable[[], Moment]) -> Callable[[Any], Iterator[Any]]:
+    @functools.wraps(plain)
+    def instances(iterable: Any) -> Iterator[Any]:
+        queryset, before, origin = iterable.queryset, now(), None
+        query = queryset.query
+        is_plain = isinstance(queryset, QuerySet) and not (
+            query.annotations or query.extra or query._filtered_relations
+        )
+        if joins := getattr(query, "select_related", False):
+            # A related manager gives each result the instance that it belongs to.
+            older = {id(each) for group in queryset._known_related_objects.values() for each in group.values()}
+        for instance in plain(iterable):
+            origin = origin or _origin(instance._state.db, before, None if is_plain else query)
+            _mark(instance, origin)
+            if joins:
+                _mark_joined(instance, origin, older)
+            yield instance
+
+    return instances
+
+
+def _mark_results(queryset: Any, before: Moment) -> None:
+    results = queryset._result_cache
+    if results and isinstance(results[0], Model) and (mark := mark_of(results[0])) is not None:
+        queryset._seawall = mark[0]
+    elif queryset._db or not router.routers:
+        queryset._seawall = _origin(queryset.db, before)
+
+
+def _mark_refreshed(instance: Any, names: Collection[str] | None, before: Moment) -> None:
+    origin, now, fields = _origin(instance._state.db, before), vars(instance), instance._meta.concrete_fields
+    read = {each.attname for each in fields if names is None or each.name in names or each.attname in names}
+    if names is None and now.keys() <= {*read, "_state", PREFETCHED}:
+        _mark(instance, origin)
+    elif (mark := mark_of(instance)) is not None:  # the rest of it is as old as it was
+        older = replace(mark[0], is_doubtful=mark[0].is_doubtful or origin.is_doubtful)
+        instance._state._seawall = older, mark[1] | {name: now[name] for name in read & now.keys()}
+
+
+def _without_mark(get_state: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A pickle must load where Seawall is not installed, and its age would mean nothing there."""
+    return lambda self: {name: value for name, value in (get_state(self) or {}).items() if name != _MARK}
+
+
+def follow(now: Callable[[], Moment]) -> None:
+    fetch_all, refresh = QuerySet._fetch_all, Model.refresh_from_db
+
+    @functools.wraps(fetch_all)
+    def fetch_and_mark(queryset: Any) -> None:
+        before = now() if queryset._result_cache is None else None
+        fetch_all(queryset)
+        if before is not None:
+            _mark_results(queryset, before)
+
+    @functools.wraps(refresh)
+    def refresh_and_mark(instance: Any, using: Any = None, fields: Any = None, *args: Any, **kwargs: Any) -> None:
+        before, fields = now(), None if fields is None else list(fields)
+        refresh(instance, using, fields, *args, **kwargs)
+        if instance._state.db is not None:
+            _mark_refreshed(instance, fields, before)
+
+    QuerySet._fetch_all, Model.refresh_from_db = fetch_and_mark, refresh_and_mark
+    for iterable in ModelIterable, RawModelIterable:
+        iterable.__iter__ = _marking(iterable.__iter__, now)
+    for cls in ModelState, QuerySet:
+        cls.__getstate__ = _without_mark(cls.__getstate__)

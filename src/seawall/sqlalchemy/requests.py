@@ -1,0 +1,136 @@
+"""Makes a whole request read its own writes, though it runs in many contexts.
+
+The context that writes skips the cache, and so do the tasks and threads that it starts afterwards. Two more routes
+reach the rest of the request. The context that opens a session carries a dormant bypass for it, which becomes active
+wherever the session is written to. And one that awaits a thread adopts the bypasses that the thread was left with,
+which covers FastAPI's `def` dependencies. Neither route leads from one request to another through a common parent.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar, Token
+from typing import Any
+
+from sqlalchemy import Connection, Engine
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from seawall.core import scope
+from seawall.core.scope import Bypass, Scope
+from seawall.sqlalchemy.engines import tracker_of
+
+# A token can be reset only in the context that made it, and there is no other way to tell contexts apart.
+_probe: ContextVar[None] = ContextVar("seawall.probe")
+
+
+class Writes:
+    """Whether a session has uncommitted changes, for all contexts that carry its bypass."""
+
+    __slots__ = ("__weakref__", "_bypass", "_cache", "_home", "_is_shared")
+    _home: Token[None] | None  # of the context that opened it
+    _is_shared: bool  # another context has written to it
+
+    def __init__(self, cache: object) -> None:
+        self._cache = cache
+        self._open()
+
+    def __del__(self) -> None:
+        self._bypass.end()
+
+    def exist(self) -> bool:
+        return self._bypass.active
+
+    def begin(self) -> None:
+        if self._bypass.ended:
+            self._open()
+        elif not self._bypass.active and not self._is_home():
+            self._is_shared = True
+        self._bypass.active = True
+        scope.carry(self._bypass)
+
+    def end(self, *, rolled_back: bool = False) -> None:
+        if not self._bypass.active:
+            return
+        self._bypass.active = False
+        if self._is_home():
+            # A long-lived task may keep one session while it starts requests. Each of those inherits the bypass, and
+            # with a new one it skips the cache for one transaction at most.
+            is_shared = self._is_shared
+            self.close()
+            if is_shared or not rolled_back:
+                self._open()
+
+    def close(self) -> None:
+        self._bypass.end()
+        self._home = None
+        scope.tidy()
+
+    def _open(self) -> None:
+        self._bypass = Bypass(self._cache, lasting=True, active=False)
+        self._home = _probe.set(None)
+        self._is_shared = False
+        scope.carry(self._bypass)
+
+    def _is_home(self) -> bool:
+        if (token := self._home) is None:
+            return False
+        try:
+            _probe.reset(token)
+        except (ValueError, RuntimeError):  # it is another context's, which may be using it just now
+            return False
+        self._home = _probe.set(None)
+        return True
+
+
+def follow() -> None:
+    asyncio.to_thread = _adopting(asyncio.to_thread)  # type: ignore[assignment]
+    if importlib.util.find_spec("anyio") is not None:
+        threads: Any = importlib.import_module("anyio.to_thread")
+        threads.run_sync = _adopting(threads.run_sync)
+    begin, start = Engine.begin, AsyncConnection.start
+
+    @functools.wraps(begin)
+    @contextlib.contextmanager
+    def begin_and_expect(engine: Engine) -> Iterator[Connection]:
+        with begin(engine) as connection:
+            _expect_writes(connection)
+            yield connection
+
+    @functools.wraps(start)
+    async def start_and_expect(connection: AsyncConnection, *args: Any, **kwargs: Any) -> AsyncConnection:
+        await start(connection, *args, **kwargs)
+        _expect_writes(connection._proxied)
+        return connection
+
+    Engine.begin = begin_and_expect  # type: ignore[method-assign,assignment]
+    AsyncConnection.start = start_and_expect  # type: ignore[method-assign,assignment]
+
+
+def _expect_writes(connection: Connection) -> None:
+    if (tracker := tracker_of(connection)) is not None:
+        tracker.expect_writes()
+
+
+def _adopting(to_thread: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    @functools.wraps(to_thread)
+    async def run(*given: Any, **options: Any) -> Any:
+        func, *rest = given or [options.pop("func", None)]
+        left: Scope | None = None
+
+        def work(*args: Any, **kwargs: Any) -> Any:
+            nonlocal left
+            try:
+                return func(*args, **kwargs)
+            finally:
+                left = scope.current.get()
+
+        try:
+            return await to_thread(work, *rest, **options)
+        finally:
+            scope.adopt(left)
+
+    return run
