@@ -76,15 +76,16 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
 
     def add(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
         added = _done(self._write(self._storing(b"a", {key: value}, timeout, version)))
-        if dependents.running_load() is not None:
-            self.get(key, None, version)  # the answer holds for as long as the entry does
+        # In a load, the answer holds for as long as the entry does. Reading it makes the load depend on it.
+        if (frame := dependents.running_load()) is not None and not self.has_key(key, version):
+            frame.do_not_share()
         return added
 
     async def aadd(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
         calls = await _off_loop_if_needed(self._storing, b"a", {key: value}, timeout, version)
         added = _done(await self._awrite(calls))
-        if dependents.running_load() is not None:
-            await self.aget(key, None, version)
+        if (frame := dependents.running_load()) is not None and not await self.ahas_key(key, version):
+            frame.do_not_share()
         return added
 
     def get_or_set(self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> Any:
