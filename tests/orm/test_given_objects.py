@@ -9,6 +9,7 @@ import pytest
 import sqlalchemy as sa
 from fastapi import Depends, FastAPI, HTTPException
 from fastapi.testclient import TestClient
+from flask import Flask, g
 from sqlalchemy import orm
 from werkzeug.local import LocalProxy
 
@@ -104,6 +105,36 @@ def test_a_closure_of_get_or_load_and_a_method(apps, plain, monkeypatch):
     assert (app.run(both), app.run(both), app.cache.stats().total.loads) == ((10, 10), (10, 10), 2)
     app.write("UPDATE product SET price = 0 WHERE id = 1")
     assert app.run(both) == (0, 0)
+
+
+flask = Flask(__name__)
+current_product = LocalProxy(lambda: g.product)
+
+
+@on_sqlite
+@pytest.mark.parametrize("read", [lambda: g.product.price, lambda: current_product.price])
+def test_a_global_that_the_loader_names(apps, plain, read):
+    app = apps(plain)
+    prices = app.cached("price")(read)
+
+    def work():
+        with flask.app_context(), app.Session() as session:
+            g.product = product(session, 1)
+            return prices()
+
+    assert (app.run(work), app.run(work), app.loads) == (10, 10, 1)
+    app.write("UPDATE product SET price = 0 WHERE id = 1")
+    assert app.run(work) == 0
+
+
+@on_sqlite
+def test_an_object_from_before_all_that_the_process_remembers_is_named(apps, plain, caplog, monkeypatch):
+    app = apps(plain)
+    prices, old = price_of(app), app.run(detached, app.Session(), 1)
+    app.cache.clear()
+    assert (app.run(prices, old), app.run(prices, old), app.loads, caplog.text) == (10, 10, 2, "")
+    monkeypatch.setattr("seawall.orm.loads._LONG_AGO", 0)
+    assert app.run(prices, old) == 10 and "a Product that was read too long ago" in caplog.text
 
 
 def with_options(*options, model=Product):

@@ -53,7 +53,7 @@ def _inspect_instance(frame: Frame, instance: Any) -> Iterable[Any]:
         is_queryset = isinstance(queryset, QuerySet)
         statements += _compiled(origin, queryset.query) if is_queryset else [None]
         parts += (queryset._result_cache if is_queryset else queryset) or ()
-    _depend(frame, origin, statements)
+    _depend(frame, origin, type(instance), statements)
     return parts
 
 
@@ -66,7 +66,7 @@ def _inspect_queryset(frame: Frame, queryset: Any) -> Iterable[Any]:
     if origin is None:
         frame.do_not_share(UNKNOWN_AGE.format(type(queryset).__name__))
     else:
-        _depend(frame, origin, _compiled(origin, queryset.query))
+        _depend(frame, origin, type(queryset), _compiled(origin, queryset.query))
     return queryset._result_cache  # type: ignore[no-any-return]
 
 
@@ -76,11 +76,10 @@ def _is_same(value: Any, as_read: Any) -> bool:
     return value is as_read or (type(value) is type(as_read) and (value == as_read) is True)
 
 
-def _depend(frame: Frame, origin: Origin, statements: Iterable[_Statement]) -> None:
+def _depend(frame: Frame, origin: Origin, cls: type, statements: Iterable[_Statement]) -> None:
     if origin.is_doubtful:
         frame.do_not_share()
-    loads.keep_batch_whole(frame)
-    origin.since.date(frame)
+    loads.date_object(frame, origin.since, cls)
     for statement in statements:
         if statement is None or origin.tracker is None:
             loads.depend(frame, UNCLEAR, None)

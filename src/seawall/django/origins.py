@@ -41,7 +41,9 @@ Mark: TypeAlias = tuple[Origin, dict[str, Any]]
 
 
 def mark_of(instance: Any) -> Mark | None:
-    return vars(instance._state).get(_MARK)  # type: ignore[no-any-return]
+    """The instance's origin, and its attributes as they were read."""
+    attributes = getattr(instance._state, _MARK, None)
+    return None if attributes is None else (attributes["_state"], attributes)
 
 
 def origin_of(queryset: Any) -> Origin | None:
@@ -58,8 +60,9 @@ def _origin(alias: str, before: Moment, query: Any = None) -> Origin:
 
 
 def _mark(instance: Any, origin: Origin) -> None:
-    attributes = instance.__dict__.copy()
-    attributes.pop("_state")._seawall = origin, attributes
+    # The origin takes the place of the state, which would make a cycle. That also saves an object for each row.
+    attributes = instance._state._seawall = instance.__dict__.copy()
+    attributes["_state"] = origin
 
 
 def _mark_joined(instance: Any, origin: Origin, older: Collection[int]) -> None:
@@ -105,7 +108,7 @@ def _mark_refreshed(instance: Any, names: Collection[str] | None, before: Moment
         _mark(instance, origin)
     elif (mark := mark_of(instance)) is not None:  # the rest of it is as old as it was
         older = replace(mark[0], is_doubtful=mark[0].is_doubtful or origin.is_doubtful)
-        instance._state._seawall = older, mark[1] | {name: now[name] for name in read & now.keys()}
+        instance._state._seawall = mark[1] | {name: now[name] for name in read & now.keys()} | {"_state": older}
 
 
 def _without_mark(get_state: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -1,18 +1,20 @@
-"""Finds the ORM objects among a loader's arguments. The loader reads them from memory, so no statement shows that."""
+"""Finds the ORM objects that a loader is given. It reads them from memory, so no statement shows that."""
 
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import gc
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
 from seawall.core.engine import Settings
 from seawall.core.frames import Frame
+from seawall.core.scope import current
 
 # Makes the load depend on one ORM object, and returns the values that the object holds besides its columns.
 Inspector: TypeAlias = Callable[[Frame, Any], Iterable[Any]]
@@ -50,6 +52,12 @@ def watch(settings: Settings) -> None:
 
 
 def _depend(frame: Frame, arguments: tuple[Any, ...]) -> None:
+    if (here := current.get()) is not None and here.skips(frame.engine.settings):
+        frame.do_not_share()  # as it would not be anyway, so there is nothing to look for or to warn of
+        return
+    if frame.call is not None:
+        recipe = frame.call.recipe
+        arguments = (*arguments, recipe.batch.load if frame.is_batch and recipe.batch else recipe.load)
     # The collector tracks whatever can refer to an object, and so not text, numbers or tuples of them.
     pending = deque((argument, 0) for argument in filter(gc.is_tracked, arguments))
     postponed: list[Iterable[Any]] = []
@@ -90,7 +98,7 @@ def _all_later(parts_of: Callable[[Any], Iterable[Any]], value: object) -> Itera
 def _treatment(cls: type) -> tuple[Inspector | None, Callable[[Any], Iterable[Any]] | None, int]:
     """The inspector of an ORM's class. For others, how to get at their parts, and 1 if they are more than data.
 
-    None of these runs the application's code, such as a property or an `__iter__` that makes a query.
+    Apart from resolving a proxy, none runs the application's code, such as an `__iter__` that makes a query.
     """
     for inspector_of in _orms:
         if (inspector := inspector_of(cls)) is not None:
@@ -116,11 +124,30 @@ def _items(mapping: dict[Any, Any]) -> Iterable[Any]:
 
 
 def _captured(function: FunctionType) -> Iterable[Any]:
-    return (*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__)
+    """Its closure and defaults, and the ORM objects that its own code names, such as `current_user` or `g.user`."""
+    parts = [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
+    names = function.__code__.co_names
+    for value in filter(gc.is_tracked, map(function.__globals__.get, _globals_of(function.__code__))):
+        named = [value]
+        if _treatment(type(value))[1] is _proxied:  # type: ignore[arg-type]
+            named = [part for target in _proxied(value) for part in (target, *map(_attributes(target).get, names))]
+        parts += (part for part in named if _treatment(type(part))[0] is not None)  # type: ignore[arg-type]
+    return parts
+
+
+@functools.lru_cache(4096)
+def _globals_of(code: CodeType) -> frozenset[str]:
+    """`co_names` has attributes too, and looking at Flask's `session` for a `db.session` would add a `Vary` header."""
+    names = frozenset(each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    return names.union(*(_globals_of(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    return getattr(value, "__dict__", {})
 
 
 def _proxied(proxy: Any) -> Iterable[Any]:
     """What Flask's `current_user` or `g` stands for."""
-    with contextlib.suppress(RuntimeError):  # outside a request, nothing
+    with contextlib.suppress(Exception):  # as outside a request; the loader will meet it, if it uses the proxy
         return [proxy._get_current_object()]
     return []

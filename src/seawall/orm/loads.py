@@ -9,6 +9,7 @@ from seawall.core.frames import Frame
 from seawall.orm.reads import Read
 from seawall.orm.schema import EVERY_READ
 
+_LONG_AGO = 60.0  # seconds; a younger object is one request's, and the next request will have a new one
 _ROOMY = 5000  # names; half of what one value may depend on
 
 
@@ -32,9 +33,16 @@ class Moment:
             frame.started = min(frame.started, self.time)
 
 
-def keep_batch_whole(frame: Frame) -> None:
-    """What is read from here on counts for every item of a batch, even if it happens to ask for just those items."""
+def date_object(frame: Frame, since: Moment, cls: type) -> None:
+    """The load is given an object that may be as old as this. Call it before depending on the object's rows."""
+    # With this, those rows count for every item of a batch, even if their keys happen to equal the items.
     frame.late.add(EVERY_READ)
+    since.date(frame)
+    if since.tick < since.engine.ledger.floor and since.engine.now() - since.time > _LONG_AGO:
+        frame.do_not_share(
+            f"Its loader was given a {cls.__name__} that was read too long ago to tell whether it has changed. "
+            "Read the object again, or pass its id."
+        )
 
 
 def depend(frame: Frame, read: Read, parameters: Any) -> None:

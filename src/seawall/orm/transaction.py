@@ -38,6 +38,9 @@ class Session(Protocol):
     def flushed(self) -> None:
         """Its transaction has written."""
 
+    def changed(self) -> None:
+        """Its transaction skips the cache from now on."""
+
     def settled(self, *, rolled_back: bool) -> None:
         """That transaction has ended."""
 
@@ -67,6 +70,9 @@ class Transaction:
     def has_written(self) -> bool:
         return self._changes is not None
 
+    def skips_cache(self) -> bool:
+        return self._bypass is not None and self._bypass.active
+
     def expect_writes(self) -> None:
         """This context owns the transaction, so it must read the writes of the tasks and threads that it starts."""
         if self._bypass is None:
@@ -75,7 +81,10 @@ class Transaction:
 
     def oldest(self, moment: Moment) -> Moment:
         """The oldest that anything can be which the connection has read since this moment."""
-        return min(filter(None, (moment, self._began, *self._held[:1])), key=lambda each: each.time)
+        for other in self._began, self._held[0] if self._held else None:
+            if other is not None and other.time < moment.time:
+                moment = other
+        return moment
 
     def moment(self) -> Moment:
         """The oldest that anything can be which the connection reads from now on."""
@@ -133,9 +142,9 @@ class Transaction:
             if SCHEMA in self._changes:
                 self.known.forget()
             self._changes = self._era = self._named = None
+        if had_bypass:
             if self.session is not None:
                 self.session.settled(rolled_back=rolled_back)
-        if had_bypass:
             scope.tidy()
 
     def _release(self) -> None:
@@ -181,6 +190,8 @@ class Transaction:
         self.expect_writes()
         assert self._bypass is not None
         self._bypass.active = True
+        if self.session is not None:
+            self.session.changed()
         if (here := current.get()) is not None and (frame := here.running()) is not None:
             frame.do_not_share()
 

@@ -50,9 +50,9 @@ def history_of(state: InstanceState[Any]) -> History | None:
     objects: Any = state._instance_dict() if state.session_id else None
     if (memory := getattr(objects, "memory", None)) is not None:
         return memory.shown()  # type: ignore[no-any-return]
-    return vars(state).get("_seawall")
+    return getattr(state, "_seawall", None)
 
 
 def leave_with(state: InstanceState[Any], history: History) -> None:
     """The object leaves its session. SQLAlchemy does not pickle attributes of a state that it does not know."""
-    vars(state)["_seawall"] = history
+    state._seawall = history  # type: ignore[attr-defined]

@@ -50,8 +50,7 @@ def _depend(frame: Frame, state: InstanceState[Any], history: History) -> None:
             continue
         if history.is_doubtful:
             frame.do_not_share()
-        loads.keep_batch_whole(frame)
-        reads.since.date(frame)
+        loads.date_object(frame, reads.since, state.class_)
         if not _has_plain_rows(mapper) or any(reads.qualifies(table) for table in mapper.tables):  # type: ignore[arg-type]
             if history.has_written:
                 frame.do_not_share()  # it may have been inserted, and then no read stands for its row

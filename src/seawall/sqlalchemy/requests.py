@@ -61,7 +61,7 @@ class Writes:
             # with a new one it skips the cache for one transaction at most.
             is_shared = self._is_shared
             self.close()
-            if is_shared or not rolled_back:
+            if is_shared or not rolled_back:  # otherwise its work is most likely over, and the next change opens one
                 self._open()
 
     def close(self) -> None:

@@ -46,7 +46,6 @@ class _Memory:
 
     def flushed(self) -> None:
         self.history.has_written = True
-        self.changed()
 
     def changed(self) -> None:
         if (session := self.session()) is not None and (writes := _writes(session)) is not None:
@@ -55,11 +54,16 @@ class _Memory:
     def settled(self, *, rolled_back: bool = False) -> None:
         session: Any = self.session()
         writes = None if session is None else vars(session).get("_seawall_writes")
-        if writes is not None and writes.exist() and session._is_clean() and not self.is_uncommitted():
+        if writes is None or not writes.exist() or not session._is_clean():
+            return
+        if not any(tracker.session is self and tracker.skips_cache() for tracker in self.trackers):
             writes.end(rolled_back=rolled_back)
 
     def is_uncommitted(self) -> bool:
-        return any(tracker.session is self and tracker.has_written() for tracker in self.trackers)
+        for tracker in self.trackers:  # noqa: SIM110  # every session asks, and `any` is slower
+            if tracker.session is self and tracker.has_written():
+                return True
+        return False
 
     def shown(self) -> History:
         """The history of the objects as they are now."""
