@@ -118,6 +118,7 @@ class Site:
             self.pages = WSGIPageCache(backend.wsgi, cache, routes, **options)
         else:
             self.pages = ASGIPageCache(backend.asgi, cache.target, routes, **options)
+        self.outermost = self.pages  # a test may put middleware around it
 
     def get(self, url, headers=None, *, method="GET", scheme="http", into=None):
         path, _, query = url.partition("?")
@@ -150,7 +151,7 @@ class Site:
         environ = {f"HTTP_{name.upper().replace('-', '_')}": value for name, value in headers.items()}
         environ |= {"REQUEST_METHOD": method, "PATH_INFO": unquote(path, "latin-1"), "QUERY_STRING": query}
         environ |= {"RAW_URI": path, "wsgi.url_scheme": scheme, "wsgi.input": io.BytesIO()}
-        body = self.pages(environ, start_response)
+        body = self.outermost(environ, start_response)
         try:
             for chunk in body:
                 got.chunks.append(chunk)
@@ -170,4 +171,4 @@ class Site:
 
         scope = {"type": "http", "method": method, "scheme": scheme, "path": unquote(path), "raw_path": path.encode()}
         scope |= {"query_string": query.encode(), "headers": [(k.encode(), v.encode()) for k, v in headers.items()]}
-        await self.pages(scope, receive, send)
+        await self.outermost(scope, receive, send)

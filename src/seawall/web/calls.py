@@ -7,13 +7,15 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from seawall.cached import Site
 from seawall.core import hits
-from seawall.core.calls import Call, Function, Recipe
+from seawall.core.calls import Call, Recipe
+from seawall.core.contexts import Vary
 from seawall.core.entry import Entry
 from seawall.core.names import Template
 from seawall.core.policy import Policy, chance
 from seawall.core.scope import current
-from seawall.named import Named
+from seawall.signatures import Signature
 from seawall.web.fields import Header
 from seawall.web.page import Page
 from seawall.web.requests import Request
@@ -25,12 +27,42 @@ _TEMPLATE = Template("{name}", ["name", "render"], "the page cache")
 _PATIENCE = 30.0  # for another request's render
 _JITTER = 0.1
 
+_UNSET = "\0unset"
+_UNREADABLE = object()  # no key can hold it, so the request goes to the application
+
+
+class PageSite(Site):
+    """Pages vary by the cache's contexts as they are before the render. The render derives others from the request."""
+
+    def __init__(self, cache: Cache) -> None:
+        settings = cache._holder.settings
+        outer = settings.contexts.keys() - settings.request_contexts
+        self.vary = Vary({name: _tolerant(settings.contexts[name]) for name in outer})
+        super().__init__(cache, "pages", vary=self.vary)
+        # The local hit, or `ABSENT`.
+        self.peek: Callable[[str], Any] = Signature(lambda name: None).compile_hit(
+            ["name"], None, self.globals, "    return _sw_absent", awaits=False
+        )
+
+
+def _tolerant(context: Callable[[], object]) -> Callable[[], object]:
+    def read() -> object:
+        try:
+            return context()
+        except (LookupError, AttributeError, RuntimeError):  # an unset ContextVar, thread local, or Flask's `g`
+            return _UNSET
+        except Exception:
+            return _UNREADABLE
+
+    return read
+
+
 # A local entry is listed in the index of one site only, so all page caches of a cache must enter through the same.
-_sites: weakref.WeakValueDictionary[int, Named] = weakref.WeakValueDictionary()
+_sites: weakref.WeakValueDictionary[int, PageSite] = weakref.WeakValueDictionary()
 
 
-def site_of(cache: Cache) -> Named:
-    return _sites.setdefault(id(cache), Named(cache, "pages", vary=[]))
+def site_of(cache: Cache) -> PageSite:
+    return _sites.setdefault(id(cache), PageSite(cache))
 
 
 class _PagePolicy(Policy):
@@ -42,7 +74,7 @@ class _PagePolicy(Policy):
 
 
 @functools.lru_cache(256)
-def _recipe(expected_life: float, background: bool) -> Recipe:
+def _recipe(vary: Vary, expected_life: float, background: bool) -> Recipe:
     """The ttl is a function, so that no canary makes a page outlive its max-age.
 
     `stale_ttl` only makes the stamps that are taken before the render last long enough.
@@ -56,18 +88,18 @@ def _recipe(expected_life: float, background: bool) -> Recipe:
             "store_if": lambda page: page is not None,
         },
     )
-    return Recipe(_TEMPLATE, policy, lambda _, render: render(), lambda *_: None)
+    return Recipe(_TEMPLATE, policy, lambda _, render: render(), lambda *_: None, vary=vary)
 
 
 class PageCall(Call):
     old: tuple[Page, Entry] | None = None  # what it found in need of a refresh, at the tick `held_since`
 
     def __init__(
-        self, function: Function, name: str, request: Request, headers: Sequence[Header], render: Callable[[], Any]
+        self, site: PageSite, name: str, request: Request, headers: Sequence[Header], render: Callable[[], Any]
     ) -> None:
         rule = request.target.rule
         self._expected_life = rule.ttl + max(rule.while_revalidating, rule.if_error)
-        super().__init__(function, _recipe(self._expected_life, False), (name, render), current.get())
+        super().__init__(site.bind()[1], _recipe(site.vary, self._expected_life, False), (name, render), current.get())
         self._request, self._headers = request, headers
         self.tags().extend(request.target.tags)
 
@@ -79,7 +111,7 @@ class PageCall(Call):
             self.old, self.held_since = (page, entry), since
             # A request has one render, and a mode or a check may need it after the cache has answered.
             in_background = page.terms.while_revalidating > 0 and not self.function.is_steered
-            self.recipe = _recipe(self._expected_life, in_background)
+            self.recipe = _recipe(self.recipe.vary, self._expected_life, in_background)
             if self.engine.now() < entry.expires + page.terms.while_revalidating:
                 super().hold(entry, since)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from seawall.core import hits
 from seawall.core.engine import log
-from seawall.core.errors import ConfigError, Overloaded
+from seawall.core.errors import ConfigError, Overloaded, UnstableArgument
 from seawall.core.frames import Frame
 from seawall.core.invalidation import Receipt, invalidate
 from seawall.core.lookup import find
@@ -47,7 +47,7 @@ class Pages:
         if not isinstance(getattr(cache, "_holder", None), Holder):
             raise ConfigError(f"A page cache takes the application and then a Cache, not a {type(cache).__name__}.")
         self.cache = cache
-        self._rules = Rules(routes, options)
+        self._rules = Rules(routes, options, has_contexts=bool(cache._holder.settings.contexts))
         self._read = Reader(self._rules).read
         self._site = site_of(cache)
         self._peek = self._site.peek
@@ -81,8 +81,8 @@ class Pages:
     def _serve(self, render: Render) -> Steps[Reply | None]:
         """The reply, or None if the client is to get the application's own: from the render, if that has started."""
         request, arrival = render.request, time.time()
-        if request.bypass:
-            render.reason = request.bypass
+        if request.bypass or not self._can_name_context():
+            render.reason = request.bypass or b"bypass"
             return None
         if (page := self._from_other_entry(render)) is not None:
             return page.reply(request, _HIT)
@@ -108,12 +108,26 @@ class Pages:
             return alone[0], [*alone[1], outcome(b"fwd=stale; fwd-status=304")], alone[2]
         return None
 
+    def _can_name_context(self) -> bool:
+        vary = self._site.vary
+        try:
+            return not vary.names or bool(vary.suffix(vary.read()))
+        except UnstableArgument:
+            self._wiring().engine.warn_once(
+                "page context",
+                f"Pages are not cached while a context ({', '.join(vary.names)}) fails or gives an object where the "
+                "page cache runs. Let its function return an id, or None before the context is set.",
+            )
+            return False
+
     def _look_up(self, name: str, render: Render) -> Steps[Page | None]:
         wiring, function = self._site.bind()
-        if wiring.engine.now() < self._passes.get(name, (0.0,))[0]:
-            render.watched = name
+        vary = self._site.vary
+        marked = name + vary.suffix(vary.read()) if vary.names else name  # one tenant's 403 says nothing of another
+        if wiring.engine.now() < self._passes.get(marked, (0.0,))[0]:
+            render.watched = marked
             return None
-        call = render.call = PageCall(function, name, render.request, render.asked, render.load)
+        call = render.call = PageCall(self._site, name, render.request, render.asked, render.load)
         call.blocking = render.blocking
         # Most misses are of pages that are never kept, and say nothing about the next. And a HEAD makes no claim.
         function.missed = False
@@ -127,12 +141,13 @@ class Pages:
             return (yield from _despite(call, failure))
         self._name_unknown_header(render)
         if page is not None:
-            self._passes.pop(name, None)
+            self._passes.pop(marked, None)
         elif 0 < render.status < 500:
             if len(self._passes) >= _MOST_PASSES:
                 self._passes.clear()
             # From the second in a row: one odd response should not keep the next from being stored.
-            self._passes[name] = wiring.engine.now() + _PASS if name in self._passes else 0.0, render.terms is None
+            until = wiring.engine.now() + _PASS if marked in self._passes else 0.0
+            self._passes[marked] = until, render.terms is None
         return page
 
     def _from_other_entry(self, render: Render) -> Page | None:
@@ -140,7 +155,7 @@ class Pages:
         request = render.request
         for name in request.other_names:
             if (page := self._peek(name)) is ABSENT:
-                call = PageCall(self._site.bind()[1], name, request, render.asked, render.load)
+                call = PageCall(self._site, name, request, render.asked, render.load)
                 call.trusted = call.engine.reader.is_trusted()
                 page = call.value if call.trusted and _is_ordinary(call) and hits.from_local(call) else None
             usable = page is not None and page.terms.public and not page.terms.always_validate
@@ -153,7 +168,7 @@ class Pages:
         if name and name not in self._named and len(self._named) < _MOST_NAMED:
             self._named.add(name)
             log.warning(
-                'Requests with the header "%s" get no cached pages from a route, as it may say who is asking. If no '
+                'Requests with the header "%s" go to the application, as it may say who is asking. If no '
                 "page depends on it, add it to ignore_headers. To keep a page for each value, add it to the route's "
                 "vary. If it is a credential, add it to credential_headers.",
                 name.decode(),

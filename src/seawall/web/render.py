@@ -79,7 +79,7 @@ class Render:
         fields, now = by_name(headers), time.time()
         terms = judge(self.rules, self.request, status, fields, now)
         if terms is not None and self.request.unknown:
-            self.unknown_header = unvouched(self.request, fields, now)
+            self.unknown_header = unvouched(self.rules, self.request, fields, now)
         return None if self.unknown_header else terms
 
     def forwarded(self) -> Header:

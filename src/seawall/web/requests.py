@@ -90,9 +90,9 @@ class Request:
                 unknown.add(plain)
             elif role is Role.HARMLESS and plain == b"user-agent" and _is_mobile(value):
                 keyed += [] if rules.roles.is_ignored(name) else [(name, b"mobile")]
-        # They matter only where a lifetime can come from us. An application that gives one answers for its own Vary.
-        heeds_unknown = not self.credential and (target.rule.gives_lifetimes or rules.heuristic_ttl)
-        self.unknown = sorted(unknown) if heeds_unknown else []
+        # Otherwise every lifetime is the application's own, and it answers for its Vary.
+        heeds_unknown = target.rule.gives_lifetimes or rules.heuristic_ttl or rules.has_contexts
+        self.unknown = sorted(unknown) if heeds_unknown and not self.credential else []
         fields = by_name(read)
         self.gzip = accepts_gzip(fields.get(b"accept-encoding", b""))
         self.conditions = {name: fields[name] for name in CONDITIONS if name in fields}

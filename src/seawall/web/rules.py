@@ -42,9 +42,10 @@ class Rules:
     if_unreachable = 0.0  # how long past its expiry a page is served while a gateway cannot reach its upstream
     own_root = ""  # a root path that the application sets itself, and so only after we have seen the request
 
-    def __init__(self, routes: Routes | None, options: PageOptions) -> None:
+    def __init__(self, routes: Routes | None, options: PageOptions, *, has_contexts: bool = False) -> None:
         refuse_unknown(options, PageOptions.__annotations__)
         self.routes = RouteTable(routes)
+        self.has_contexts = has_contexts  # of the cache, which a render may take from any header
         cookies = _cookie_names(options.get("ignore_cookies", ()))
         self._ignores = re.compile("|".join(map(fnmatch.translate, cookies)).encode()).match if cookies else None
         self.roles = HeaderRoles(options.get("credential_headers", ()), options.get("ignore_headers", ()))

@@ -48,13 +48,15 @@ def varies_by(fields: dict[bytes, bytes]) -> list[bytes]:
     return sorted({plain_name(name) for name in members(fields.get(b"vary", b""))})
 
 
-def unvouched(request: Request, fields: dict[bytes, bytes], now: float) -> bytes:
+def unvouched(rules: Rules, request: Request, fields: dict[bytes, bytes], now: float) -> bytes:
     """An unknown header of the request that the response may be about, with nothing to say that it is not.
 
-    An application that gives a lifetime, or says `public` or `Vary`, has spoken. A route knows only the path.
+    A route knows only the path. An application that says `public` or `Vary` has spoken, and so has one that gives a
+    lifetime, unless its cache has contexts: then we know that results depend on the caller, but not on which header.
     """
     said, targeted = _directives(fields)
-    if b"public" in said or _lifetime(said, None if targeted else fields.get(b"expires"), int(now)):
+    life = _lifetime(said, None if targeted else fields.get(b"expires"), int(now))
+    if b"public" in said or (life and not rules.has_contexts):
         return b""
     varied = set(varies_by(fields))
     return next((name for name in request.unknown if name not in varied), b"")
