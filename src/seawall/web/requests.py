@@ -20,7 +20,6 @@ LONGEST_TARGET = 8192
 _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY", "PROPFIND", "REPORT", "SEARCH"})
 _REMEMBERED = 4096
 _LONGEST_REMEMBERED = 1024
-_LONGEST_KEY = 96
 
 # Upgrade alone, without its header, is what the usual nginx settings for WebSockets send with every request.
 _CONNECTION_OPTIONS = frozenset({b"keep-alive", b"close", b"te", b"upgrade"})
@@ -152,18 +151,18 @@ class Reader:
         self, method: str, scheme: str, root: str, path: str, raw: bytes | None, query: bytes, headers: Iterable[Header]
     ) -> Request:
         """`path` is decoded, and `raw` is as it was sent, if the server tells. Headers' names may be in any case."""
-        key: tuple[Any, ...] = (method, scheme, root, path, raw, query)
+        parts: list[Any] = [method, scheme, root, path, raw, query]
         unread, summaries = self._unread, self._summaries
         for name, value in headers:
             if name not in unread:
-                if len(key) > _LONGEST_KEY:  # adding to a tuple would take quadratic time
-                    return self._parse(key, headers, remember=False)
-                key += name, summaries[name](value) if name in summaries else value
-        return self._seen.get(key) or self._parse(key, headers, remember=True)
+                parts.append(name)
+                parts.append(summaries[name](value) if name in summaries else value)
+        key = tuple(parts)
+        return self._seen.get(key) or self._parse(key, headers)
 
-    def _parse(self, key: tuple[Any, ...], headers: Iterable[Header], *, remember: bool) -> Request:
+    def _parse(self, key: tuple[Any, ...], headers: Iterable[Header]) -> Request:
         method, scheme, root, path, raw, query = key[:6]
-        site, heeded = [], []
+        site, heeded, remember = [], [], True
         length = len(path) + len(query)
         for name, value in headers:
             if name in self._unread:

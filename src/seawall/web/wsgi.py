@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import io
 from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
@@ -215,11 +216,16 @@ class _WSGIRender(Render):
             self.chunks.clear()
 
 
+@functools.lru_cache(1024)
+def _header_name(variable: str) -> bytes:
+    return variable[5:].replace("_", "-").lower().encode("latin-1") if variable.startswith("HTTP_") else b""
+
+
 def _request_headers(environ: WSGIEnvironment) -> list[Header]:
     headers = [
-        (key[5:].replace("_", "-").lower().encode("latin-1"), value.encode("latin-1", "backslashreplace"))
+        (name, value.encode("latin-1", "backslashreplace"))
         for key, value in environ.items()
-        if key[:5] == "HTTP_"
+        if (name := _header_name(key))
     ]
     if "HTTP_HOST" not in environ:
         headers.append((b"host", f"{environ.get('SERVER_NAME')}:{environ.get('SERVER_PORT')}".encode()))
