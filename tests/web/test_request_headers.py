@@ -156,6 +156,12 @@ def test_a_pattern_of_credentials_holds_against_the_application_s_lifetime(alone
     assert alone(credential_headers=["X-Team-*"]).bodies({"X-Team-Id": "a"}, {"X-Team-Id": "b"}) == [1, 2]
 
 
+def test_a_public_page_still_differs_by_a_host_that_is_listed_as_a_credential(alone, backend):
+    backend.says({"Cache-Control": "public"})
+    site = alone(ALL, credential_headers=["X-*"])
+    assert site.bodies(*({"X-Forwarded-Host": host} for host in "abab")) == [1, 2, 1, 2]
+
+
 @pytest.mark.parametrize("name", ["X-Team", "X-Tenant-Id", "Cookie", "User-Agent", "X-Forwarded-For"])
 def test_a_route_keeps_a_page_for_each_value_of_its_vary(worker, name):
     routes = {"/p/*": Route("5m", vary=[name]), "/other": "5m"}
@@ -222,7 +228,24 @@ def test_a_page_that_only_resembles_its_client_is_for_everyone(alone, backend):
     site = alone(ALL)
     for path, referer in ("/a", "https://shop.test/"), ("/b", "https://shop.test/p/1"):
         site.get(path, {"X-Forwarded-For": "192.0.2.1, 127.0.0.1", "Referer": referer})
-        assert site.get(path).outcome == "hit"
+        assert site.get(path, {"X-Forwarded-For": "192.0.2.2"}).outcome == "hit"
+
+
+def test_a_page_for_the_private_network_stays_there(alone):
+    inside = ["10.0.0.5", "192.168.1.1:443, 127.0.0.1", "172.31.0.1", "100.64.0.1", "::1", "fd00::1", "::ffff:10.0.0.1"]
+    outside = ["192.0.2.9", "10.0.0.5, 192.0.2.9", "172.32.0.1", "100.128.0.1", "2001:db8::1", "101.0.0.1", "unknown"]
+    site = alone(ALL)
+    for name in "X-Forwarded-For", "X-Real-IP":
+        assert site.bodies({}, *({name: address} for address in inside + outside)) == [1] * 8 + [2] * 7
+
+
+def test_so_it_does_without_a_proxy():
+    app = flask.Flask(__name__)
+    app.get("/")(lambda: "secret" if flask.request.remote_addr.startswith("10.") else flask.abort(403))
+    app.wsgi_app = WSGIPageCache(app.wsgi_app, Cache("memory://", namespace="test"), ALL)
+    for address, status in ("10.0.0.5", 200), ("192.0.2.9", 403):
+        got = app.test_client().get("/", environ_base={"REMOTE_ADDR": address}, headers={"X-Real-IP": "10.0.0.5"})
+        assert got.status_code == status
 
 
 def test_a_page_that_shows_the_address_of_its_connection_is_not_kept():

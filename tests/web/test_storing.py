@@ -113,7 +113,7 @@ def test_scheme_host_and_forwarding_headers_are_in_the_key(site):
     names = ["Host", "X-Forwarded-Host", "X-Forwarded-Proto", "X-Forwarded-Prefix", "X-Original-URL", "Origin"]
     others = [{name: "other"} for name in names] + [{"Forwarded": "for=192.0.2.1;host=other"}]
     assert site.bodies({}, *others, *others) == [1, *range(2, 9), *range(2, 9)]
-    assert site.bodies({"X-Forwarded-For": "192.0.2.2"}, {"Forwarded": "for=192.0.2.2;host=other"}) == [1, 8]
+    assert site.bodies({"X-Forwarded-For": "10.0.0.2"}, {"Forwarded": "for=192.0.2.2;host=other"}) == [1, 8]
     assert site.get("/p/1", scheme="https").body == b"9"
 
 

@@ -68,6 +68,7 @@ class ASGIPageCache(Pages):
             get("raw_path"),
             get("query_string", b""),
             [*headers, _SIGNED] if ("user" in scope or "extensions" in scope) and _names_client(scope) else headers,
+            client[0] if (client := get("client")) else "",
         )
         reply = self._hit(request, headers)
         if reply is None:
@@ -131,7 +132,7 @@ class ASGIRender(Render):
     ) -> None:
         # A server may keep the case of names.
         asked = [(name.lower(), value) for name, value in scope["headers"]]
-        super().__init__(rules, request, asked, next(iter(scope.get("client") or ()), None) or "")
+        super().__init__(rules, request, asked, client[0] if (client := scope.get("client")) else "")
         self.scope, self.receive, self.send = scope, receive, send
         self._app = app
         self._context = contextvars.copy_context()  # a background refresh needs what outer middleware has set

@@ -21,6 +21,7 @@ class Role(Enum):
     CREDENTIAL = auto()
     SITE = auto()  # part of the URL as the client wrote it, and so of the key
     VARIANT = auto()  # applications choose a form of the page by it, often with no Vary, so it is in the key too
+    KEYED_CREDENTIAL = auto()  # one of those two that is in credential_headers: public pages still differ by it
     HARMLESS = auto()
     UNKNOWN = auto()  # a credential, unless the application itself gives its response a lifetime
 
@@ -74,7 +75,7 @@ _GEOGRAPHY = """
 _WAY_IN = "x-azure-fdid x-envoy-internal x-envoy-downstream-service-* cf-worker"
 _is_variant = _any_of(f"{_NEGOTIATION} {_FRAGMENTS} {_GEOGRAPHY} {_WAY_IN}".split())
 
-# Every proxy sends one, and in the key it would give each client its own pages. `echoes` finds a page that shows it.
+# Every proxy sends one, and in the key it would give each client its own pages. See `clients` for what we do instead.
 ADDRESSES = _names("""
     x-forwarded-for x-real-ip x-client-ip client-ip true-client-ip x-original-forwarded-for x-forwarded-for-original
     cf-connecting-ip cf-connecting-ipv6 cf-pseudo-ipv4 cloudfront-viewer-address fastly-client-ip fly-client-ip
@@ -135,11 +136,14 @@ class HeaderRoles:
     def of(self, name: bytes) -> Role:
         if len(name) > LONGEST_NAME:
             return Role.CREDENTIAL
-        plain = plain_name(name)
-        if self._is_credential(plain):
-            return Role.CREDENTIAL
         if name.lower() in _PROTOCOL:
             return Role.PROTOCOL
+        role = self._listed(plain := plain_name(name))
+        if self._is_credential(plain):
+            return Role.KEYED_CREDENTIAL if role in (Role.SITE, Role.VARIANT) else Role.CREDENTIAL
+        return role
+
+    def _listed(self, plain: bytes) -> Role:
         if plain in self._harmless:
             return Role.HARMLESS
         if _CREDENTIAL.match(plain):

@@ -90,7 +90,7 @@ def make_page(
     vary = varies_by(fields)
     packed = _compressed(fields, body) if rules.compress else b""
     # These need no selector, as the key or the gzip form sees to them, but caches further out must know.
-    unsaid = [name for name in (*request.target.rule.vary, *[b"accept-encoding"] * bool(packed)) if name not in vary]
+    unsaid = sorted({*request.target.rule.vary, *[b"accept-encoding"] * bool(packed)}.difference(vary))
     if unsaid:
         added[b"vary"] = b", ".join(filter(None, [fields.get(b"vary"), *map(bytes.title, unsaid)]))
     vary = sorted({*vary, *echoed})

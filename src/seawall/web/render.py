@@ -9,7 +9,7 @@ from typing import Any
 from seawall.core.engine import log
 from seawall.core.scope import current
 from seawall.web.calls import PageCall
-from seawall.web.echoes import echoed_headers, shows_address
+from seawall.web.clients import echoed_headers, shows_address
 from seawall.web.fields import Changes, Header, by_name, number
 from seawall.web.headers import CONDITIONS, SERVER_USER, printable
 from seawall.web.page import Page, Reply, make_page, outcome

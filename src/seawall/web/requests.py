@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 from seawall.core.errors import ConfigError
 from seawall.core.names import bounded, digest
+from seawall.web.clients import has_public_address, is_mobile, is_private
 from seawall.web.fields import Header, accepts_gzip, by_name, members
 from seawall.web.headers import CONDITIONS, LONGEST_NAME, UNUSUAL, Role, plain_name
 from seawall.web.rules import Rules
@@ -71,24 +72,27 @@ class Request:
         "unknown",
     )
 
-    def __init__(self, rules: Rules, method: str, target: Target, headers: Iterable[tuple[Role, bytes, bytes]]) -> None:
+    def __init__(self, rules: Rules, method: str, target: Target, headers: Iterable[tuple[Role, bytes, bytes]], outside: bool) -> None:
         self._rules = rules
         self.method = method
         self.target = target
         self.credential = b""  # the name of a header that says who is asking
-        read, keyed, unknown = [], [], set()
+        read, keyed, unknown, traits = [], [], set(), {"outside"} if outside else set()
         for role, name, value in headers:
             plain = plain_name(name)
             if role is Role.PROTOCOL:
                 read.append((name, value))
             if plain in target.rule.vary or role is Role.VARIANT:
                 keyed.append((name, rules.heeded(value) if plain == b"cookie" else value))
+            elif role is Role.KEYED_CREDENTIAL:
+                keyed.append((name, value))
+                self.credential = self.credential or plain
             elif role is Role.CREDENTIAL and (plain != b"cookie" or rules.heeded(value)):
                 self.credential = self.credential or plain
             elif role is Role.UNKNOWN and (plain != b"baggage" or _has_own_baggage(value)):
                 unknown.add(plain)
-            elif role is Role.HARMLESS and plain == b"user-agent" and _is_mobile(value):
-                keyed += [] if rules.roles.is_ignored(name) else [(name, b"mobile")]
+            elif plain in _TRAITS and _TRAITS[plain][1](value) and not rules.roles.is_ignored(name):
+                traits.add(_TRAITS[plain][0])
         # Otherwise every lifetime is the application's own, and it answers for its Vary.
         heeds_unknown = target.rule.gives_lifetimes or rules.heuristic_ttl or rules.has_contexts
         self.unknown = sorted(unknown) if heeds_unknown and not self.credential else []
@@ -102,7 +106,7 @@ class Request:
         elif not target.is_cacheable or _is_unusual(fields):
             self.bypass = b"bypass"
         variant = [(name, _normal(name, value)) for name, value in sorted(by_name(keyed).items())]
-        shared = f"{target.tags[0][:120]}#{digest(repr((target.key, variant)), 18)}"
+        shared = f"{target.tags[0][:120]}#{digest(repr((target.key, variant, sorted(traits))), 18)}"
         # Requests that may be personal have entries of their own. If they shared one, each private response would
         # leave a pass mark on it, and the anonymous requests would no longer wait for one render.
         mark = "+" if self.credential else f"+{digest(repr(self.unknown), 12)}" if self.unknown else ""
@@ -148,10 +152,10 @@ class Reader:
         self._target = functools.lru_cache(_REMEMBERED)(functools.partial(Target, rules))
 
     def read(
-        self, method: str, scheme: str, root: str, path: str, raw: bytes | None, query: bytes, headers: Iterable[Header]
+        self, method: str, scheme: str, root: str, path: str, raw: bytes | None, query: bytes, headers: Iterable[Header], peer: str = ""
     ) -> Request:
         """`path` is decoded, and `raw` is as it was sent, if the server tells. Headers' names may be in any case."""
-        parts: list[Any] = [method, scheme, root, path, raw, query]
+        parts: list[Any] = [method, scheme, root, path, raw, query, is_private(peer) is None]
         unread, summaries = self._unread, self._summaries
         for name, value in headers:
             if name not in unread:
@@ -161,7 +165,7 @@ class Reader:
         return self._seen.get(key) or self._parse(key, headers)
 
     def _parse(self, key: tuple[Any, ...], headers: Iterable[Header]) -> Request:
-        method, scheme, root, path, raw, query = key[:6]
+        method, scheme, root, path, raw, query, outside = key[:7]
         site, heeded, remember = [], [], True
         length = len(path) + len(query)
         for name, value in headers:
@@ -177,7 +181,7 @@ class Reader:
         is_short = length <= _LONGEST_REMEMBERED
         make = self._target if is_short else self._target.__wrapped__
         target = make(scheme, root, path, raw, query, tuple(sorted(site, key=lambda header: header[0])))
-        request = Request(self._rules, method, target, heeded)
+        request = Request(self._rules, method, target, heeded, outside)
         if is_short and remember:
             if len(self._seen) >= _REMEMBERED:
                 self._seen.clear()
@@ -187,7 +191,7 @@ class Reader:
     def _learn(self, name: bytes, role: Role) -> bool:
         """Note how `read` can do without a header's value. False if it cannot."""
         plain, rules = plain_name(name), self._rules
-        if plain in rules.routes.varied or role in (Role.PROTOCOL, Role.VARIANT):
+        if plain in rules.routes.varied or role in (Role.PROTOCOL, Role.VARIANT, Role.KEYED_CREDENTIAL):
             return False
         summary = _SUMMARIES.get(plain, _is_there if role in (Role.CREDENTIAL, Role.UNKNOWN) else None)
         if role is Role.SITE and summary is None:
@@ -208,10 +212,6 @@ def _is_there(value: bytes) -> bool:
     return True
 
 
-def _is_mobile(agent: bytes) -> bool:
-    return agent.find(b"Mobi") >= 0
-
-
 def _has_own_baggage(baggage: bytes) -> bool:
     """Sentry puts its sampling decisions there. Any other member is the application's, and may name a user."""
     return not all(member.lstrip().startswith(b"sentry-") for member in baggage.split(b","))
@@ -221,8 +221,14 @@ def _without_nodes(forwarded: bytes) -> bytes:
     return _NODE.sub(rb"\1=", forwarded)
 
 
+# The harmless headers of which one bit is in the key, and what that bit says.
+_TRAITS: dict[bytes, tuple[str, Callable[[bytes], bool]]] = {
+    b"user-agent": ("mobile", is_mobile),
+    b"x-forwarded-for": ("outside", has_public_address),
+    b"x-real-ip": ("outside", has_public_address),
+}
 _SUMMARIES: dict[bytes, Callable[[bytes], object]] = {
-    b"user-agent": _is_mobile,
+    **{name: test for name, (_, test) in _TRAITS.items()},
     b"baggage": _has_own_baggage,
     b"forwarded": _without_nodes,
 }

@@ -57,6 +57,7 @@ class WSGIPageCache(Pages):
             raw.partition("?")[0].encode() if raw else None,
             get("QUERY_STRING", "").encode("latin-1"),
             headers,
+            get("REMOTE_ADDR") or "",
         )
         reply = self._hit(request, headers)
         if reply is not None:

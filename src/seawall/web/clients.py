@@ -1,7 +1,7 @@
-"""Finds a response that repeats something about its own client which is not in the key.
+"""What the cache heeds of a client's address, User-Agent and Referer.
 
-Nearly every request brings an address, a User-Agent and a Referer, and nearly no page depends on them. One that shows
-them plainly does.
+Nearly every request has them and nearly no page depends on them, so they are not in the key. But the key has the two
+distinctions that applications draw most, and a response that repeats one of them plainly depends on it.
 """
 
 from __future__ import annotations
@@ -18,6 +18,23 @@ _MOST_WORDS = 32  # each is looked for in the whole body
 _SHORTEST_AGENT = 12
 # Pages link to sites' front pages for reasons of their own. Templates escape what this leaves off the end.
 _REFERRING_PAGE = re.compile(rb"https?://[^/]+/[^&'\"<>]+")
+
+# The addresses that are not routed on the internet (RFC 1918, 4193, 4291 and 6598), or none, as on a Unix socket.
+_PRIVATE = (
+    r"\s*\[?(?:(?:::ffff:)?(?:127\.|10\.|192\.168\.|172\.(?:1[6-9]|2\d|3[01])\.|100\.(?:6[4-9]|[7-9]\d|1[01]\d|12[0-7])\.)"
+    r"|::1\b|f[cd]\w\w:|fe80:|$)"
+)
+is_private = re.compile(_PRIVATE).match
+_all_private = re.compile(rf"{_PRIVATE}[^,]*+(?:,{_PRIVATE}[^,]*+)*+".encode()).fullmatch
+
+
+def is_mobile(agent: bytes) -> bool:
+    return agent.find(b"Mobi") >= 0
+
+
+def has_public_address(addresses: bytes) -> bool:
+    """Address checks mostly admit a private network. A client can add to the list, but not take its own address out."""
+    return _all_private(addresses) is None
 
 
 def echoed_headers(asked: Sequence[Header], response: bytes) -> set[bytes]:
