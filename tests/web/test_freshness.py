@@ -1,6 +1,7 @@
 """A page follows its data, and is served past its expiry only as HTTP allows."""
 
 import contextvars
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -303,3 +304,15 @@ def test_two_page_caches_on_one_cache_both_hear_a_purge(memory, backend):
     assert [site.bodies("/a", "/a", "/a") for site in sites] == [[1] * 3] * 2
     sites[0].purge("/a")
     assert [site.bodies("/a") for site in reversed(sites)] == [[2], [2]]
+
+
+def test_a_page_depends_on_what_its_render_read_in_a_thread_pool(site, backend):
+    prices = {1: 10}
+    cache = getattr(site.cache, "target", site.cache)
+    price = cache.cached("price:{id}", ttl="5m")(lambda id: prices[id])
+    with ThreadPoolExecutor(1) as pool:
+        backend.view = lambda _: Answer(b"%d" % pool.submit(price, 1).result())
+        assert [site.get("/p/1").outcome for _ in range(2)] == ["fwd=miss; stored", "hit"]
+        prices[1] = 12
+        price.invalidate(1)
+        assert site.bodies("/p/1") == [12]

@@ -176,7 +176,11 @@ def test_a_silent_upstream_a_trusted_front_and_no_token(origin):
 
 @pytest.mark.parametrize(
     ("kind", "stored", "known", "unknown"),
-    [("uuid", uuid.UUID(int=255).hex, uuid.UUID(int=255), uuid.UUID(int=1)), ("[a-zé-]+", "café", "café", "tea"), ("[a-z]+", "Café", "cafe", "tea")],
+    [
+        ("uuid", uuid.UUID(int=255).hex, uuid.UUID(int=255), uuid.UUID(int=1)),
+        ("[a-zé-]+", "café", "café", "tea"),
+        ("[a-z]+", "Café", "cafe", "tea"),
+    ],
 )
 def test_guards_for_other_ids(origin, tmp_path, kind, stored, known, unknown):
     with contextlib.closing(sqlite3.connect(tmp_path / "db")) as database, database:

@@ -6,6 +6,7 @@ distinctions that applications draw most, and a response that repeats one of the
 
 from __future__ import annotations
 
+import functools
 import ipaddress
 import re
 from collections.abc import Iterator, Sequence
@@ -24,12 +25,16 @@ _PRIVATE = (
     r"\s*\[?(?:(?:::ffff:)?(?:127\.|10\.|192\.168\.|172\.(?:1[6-9]|2\d|3[01])\.|100\.(?:6[4-9]|[7-9]\d|1[01]\d|12[0-7])\.)"
     r"|::1\b|f[cd]\w\w:|fe80:|$)"
 )
-is_private = re.compile(_PRIVATE).match
 _all_private = re.compile(rf"{_PRIVATE}[^,]*+(?:,{_PRIVATE}[^,]*+)*+".encode()).fullmatch
 
 
 def is_mobile(agent: bytes) -> bool:
     return agent.find(b"Mobi") >= 0
+
+
+@functools.lru_cache(4096)
+def is_outside(peer: str) -> bool:
+    return has_public_address(peer.encode(errors="replace"))
 
 
 def has_public_address(addresses: bytes) -> bool:

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 from seawall.core.errors import ConfigError
 from seawall.core.names import bounded, digest
-from seawall.web.clients import has_public_address, is_mobile, is_private
+from seawall.web.clients import has_public_address, is_mobile, is_outside
 from seawall.web.fields import Header, accepts_gzip, by_name, members
 from seawall.web.headers import CONDITIONS, LONGEST_NAME, UNUSUAL, Role, plain_name
 from seawall.web.rules import Rules
@@ -72,7 +72,9 @@ class Request:
         "unknown",
     )
 
-    def __init__(self, rules: Rules, method: str, target: Target, headers: Iterable[tuple[Role, bytes, bytes]], outside: bool) -> None:
+    def __init__(
+        self, rules: Rules, method: str, target: Target, headers: Iterable[tuple[Role, bytes, bytes]], outside: bool
+    ) -> None:
         self._rules = rules
         self.method = method
         self.target = target
@@ -152,10 +154,18 @@ class Reader:
         self._target = functools.lru_cache(_REMEMBERED)(functools.partial(Target, rules))
 
     def read(
-        self, method: str, scheme: str, root: str, path: str, raw: bytes | None, query: bytes, headers: Iterable[Header], peer: str = ""
+        self,
+        method: str,
+        scheme: str,
+        root: str,
+        path: str,
+        raw: bytes | None,
+        query: bytes,
+        headers: Iterable[Header],
+        peer: str = "",
     ) -> Request:
         """`path` is decoded, and `raw` is as it was sent, if the server tells. Headers' names may be in any case."""
-        parts: list[Any] = [method, scheme, root, path, raw, query, is_private(peer) is None]
+        parts: list[Any] = [method, scheme, root, path, raw, query, is_outside(peer)]
         unread, summaries = self._unread, self._summaries
         for name, value in headers:
             if name not in unread:
