@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seawall.web.fields import by_name, date
+from seawall.web.headers import CONDITIONS
 from seawall.web.page import make_page
-from seawall.web.requests import CONDITIONS, Reader, names_changed
-from seawall.web.routes import Pattern
+from seawall.web.requests import Reader, names_changed
+from seawall.web.routes import Pattern, Route
 from seawall.web.rules import Rules
 from seawall.web.terms import judge
 
@@ -27,8 +28,8 @@ ASKED = [
 ANSWERED = b"cache-control cdn-cache-control age date expires last-modified etag vary location surrogate-key".split()
 
 
-def headers(names):
-    return st.lists(st.tuples(st.sampled_from(names), VALUES), max_size=4)
+def headers(names, values=VALUES):
+    return st.lists(st.tuples(st.sampled_from(names), values), max_size=4)
 
 
 @given(VALUES, VALUES, headers(ASKED), headers(ANSWERED))
@@ -42,6 +43,20 @@ def test_any_headers(path, query, asked, answered):
         assert page.suits(request, asked)
         status, fields, body = page.reply(request, (b"cache-status", b"seawall; hit"))
         assert status == 304 or int(by_name(fields)[b"content-length"]) == len(body)
+
+
+NAMES = b"Cookie cookie user-agent x-forwarded-for forwarded baggage x-team X_Team accept via x-api-key range".split()
+SAMPLES = [b"", b"a=1", b"q=1", b"Mobi", b"10.0.0.1", b"192.0.2.1", b"for=a;host=b", b"for=b;host=b", b"sentry-a=1"]
+
+
+@given(st.lists(st.tuples(st.sampled_from(["/a", "/b"]), headers(NAMES, st.sampled_from(SAMPLES))), max_size=12))
+def test_what_a_reader_remembers_changes_no_answer(requests):
+    routes = {"/a": "5m", "/b": Route("5m", vary=["X-Team", "Via"])}
+    rules = Rules(routes, {"ignore_cookies": ["q"]})
+    reader = Reader(rules)
+    for path, asked in requests * 2:
+        old, new = (each.read("GET", "http", "", path, None, b"", asked) for each in (reader, Reader(rules)))
+        assert (old.name, old.credential, old.conditions) == (new.name, new.credential, new.conditions)
 
 
 @given(st.integers(0, 2**33))

@@ -11,9 +11,10 @@ from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 from seawall.core.errors import ConfigError
 from seawall.core.names import bounded, digest
-from seawall.web.clients import has_public_address, is_mobile, is_outside
-from seawall.web.fields import Header, accepts_gzip, by_name, members
-from seawall.web.headers import CONDITIONS, LONGEST_NAME, UNUSUAL, Role, plain_name
+from seawall.web.clients import is_outside
+from seawall.web.fields import Header, by_name, members
+from seawall.web.headers import LONGEST_NAME, Role, plain_name
+from seawall.web.profiles import Profile, summary_of
 from seawall.web.rules import Rules
 
 LONGEST_TARGET = 8192
@@ -22,20 +23,14 @@ _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY", "PROPFIND
 _REMEMBERED = 4096
 _LONGEST_REMEMBERED = 1024
 
-# Upgrade alone, without its header, is what the usual nginx settings for WebSockets send with every request.
-_CONNECTION_OPTIONS = frozenset({b"keep-alive", b"close", b"te", b"upgrade"})
 _DOT_SEGMENT = re.compile(r"[/\\]\.\.?([/\\;]|$)")
-# What differs for each client or request. Vercel adds the last two.
-_NODE = re.compile(rb'\b(for|by|sig|exp)=("[][\w.:-]*"|[\w.:=+/-]*)', re.IGNORECASE)
 _ORDERED = re.compile(rb"[;[]|%5b", re.IGNORECASE)
 
 
 class Target:
-    """What follows from the URL, with the headers in which a proxy reports parts of it."""
+    """What follows from the URL."""
 
-    def __init__(
-        self, rules: Rules, scheme: str, root: str, path: str, raw: bytes | None, query: bytes, site: Sequence[Header]
-    ) -> None:
+    def __init__(self, rules: Rules, scheme: str, root: str, path: str, raw: bytes | None, query: bytes) -> None:
         self.path = path
         inner, mount = _below(root, path), rules.own_root or root
         routed = _below(mount, path)
@@ -46,7 +41,8 @@ class Target:
         paths = (path, inner, routed, mount.rstrip("/") + routed) if mount else (path,)
         names = dict.fromkeys(_name(each, part) for each in paths for part in (b"", ordered))
         self.tags = [*names, *self.rule.tags(self.values)]
-        self.key = repr((rules.identity, self.rule.identity, scheme, root, path, raw, ordered, site))
+        key = digest(repr((rules.identity, self.rule.identity, scheme, root, path, raw, ordered)), 12)
+        self.stem = f"{self.tags[0][:120]}#{key}"  # how the names of its pages begin
         # The application may resolve "/products/../admin" to a path that the rule was not meant for.
         self.is_cacheable = not (
             len(path) + len(query) > LONGEST_TARGET
@@ -60,6 +56,7 @@ class Request:
 
     __slots__ = (
         "_rules",
+        "_shared",
         "bypass",
         "conditions",
         "credential",
@@ -67,53 +64,34 @@ class Request:
         "is_plain",
         "method",
         "name",
-        "other_names",
         "target",
         "unknown",
     )
 
-    def __init__(
-        self, rules: Rules, method: str, target: Target, headers: Iterable[tuple[Role, bytes, bytes]], outside: bool
-    ) -> None:
+    def __init__(self, rules: Rules, method: str, target: Target, profile: Profile) -> None:
         self._rules = rules
         self.method = method
         self.target = target
-        self.credential = b""  # the name of a header that says who is asking
-        read, keyed, unknown, traits = [], [], set(), {"outside"} if outside else set()
-        for role, name, value in headers:
-            plain = plain_name(name)
-            if role is Role.PROTOCOL:
-                read.append((name, value))
-            if plain in target.rule.vary or role is Role.VARIANT:
-                keyed.append((name, rules.heeded(value) if plain == b"cookie" else value))
-            elif role is Role.KEYED_CREDENTIAL:
-                keyed.append((name, value))
-                self.credential = self.credential or plain
-            elif role is Role.CREDENTIAL and (plain != b"cookie" or rules.heeded(value)):
-                self.credential = self.credential or plain
-            elif role is Role.UNKNOWN and (plain != b"baggage" or _has_own_baggage(value)):
-                unknown.add(plain)
-            elif plain in _TRAITS and _TRAITS[plain][1](value) and not rules.roles.is_ignored(name):
-                traits.add(_TRAITS[plain][0])
+        self.credential, self.gzip, self.conditions = profile.credential, profile.gzip, profile.conditions
         # Otherwise every lifetime is the application's own, and it answers for its Vary.
         heeds_unknown = target.rule.gives_lifetimes or rules.heuristic_ttl or rules.has_contexts
-        self.unknown = sorted(unknown) if heeds_unknown and not self.credential else []
-        fields = by_name(read)
-        self.gzip = accepts_gzip(fields.get(b"accept-encoding", b""))
-        self.conditions = {name: fields[name] for name in CONDITIONS if name in fields}
+        self.unknown = profile.unknown if heeds_unknown and not self.credential else []
         self.is_plain = method == "GET" and not self.conditions
         self.bypass = b""  # or the reason, in the words of RFC 9211
         if method not in ("GET", "HEAD"):
             self.bypass = b"method"
-        elif not target.is_cacheable or _is_unusual(fields):
+        elif not target.is_cacheable or profile.is_unusual:
             self.bypass = b"bypass"
-        variant = [(name, _normal(name, value)) for name, value in sorted(by_name(keyed).items())]
-        shared = f"{target.tags[0][:120]}#{digest(repr((target.key, variant, sorted(traits))), 18)}"
+        self._shared = target.stem + profile.key
         # Requests that may be personal have entries of their own. If they shared one, each private response would
         # leave a pass mark on it, and the anonymous requests would no longer wait for one render.
-        mark = "+" if self.credential else f"+{digest(repr(self.unknown), 12)}" if self.unknown else ""
-        self.name = "" if self.bypass else shared + mark
-        self.other_names = [name for name in (shared, f"{shared}+") if name != self.name]  # for a public page
+        mark = "+" if self.credential else f"+{profile.unknown_key}" if self.unknown else ""
+        self.name = "" if self.bypass else self._shared + mark
+
+    @property
+    def other_names(self) -> list[str]:
+        """Where else a public page for it may be."""
+        return [name for name in (self._shared, f"{self._shared}+") if name != self.name]
 
     @property
     def signed(self) -> bool:
@@ -150,7 +128,7 @@ class Reader:
         # For headers whose values are secret or differ for each client: what to remember in place of the value.
         self._summaries: dict[bytes, Callable[[bytes], object]] = {}
         self._seen: dict[tuple[Any, ...], Request] = {}
-        self._role = functools.lru_cache(_REMEMBERED)(rules.roles.of)
+        self._profiles: dict[tuple[Any, ...], Profile] = {}
         self._target = functools.lru_cache(_REMEMBERED)(functools.partial(Target, rules))
 
     def read(
@@ -175,77 +153,44 @@ class Reader:
         return self._seen.get(key) or self._parse(key, headers)
 
     def _parse(self, key: tuple[Any, ...], headers: Iterable[Header]) -> Request:
-        method, scheme, root, path, raw, query, outside = key[:7]
-        site, heeded, remember = [], [], True
-        length = len(path) + len(query)
-        for name, value in headers:
-            if name in self._unread:
-                continue
-            role = self._role(name) if len(name) <= LONGEST_NAME else Role.CREDENTIAL
-            heeded.append((role, name.lower(), value))
-            if role is Role.SITE:
-                site.append((name.lower(), _without_nodes(value) if name.lower() == b"forwarded" else value))
-            if name not in self._summaries and self._learn(name, role):
-                remember = False  # the key has its value
-            length += len(name) + len(value) * (role is Role.SITE or name not in self._summaries)
-        is_short = length <= _LONGEST_REMEMBERED
-        make = self._target if is_short else self._target.__wrapped__
-        target = make(scheme, root, path, raw, query, tuple(sorted(site, key=lambda header: header[0])))
-        request = Request(self._rules, method, target, heeded, outside)
-        if is_short and remember:
-            if len(self._seen) >= _REMEMBERED:
-                self._seen.clear()
-            self._seen[key] = request
+        method, scheme, root, path, raw, query = key[:6]
+        is_short = len(path) + len(query) <= _LONGEST_REMEMBERED
+        target = (self._target if is_short else self._target.__wrapped__)(scheme, root, path, raw, query)
+        profile_key = target.rule.vary, key[6:]
+        if (profile := self._profiles.get(profile_key)) is None:
+            heeded = [(self._rules.roles.of(name), name, value) for name, value in headers if name not in self._unread]
+            lowered = [(role, name.lower(), value) for role, name, value in heeded]
+            profile = Profile(self._rules, target.rule.vary, lowered, outside=key[6])
+            # After a new name, the key has a value that it should not keep.
+            has_new_name = sum(self._learn(name, role) for role, name, _ in heeded)
+            if has_new_name or sum(len(part) for part in key[7:] if isinstance(part, bytes)) > _LONGEST_REMEMBERED:
+                return Request(self._rules, method, target, profile)
+            _remember(self._profiles, profile_key, profile)
+        request = Request(self._rules, method, target, profile)
+        if is_short:
+            _remember(self._seen, key, request)
         return request
 
     def _learn(self, name: bytes, role: Role) -> bool:
-        """Note how `read` can do without a header's value. False if it cannot."""
-        plain, rules = plain_name(name), self._rules
-        if plain in rules.routes.varied or role in (Role.PROTOCOL, Role.VARIANT, Role.KEYED_CREDENTIAL):
+        """Note how `read` can do without a header's value, if it can and does not know yet."""
+        if name in self._summaries:
             return False
-        summary = _SUMMARIES.get(plain, _is_there if role in (Role.CREDENTIAL, Role.UNKNOWN) else None)
-        if role is Role.SITE and summary is None:
+        summary = summary_of(self._rules, name, role)
+        if summary is None and (role is not Role.HARMLESS or plain_name(name) in self._rules.routes.varied):
             return False
         if len(self._summaries) + len(self._unread) >= _REMEMBERED:
             self._summaries, self._unread = {}, set()  # not cleared, as another thread may be reading them
-        if len(name) <= LONGEST_NAME:
-            if plain == b"cookie":
-                self._summaries[name] = lambda value: bool(rules.heeded(value))
-            elif summary is None:
-                self._unread.add(name)
-            else:
-                self._summaries[name] = summary
+        if summary is None:
+            self._unread.add(name)
+        elif len(name) <= LONGEST_NAME:
+            self._summaries[name] = summary
         return True
 
 
-def _is_there(value: bytes) -> bool:
-    return True
-
-
-def _has_own_baggage(baggage: bytes) -> bool:
-    """Sentry puts its sampling decisions there. Any other member is the application's, and may name a user."""
-    return not all(member.lstrip().startswith(b"sentry-") for member in baggage.split(b","))
-
-
-def _without_nodes(forwarded: bytes) -> bytes:
-    return _NODE.sub(rb"\1=", forwarded)
-
-
-# The harmless headers of which one bit is in the key, and what that bit says.
-_TRAITS: dict[bytes, tuple[str, Callable[[bytes], bool]]] = {
-    b"user-agent": ("mobile", is_mobile),
-    b"x-forwarded-for": ("outside", has_public_address),
-    b"x-real-ip": ("outside", has_public_address),
-}
-_SUMMARIES: dict[bytes, Callable[[bytes], object]] = {
-    **{name: test for name, (_, test) in _TRAITS.items()},
-    b"baggage": _has_own_baggage,
-    b"forwarded": _without_nodes,
-}
-
-
-def _normal(name: bytes, value: bytes) -> bytes:
-    return b",".join(members(value.lower())) if name == b"accept-language" else value
+def _remember(memo: dict[tuple[Any, ...], Any], key: tuple[Any, ...], value: object) -> None:
+    if len(memo) >= _REMEMBERED:
+        memo.clear()
+    memo[key] = value
 
 
 def _below(root: str, path: str) -> str:
@@ -255,15 +200,6 @@ def _below(root: str, path: str) -> str:
 
 def _key(pair: bytes) -> bytes:
     return pair.partition(b"=")[0].strip()
-
-
-def _is_unusual(fields: dict[bytes, bytes]) -> bool:
-    """A body is not in the key. Nor is it that a gateway drops the headers which Connection names."""
-    return (
-        not UNUSUAL.isdisjoint(fields)
-        or bool(fields.get(b"content-length", b"").strip(b"0"))
-        or not _CONNECTION_OPTIONS.issuperset(members(fields.get(b"connection", b"").lower()))
-    )
 
 
 def _in_order(query: bytes) -> bytes:

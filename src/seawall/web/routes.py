@@ -114,7 +114,7 @@ class Rule:
         self.while_revalidating = seconds(route.stale_while_revalidate, f"{where}.stale_while_revalidate", zero=True)
         self.if_error = seconds(route.stale_if_error, f"{where}.stale_if_error", zero=True)
         self._tags = [Template(tag, self.pattern.fields, where) for tag in text_list(route.tags, f"{where}.tags")]
-        self.vary = [name.encode() for name in header_names(route.vary, f"{where}.vary")]
+        self.vary = tuple(name.encode() for name in header_names(route.vary, f"{where}.vary"))
         if any(b"*" in name for name in self.vary):
             raise ConfigError(f'{where}.vary takes no pattern. Name each header, as in ["X-Team-Id", "X-Team-Role"].')
         lifetimes = (self.ttl, self.missing_ttl, self.while_revalidating, self.if_error)
