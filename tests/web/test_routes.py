@@ -47,6 +47,8 @@ def test_an_exclusion_covers_all_that_a_router_may_take_for_its_paths(alone, exc
 def test_an_exclusion_goes_no_further_than_that(alone):
     site = alone({"/*": "5m", "/": False, "/p": False, "/p/{id}": "5m", "/caf%C3%A9": False})
     assert kept(site, "/", "/p", "/p/1/edit", "/caf%C3%A9", "/p/1", "/press") == ["/p/1", "/press"]
+    site = alone({"/*": "5m", "/{user}": False, "*.*": False})
+    assert kept(site, "/ann", "/a/b.css", "/shop/1") == ["/shop/1"]
 
 
 @pytest.mark.parametrize(

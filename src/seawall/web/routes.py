@@ -100,7 +100,7 @@ class Rule:
         self.pattern = Pattern(pattern)
         if self.never:
             # "/admin.*" may be a regular expression or a pattern of file names, and this covers both.
-            self.pattern = Pattern(pattern.replace(".*", "*"), any_case=True)
+            self.pattern = Pattern(re.sub(r"\b\.\*", "*", pattern), any_case=True)
         route = given if isinstance(given, Route) else Route(None if given is False else given)
         where = f"routes[{pattern!r}]"
         if given is None or str(route.ttl).lower() in _SWITCHES:
@@ -137,7 +137,8 @@ class RouteTable:
         self.varied = frozenset(name for rule in rules for name in rule.vary)
         self._exclusions = [rule.pattern for rule in rules if rule.never]
         # In most servers "/admin" is a prefix, and whoever excludes it may well mean all that lies below.
-        parents = {each.text.rstrip("/") + "/" for each in self._exclusions if not each.text.endswith("*")} - {"/"}
+        stems = {each.text.rstrip("/") for each in self._exclusions}
+        parents = [f"{stem}/" for stem in stems if stem and not stem.endswith(("*", "}"))]
         self._below = {parent: Pattern(f"{parent}*", any_case=True) for parent in parents}
         for rule in rules:
             typical = unquote(_FIELD.sub("\0", rule.pattern.text).replace("*", "\0/\0"))
