@@ -16,6 +16,7 @@ from django.core.management import call_command  # noqa: E402
 from django.db import IntegrityError, OperationalError, ProgrammingError, connection, connections, transaction  # noqa: E402
 from django.db.backends.postgresql.psycopg_any import is_psycopg3  # noqa: E402
 from django.db.backends.postgresql.psycopg_any import sql as composed  # noqa: E402
+from django.db.backends.signals import connection_created  # noqa: E402
 from django.db.models import F  # noqa: E402
 from django.test.utils import CaptureQueriesContext  # noqa: E402
 from django.utils.safestring import mark_safe  # noqa: E402
@@ -397,6 +398,80 @@ def test_async_code():
         await sync_to_async(connections.close_all)()
 
     asyncio.run(main())
+
+
+on_servers = pytest.mark.skipif(connection.vendor == "sqlite", reason="It has no row locks and no time zone.")
+ZONE = {"postgresql": "SET TIME ZONE INTERVAL '+02:00' HOUR TO MINUTE", "mysql": "SET time_zone = '+02:00'"}
+EPOCH = {"postgresql": "SELECT to_timestamp(9)::text", "mysql": "SELECT CAST(from_unixtime(9) AS char)"}
+
+
+def run(sql):
+    with connection.cursor() as cursor:
+        cursor.execute(sql)
+        return cursor.fetchone()[0] if cursor.description else None
+
+
+@on_servers
+def test_increments_under_a_lock_all_survive():
+    Product.objects.filter(pk=1).update(price=0)
+
+    def count():
+        for _ in range(40):
+            with transaction.atomic():
+                Product.objects.select_for_update().get(pk=1)
+                Product.objects.filter(pk=1).update(price=price(1) + 1)
+            price(1)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(elsewhere, [count] * 3))
+    assert price(1) == 120
+
+
+@on_servers
+def test_a_lock_is_taken_each_time_and_ends_with_its_transaction():
+    locking = counted("locking:{id}")(lambda id: Product.objects.select_for_update().get(pk=id).price)
+    for _ in range(2):
+        with transaction.atomic():
+            loads.clear()
+            assert (locking(1), price(2), loads) == (10, 20, [1, 2])
+        assert not loaded(price, [2])
+
+
+@on_servers
+def test_settings_of_one_caller_and_of_every_connection(monkeypatch):
+    from seawall.django.databases import _watchers
+
+    epoch = counted("epoch:{id}")(lambda id: run(EPOCH[connection.vendor]))
+
+    def changed():
+        run(ZONE[connection.vendor])
+        return loaded(epoch, [1, 1, 2, 2])
+
+    def wrapped():
+        def wrapper(execute, sql, *rest):
+            if not sql.startswith("SET"):
+                run(ZONE[connection.vendor])
+            return execute(sql, *rest)
+
+        with connection.execute_wrapper(wrapper):
+            return epoch(3)
+
+    def set_up(connection, **_):
+        run(ZONE[connection.vendor])
+
+    assert loaded(epoch, [1, 1]) == [1] and elsewhere(changed) == [1, 1, 2, 2]
+    assert elsewhere(wrapped) != epoch(3) and loaded(epoch, [1, 2]) == [2]
+    monkeypatch.setattr(watcher := _watchers["default"], "usual", type(watcher.usual)())  # as in a new process
+    connection_created.connect(set_up)
+    try:
+        assert elsewhere(loaded, epoch, [4, 4]) == [4] and not elsewhere(loaded, epoch, [4])
+    finally:
+        connection_created.disconnect(set_up)
+
+
+def test_a_database_that_is_not_watched(caplog):
+    aside = counted("aside:{id}")(lambda id: Product.objects.using("unwatched").get(pk=id).price)
+    assert loaded(aside, [1, 1]) == [1, 1] and caplog.text.count("'unwatched', which is not watched") == 1
 
 
 def test_every_cached_answer_is_the_true_one():

@@ -40,12 +40,17 @@ def watcher_of(alias: str) -> Watcher | None:
         options = replace(options, relay=False)
     watcher = Watcher(setting.cache, opener(alias), options)
     if _watchers.setdefault(alias, watcher) is watcher:
+        hooks.follow_connects()
         watcher.activate()
     return _watchers[alias]
 
 
 def connected(*, connection: Any, **_: object) -> None:
-    if not hasattr(connection, "_seawall_aside") and (watcher := watcher_of(connection.alias)) is not None:
+    if hasattr(connection, "_seawall_aside"):
+        return
+    if (watcher := watcher_of(connection.alias)) is None:
+        hooks.notice(connection)
+    else:
         hooks.track(connection, watcher)
 
 

@@ -7,10 +7,14 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from django.conf import settings
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from seawall.core.scope import current
 from seawall.orm.link import Link, dialect_of
 from seawall.orm.replay import Finished, unwrapped
 from seawall.orm.tracker import Tracker
-from seawall.orm.watcher import Watcher
+from seawall.orm.watcher import Watcher, read_unwatched
 
 if TYPE_CHECKING:
     from django.db.backends.utils import CursorWrapper as _Wrapper
@@ -24,16 +28,53 @@ def link(connection: Any) -> Link:
         ask = getattr(connection.connection, "get_autocommit", None)
         return bool(connection.autocommit and (ask is None or ask()))
 
-    return Link(dialect_of(connection.vendor), "format", connection.create_cursor, is_autocommit, connection.connection)
+    driver = connection.connection
+    made = Link(dialect_of(connection.vendor), "format", connection.create_cursor, is_autocommit, driver)
+    made.roll_back = driver.rollback
+    return made
 
 
 def track(connection: Any, watcher: Watcher) -> None:
     """Call it each time that Django has connected. Its object outlives the driver's connections."""
     if hasattr(connection, "_seawall"):
-        connection._seawall.end()
+        connection._seawall.close()
     else:
         _hook(connection)
     connection._seawall = Tracker(watcher, link(connection))
+    if hasattr(connection, "set_tenant") and connection.vendor == "postgresql":
+        # django-tenants sets the path as each cursor is made, even while connecting, and the context has its tenant.
+        shared = getattr(settings, "PUBLIC_SCHEMA_NAME", "public"), *getattr(settings, "PG_EXTRA_SEARCH_PATHS", ())
+        connection._seawall.settings.managed = {"search_path": shared}
+
+
+@functools.cache
+def follow_connects() -> None:
+    """The receivers of `connection_created` come after ours, and what they set is still part of connecting."""
+    connect = BaseDatabaseWrapper.connect
+
+    @functools.wraps(connect)
+    def connect_and_note(connection: Any) -> None:
+        connect(connection)
+        if (tracker := vars(connection).get("_seawall")) is not None:
+            with connection.wrap_database_errors:
+                tracker.connected(str(connection.settings_dict["NAME"]), unseen=False)  # tests switch to another
+
+    BaseDatabaseWrapper.connect = connect_and_note
+
+
+def notice(connection: Any) -> None:
+    """For a connection to a database that is not watched."""
+    if _unwatched not in connection.execute_wrappers:
+        connection.execute_wrappers.insert(0, _unwatched)  # a block of `execute_wrapper` removes the last one
+
+
+def _unwatched(execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: dict[str, Any]) -> Any:
+    if current.get() is not None:
+        alias = context["connection"].alias
+        read_unwatched(
+            f'Its loader reads the database {alias!r}, which is not watched. Add it to SEAWALL["DATABASES"].'
+        )
+    return execute(sql, params, many, context)
 
 
 def _hook(connection: Any) -> None:
@@ -41,11 +82,11 @@ def _hook(connection: Any) -> None:
     initialise = connection.init_connection_state
     mixin = _SQLiteCursor if connection.vendor == "sqlite" else _Cursor
 
-    def ending(action: Callable[[], None]) -> None:
+    def ending(action: Callable[[], None], *, closes: bool = False) -> None:
         try:
             action()
         finally:
-            connection._seawall.end()
+            connection._seawall.close() if closes else connection._seawall.end()
 
     def set_autocommit(on: bool) -> None:
         switch(on)
@@ -68,7 +109,7 @@ def _hook(connection: Any) -> None:
     connection.init_connection_state = init_connection_state
     connection._commit = lambda: connection._seawall.commit(commit)  # `atomic` runs the on_commit hooks after this
     connection._rollback = functools.partial(ending, connection._rollback)
-    connection._close = functools.partial(ending, connection._close)
+    connection._close = functools.partial(ending, connection._close, closes=True)
     connection._set_autocommit = set_autocommit
     connection._prepare_cursor = prepare_cursor
 

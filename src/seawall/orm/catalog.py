@@ -7,6 +7,7 @@ from collections import Counter
 
 from seawall.core.names import digest
 from seawall.orm.dialects import READERS, Facts
+from seawall.orm.effects import NONE, StoredCode
 from seawall.orm.link import Link
 from seawall.orm.schema import Column, Rank, Schema, Table, column_label, table_label
 
@@ -14,57 +15,66 @@ OUTBOX = "seawall_outbox"
 _OURS = re.compile(r"seawall_[0-9a-f]{8}_")  # the triggers that write to it
 
 _WORD = re.compile(r"[\w$]+")
-_WRITING = frozenset(
-    {"insert", "update", "delete", "merge", "replace", "truncate", "copy", "refresh", "execute", "call"}
-)
-_NOT_WRITING = re.compile(r"\breplace\s*\(")  # the function on text
 
 _TYPES = {"integer": "integer", "flag": "integer", "string": "text", "prose": "text", "uuid": "uuid"}
 
 
 def read(link: Link) -> Schema:
     facts = READERS[link.dialect](link)
-    schema = Schema({}, set(), {}, facts.exact, digest(facts.database, 6))
-    copies = Counter(name.lower() for _, name, *_ in facts.tables)
-    for qualifier, written, opaque, transactional in facts.tables:
-        name = written.lower()
-        table = schema.tables.setdefault(name, Table(name, written, table_label(name)))
-        table.opaque |= bool(opaque)
-        table.transactional &= bool(transactional)
-        schema.qualifiers.add(qualifier.lower())
-    for (name,) in facts.unreadable:
-        if name.lower() in schema.tables:
-            schema.tables[name.lower()].readable = False
-    _add_routines(schema, facts)
+    schema = Schema({}, set(), _stored_code(link.dialect, facts), facts.exact, digest(facts.database, 6))
+    schema.extensions = {name.lower() for (name,) in facts.extensions}
+    copies = _add_tables(schema, facts)
+    schema.has_homes = link.dialect != "sqlite"
+    schema.has_tenants = bool(schema.tenants or facts.policed or facts.has_neighbours)
     _add_columns(schema, facts, copies)
-    for child, _, parent, column, on_delete, on_update in facts.references:
+    for child, _, parent, column, on_delete, on_update, crosses in facts.references:
         if (found := schema.tables.get(parent.lower())) is not None:
+            found.reaches_out |= bool(crosses and (on_delete or on_update))
             if on_delete:
                 found.on_delete.add(child.lower())
             if on_update:
                 followed = [column.lower()] if column else [key.name for key in found.primary]
                 found.on_update.update((child.lower(), name) for name in followed)
     for name, function in facts.defaults:
-        if name.lower() in schema.tables and schema.routines.get(function.lower()):
+        if name.lower() in schema.tables and schema.code.routines.get(function.lower(), NONE).writes:
             schema.tables[name.lower()].triggers.add("")
     for name, body, title in facts.triggers:
         if name.lower() in schema.tables and not _OURS.match(title):
             _add_trigger(schema, schema.tables[name.lower()], body)
-    parts = facts.tables, facts.columns, facts.indexes, facts.references, facts.triggers, facts.routines, facts.defaults
-    schema.fingerprint = digest(repr([sorted(repr(tuple(row)) for row in rows) for rows in parts]), 9)
+    # Tenants' databases of MySQL that are alike get one fingerprint, and so share their plans.
+    tables = [row[1:] for row in facts.tables] if link.dialect == "mysql" else facts.tables
+    parts = tables, facts.columns, facts.indexes, facts.references, facts.triggers, facts.routines, facts.defaults
+    described = [sorted(repr(tuple(row)) for row in rows) for rows in (*parts, facts.views, facts.policed)]
+    schema.fingerprint = digest(repr(described), 9)
     return schema
 
 
-def _add_routines(schema: Schema, facts: Facts) -> None:
-    """A function may write if its body has a word for that, or mentions a function that may."""
-    words: dict[str, set[str]] = {}
-    for name, body in facts.routines:
-        text = "execute" if body is None else _NOT_WRITING.sub("", body.lower())
-        words.setdefault(name.lower(), set()).update(_WORD.findall(text))
-    writing = set(_WRITING)
-    while more := {name for name, used in words.items() if name not in writing and used & writing}:
-        writing |= more
-    schema.routines = {name: name in writing for name in words}
+def _stored_code(dialect: str, facts: Facts) -> StoredCode:
+    routines = [(name.lower(), body, bool(may_write)) for name, body, may_write, _ in facts.routines]
+    fields = [name.lower() for name, _, _, is_field in facts.routines if is_field]
+    return StoredCode(dialect, routines, [(name.lower(), text or "") for name, text in facts.views], fields)
+
+
+def _add_tables(schema: Schema, facts: Facts) -> Counter[str]:
+    """Returns how many tables have each name."""
+    copies = Counter[str]()
+    for qualifiers, written, opaque, transactional in facts.tables:
+        name, homes = written.lower(), frozenset(map(str.lower, qualifiers))
+        table = schema.tables.setdefault(name, Table(name, written, table_label(name)))
+        table.opaque |= bool(opaque)
+        table.transactional &= bool(transactional)
+        # Names that differ only in case are one to us, and there is no telling which of them a schema has.
+        table.homes = homes if name not in copies and len(homes) == len(qualifiers) > 1 else frozenset()
+        copies[name] += len(qualifiers)
+        schema.qualifiers |= homes
+        schema.tenants |= table.homes
+    for (name,) in facts.unreadable:
+        if name.lower() in schema.tables:
+            schema.tables[name.lower()].readable = False
+    for (name,) in facts.policed:
+        if name.lower() in schema.tables:
+            schema.tables[name.lower()].policed = True
+    return copies
 
 
 def _add_columns(schema: Schema, facts: Facts, copies: Counter[str]) -> None:
@@ -94,7 +104,7 @@ def _add_trigger(schema: Schema, table: Table, body: str | None) -> None:
     """A trigger is taken to write every table that its body mentions."""
     text = (body or "").lower()
     words = set(_WORD.findall(text))
-    if body is None or words & {"execute", "call"} or any(schema.routines.get(word) for word in words):
+    if body is None or words & {"execute", "call"} or schema.code.of(text).writes:
         table.triggers.add("")
     table.triggers.update(name for name in schema.tables if _mentions(text, words, name))
     if re.search(r"\bnew\s*:?=|(?<!insert )\binto\b[^;]*?\bnew\b|\breturn\s+(?!(new|old|null)\s*;)", text):

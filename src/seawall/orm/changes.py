@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from seawall.core.arguments import SIMPLE
-from seawall.orm.schema import ANY_WRITE, EVERY_READ, MOST_VALUES, Table
+from seawall.orm.schema import ANY_WRITE, ANYWHERE, EVERY_READ, MOST_VALUES, Table, at_home
 from seawall.orm.writes import Sweep
 
 if TYPE_CHECKING:
@@ -21,7 +21,9 @@ Row = Mapping[str, Any]  # a column that it lacks is UNKNOWN
 class Changes:
     """A set of names that stays small: too many of one group give way to the one name that covers them all."""
 
-    def __init__(self, names: Iterable[str] = ()) -> None:
+    def __init__(self, names: Iterable[str] = (), *, homes: Sequence[str] = ()) -> None:
+        """`homes` are the schemas that the written table may be in, if that is known and matters."""
+        self._homes = (*homes, ANYWHERE) if homes else ()
         self._plain = set(names)
         self._groups: dict[str, set[str]] = {}  # by the name that covers them
 
@@ -57,7 +59,7 @@ class Changes:
             self.everything(layout.resets)
         for table in sweep.tables:
             updates = table.columns.keys() if sweep.updates is None else sweep.updates
-            self._whole(table)
+            self._whole(table, self._homes)
             self._reset_guards(layout, table, table.columns if sweep.adds else updates)
             self._beyond(layout, table, deletes=sweep.deletes, updates=updates)
 
@@ -76,7 +78,7 @@ class Changes:
         self._beyond(layout, table, deletes=False, updates=columns)
 
     def _values(self, table: Table, rows: list[Row]) -> None:
-        self._plain.update((ANY_WRITE, table.label))
+        self._plain.update((ANY_WRITE, *_placed([table.label], self._homes)))
         for column in table.keyed():
             names = set()
             values: Collection[Any] = [row.get(column.name, UNKNOWN) for row in rows]
@@ -88,7 +90,10 @@ class Changes:
                     if name is None or len(names) > MOST_VALUES:
                         break
             known = None not in names and column.name not in table.rewritten
-            self._add(column.label, names if known else None)  # type: ignore[arg-type]
+            if not self._homes:
+                self._add(column.label, names if known else None)  # type: ignore[arg-type]
+            for home in self._homes:
+                self._add(at_home(column.label, home), _placed(filter(None, names), [home]) if known else None)
 
     def _arrived(self, layout: Layout, table: Table, rows: list[Row], columns: Collection[str] | None) -> None:
         for guard in layout.guards.get(table.name, ()):
@@ -101,8 +106,8 @@ class Changes:
                     if not any(value is None for value in values):
                         self._add(guard.reset, guard.names(values))
 
-    def _whole(self, table: Table) -> None:
-        self._plain.update((ANY_WRITE, table.label, *(column.label for column in table.keyed())))
+    def _whole(self, table: Table, homes: Sequence[str]) -> None:
+        self._plain.update((ANY_WRITE, *_placed([table.label, *(column.label for column in table.keyed())], homes)))
 
     def _reset_guards(self, layout: Layout, table: Table, columns: Collection[str]) -> None:
         for guard in layout.guards.get(table.name, ()):
@@ -113,7 +118,13 @@ class Changes:
         reached = layout.schema.beyond(table, deletes=deletes, updates=updates)
         if reached is None:
             self.everything(layout.resets)
-        for name, adds in (reached or {}).items():
-            other = layout.schema.tables[name]
-            self._whole(other)
+        others = {layout.schema.tables[name]: adds for name, adds in (reached or {}).items()}
+        # A trigger may write to any schema.
+        stays_home = not any(each.triggers or each.reaches_out for each in (table, *others))
+        for other, adds in others.items():
+            self._whole(other, self._homes if stays_home else ())
             self._reset_guards(layout, other, other.columns if adds else ())
+
+
+def _placed(names: Iterable[str], homes: Sequence[str]) -> Iterable[str]:
+    return [at_home(name, home) for name in names for home in homes] if homes else names

@@ -16,16 +16,20 @@ Rows = Sequence[Sequence[Any]]
 
 @dataclass(slots=True)
 class Facts:
-    tables: Rows  # schema, name, is opaque, is transactional
+    tables: Rows  # the schemas that have it, name, is opaque, is transactional
     columns: Rows  # table, name, sort (see `catalog`), compares exactly, has a default, counts up, copies
     indexes: Rows  # table, column, is unique by itself, is in the primary key
-    references: Rows  # child, its column, parent, its column, acts on delete, acts on update
+    references: Rows  # child, its column, parent, its column, acts on delete, acts on update, crosses schemas
     triggers: Rows  # table, body (None if that cannot be seen), name
-    routines: Rows  # name, body (None if that cannot be seen)
+    routines: Rows  # name, body (None if that cannot be seen), may write by itself, can be called as a column
     database: str
     unreadable: Rows = ()  # table
     exact: bool = True
     defaults: Rows = ()  # table, a function that one of its columns' defaults calls
+    views: Rows = ()  # a view or a table with policies, and text that mentions what these use
+    policed: Rows = ()  # a table with row-level security
+    extensions: Rows = ()  # name
+    has_neighbours: bool = False  # MySQL's USE could choose another database
 
 
 def _sqlite(link: Link) -> Facts:
@@ -43,7 +47,7 @@ def _sqlite(link: Link) -> Facts:
             tokens = []
         owner, _, part = name.rpartition("_")
         is_virtual = name in virtual or (owner in virtual and part in _SHADOWS)
-        tables.append(("main", name, kind == "view" or len(tokens) < 2 or is_virtual, True))
+        tables.append((["main"], name, kind == "view" or len(tokens) < 2 or is_virtual, True))
         # No pragma shows a column's collation, or that a conflict deletes the other row.
         for definition in split(next((token.inside for token in tokens if token.word == "("), ())):
             words = [token.word for token in definition]
@@ -69,7 +73,7 @@ def _sqlite(link: Link) -> Facts:
         f"WHERE {ordinary} AND c.name IS NOT NULL"
     )
     references = link.query(
-        f"""SELECT m.name, k."from", k."table", k."to", k.on_delete {_ACTS}, k.on_update {_ACTS}
+        f"""SELECT m.name, k."from", k."table", k."to", k.on_delete {_ACTS}, k.on_update {_ACTS}, 0
         FROM sqlite_master m, pragma_foreign_key_list(m.name) k WHERE {ordinary}"""
     )
     file = link.query("SELECT file FROM pragma_database_list WHERE name = 'main'")[0][0]
@@ -108,7 +112,7 @@ _MYSQL = (
     FROM information_schema.statistics WHERE table_schema = DATABASE() AND column_name IS NOT NULL""",
     # A child in another database gets a name that no table here has.
     f"""SELECT IF(k.table_schema = DATABASE(), k.table_name, ''), k.column_name, k.referenced_table_name,
-        k.referenced_column_name, r.delete_rule {_ACTS}, r.update_rule {_ACTS}
+        k.referenced_column_name, r.delete_rule {_ACTS}, r.update_rule {_ACTS}, 0
     FROM information_schema.key_column_usage k JOIN information_schema.referential_constraints r
         ON r.constraint_schema = k.constraint_schema AND r.constraint_name = k.constraint_name
         AND r.table_name = k.table_name
@@ -116,32 +120,44 @@ _MYSQL = (
     """SELECT event_object_table, nullif(action_statement, ''), trigger_name FROM information_schema.triggers
     WHERE event_object_schema = DATABASE()""",
     """SELECT routine_name, CASE WHEN routine_definition <> '' THEN routine_definition
-        WHEN sql_data_access IN ('NO SQL', 'READS SQL DATA') THEN '' END FROM information_schema.routines
-    WHERE routine_schema = DATABASE() AND routine_type = 'FUNCTION'""",
+        WHEN sql_data_access IN ('NO SQL', 'READS SQL DATA') THEN '' END, 1, 0 FROM information_schema.routines
+    WHERE routine_schema = DATABASE()""",
+    """SELECT table_name, replace(view_definition, concat('`', DATABASE(), '`.'), '') FROM information_schema.views
+    WHERE table_schema = DATABASE()""",
 )
 
 
 def _mysql(link: Link) -> Facts:
-    tables, columns, indexes, references, triggers, routines = map(link.query, _MYSQL)
+    tables, columns, indexes, references, triggers, routines, views = map(link.query, _MYSQL)
+    tables = [([schema], *rest) for schema, *rest in tables]
     unreadable = link.query(
         "SELECT DISTINCT table_name FROM information_schema.columns "
         "WHERE table_schema = DATABASE() AND locate('select', privileges) = 0"
     )
     database, mode = link.query("SELECT coalesce(DATABASE(), ''), @@sql_mode")[0]
-    return Facts(tables, columns, indexes, references, triggers, routines, database, unreadable, "STRICT_" in mode)
+    facts = Facts(tables, columns, indexes, references, triggers, routines, database, unreadable, "STRICT_" in mode)
+    facts.views = views
+    facts.has_neighbours = bool(
+        link.query(
+            "SELECT 1 FROM information_schema.schemata WHERE schema_name NOT IN "
+            "(coalesce(DATABASE(), ''), 'information_schema', 'mysql', 'performance_schema', 'sys') LIMIT 1"
+        )
+    )
+    return facts
 
 
 _OWN = "n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'"
+_FIRST_OWN_OID = 16384  # all below it came with the server
 PG_RELATIONS = (
     f"pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace AND {_OWN} AND c.relkind IN ('r','p','v','m','f')"
 )
 PG_ROOT = "(SELECT relname::text FROM pg_class WHERE oid = coalesce(pg_partition_root({0}), {0}))"
 _POSTGRESQL = (
-    # A policy may consult other tables, and rows are shared along inheritance. Partitions go by their root.
-    f"""SELECT n.nspname::text, c.relname::text, c.relkind NOT IN ('r', 'p') OR c.relrowsecurity OR c.relhasrules
-        OR c.relispartition
-        OR c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE c.oid IN (inhrelid, inhparent)), true
-    FROM {PG_RELATIONS}""",
+    # Rows are shared along inheritance. Partitions go by their root.
+    f"""SELECT array_agg(n.nspname::text ORDER BY n.nspname), c.relname::text,
+        bool_or(c.relkind NOT IN ('r', 'p') OR c.relhasrules OR c.relispartition
+            OR c.relkind = 'r' AND c.oid IN (SELECT unnest(ARRAY[inhrelid, inhparent]) FROM pg_inherits)), true
+    FROM {PG_RELATIONS} GROUP BY 2""",
     f"""SELECT c.relname::text, a.attname::text,
         CASE WHEN a.atttypid IN ('int2'::regtype, 'int4'::regtype, 'int8'::regtype) THEN 'integer'
             WHEN a.atttypid IN ('varchar'::regtype, 'bpchar'::regtype) THEN 'string'
@@ -157,7 +173,8 @@ _POSTGRESQL = (
     FROM {PG_RELATIONS} JOIN pg_index i ON i.indrelid = c.oid
         JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = ANY (i.indkey)""",
     f"""SELECT DISTINCT {PG_ROOT.format("k.conrelid")}, a.attname::text, {PG_ROOT.format("k.confrelid")},
-        b.attname::text, k.confdeltype NOT IN ('a', 'r'), k.confupdtype NOT IN ('a', 'r')
+        b.attname::text, k.confdeltype NOT IN ('a', 'r'), k.confupdtype NOT IN ('a', 'r'),
+        k.connamespace <> (SELECT relnamespace FROM pg_class WHERE oid = k.confrelid)
     FROM pg_constraint k JOIN pg_attribute a ON a.attrelid = k.conrelid AND a.attnum = ANY (k.conkey)
         JOIN pg_attribute b ON b.attrelid = k.confrelid AND b.attnum = ANY (k.confkey)
     WHERE k.contype = 'f'""",
@@ -166,27 +183,67 @@ _POSTGRESQL = (
         WHEN l.lanname = 'internal' OR p.proname = 'moddatetime' THEN '' END, t.tgname::text
     FROM pg_trigger t JOIN pg_proc p ON p.oid = t.tgfoid JOIN pg_language l ON l.oid = p.prolang
     WHERE NOT t.tgisinternal""",
-    f"""SELECT DISTINCT p.proname::text,
-        CASE WHEN p.provolatile = 's' THEN '' WHEN l.lanname IN ('sql', 'plpgsql') THEN nullif(p.prosrc, '') END
+    # A function that is not volatile cannot write by itself, but it may read, and call one that writes. An aggregate
+    # or an operator stands for a call of its functions.
+    f"""SELECT p.proname::text,
+        CASE WHEN l.lanname IN ('sql', 'plpgsql') THEN coalesce(nullif(p.prosrc, ''), pg_get_functiondef(p.oid)) END,
+        p.provolatile = 'v',
+        p.pronargs - p.pronargdefaults <= 1 AND EXISTS (SELECT FROM pg_type WHERE oid = p.proargtypes[0]
+            AND typtype IN ('c', 'd', 'p'))
     FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace JOIN pg_language l ON l.oid = p.prolang
-    WHERE {_OWN} AND p.provolatile <> 'i' AND p.prokind <> 'p' AND l.lanname NOT IN ('c', 'internal')
-        AND p.prorettype <> 'trigger'::regtype""",
+    WHERE {_OWN} AND l.lanname NOT IN ('c', 'internal') AND p.prorettype <> 'trigger'::regtype
+    UNION SELECT p.proname::text, f.proname || '()', false, false
+    FROM pg_aggregate a JOIN pg_proc p ON p.oid = a.aggfnoid JOIN pg_proc f ON f.oid IN (a.aggtransfn, a.aggfinalfn)
+    WHERE p.oid >= {_FIRST_OWN_OID}
+    UNION SELECT o.oprname::text, f.proname || '()', false, false
+    FROM pg_operator o JOIN pg_proc f ON f.oid = o.oprcode WHERE o.oid >= {_FIRST_OWN_OID}""",
 )
+
+# Asking for the text of a view or a policy would lock its tables, and so wait for any migration. What they use is
+# in pg_depend, except for the server's own functions, and those are in the stored parse tree.
+_TREES = f"""(SELECT 'pg_rewrite'::regclass, r.oid, ev_class, ev_action::text FROM pg_rewrite r
+        JOIN pg_class v ON v.oid = ev_class AND v.relkind <> 'm' WHERE r.oid >= {_FIRST_OWN_OID}
+    UNION ALL SELECT 'pg_policy'::regclass, oid, polrelid, polqual::text FROM pg_policy
+) code (class, id, owner, tree) JOIN pg_class c ON c.oid = owner"""
+_USES = f"""SELECT c.relname::text, coalesce(p.proname || '()', r.relname::text) FROM {_TREES}
+    JOIN pg_depend d ON d.classid = class AND d.objid = id AND d.refobjid <> owner
+    LEFT JOIN pg_proc p ON d.refclassid = 'pg_proc'::regclass AND p.oid = d.refobjid
+    LEFT JOIN pg_class r ON d.refclassid = 'pg_class'::regclass AND r.oid = d.refobjid
+    WHERE coalesce(p.oid, r.oid) IS NOT NULL
+UNION SELECT c.relname::text, 'from' FROM {_TREES} WHERE class = 'pg_policy'::regclass AND strpos(tree, ':relid ') > 0
+UNION SELECT c.relname::text, 'for update' FROM {_TREES} WHERE strpos(tree, ':hasForUpdate true') > 0"""
+_SETTINGS_SEEN = f"""SELECT DISTINCT c.relname::text, ARRAY(SELECT m[1]
+        FROM regexp_matches(tree, ':constvalue [0-9]+ [[] ([-0-9 ]+) []]', 'g') m)
+    FROM {_TREES} WHERE strpos(tree, ':funcid ' || 'current_setting(text)'::regprocedure::oid || ' ') > 0
+        OR strpos(tree, ':funcid ' || 'current_setting(text, bool)'::regprocedure::oid || ' ') > 0"""
+
+
+def _setting_calls(constants: list[str]) -> str:
+    """A parse tree gives each constant as its bytes, and a text starts with four that hold its length."""
+    texts = (bytes(int(byte) % 256 for byte in constant.split()[4:]).decode("latin-1") for constant in constants)
+    names = [text for text in texts if re.fullmatch(r"[\w$]+(\.[\w$]+)+", text)]
+    return " ".join(f"current_setting('{name}')" for name in names) or "current_setting()"
 
 
 def _postgresql(link: Link) -> Facts:
     tables, columns, indexes, references, triggers, routines = map(link.query, _POSTGRESQL)
+    # Under a policy for UPDATE or DELETE alone, a locking read need not meet the rows that the write will.
     unreadable = link.query(
-        f"SELECT c.relname::text FROM {PG_RELATIONS} "
-        "WHERE NOT (has_table_privilege(c.oid, 'SELECT') AND has_any_column_privilege(c.oid, 'UPDATE'))"
+        f"SELECT DISTINCT c.relname::text FROM {PG_RELATIONS} "
+        "WHERE NOT (has_table_privilege(c.oid, 'SELECT') AND has_any_column_privilege(c.oid, 'UPDATE')) "
+        "OR c.oid IN (SELECT polrelid FROM pg_policy WHERE polcmd IN ('w', 'd'))"
     )
     defaults = link.query(
-        f"SELECT {PG_ROOT.format('d.adrelid')}, p.proname::text FROM pg_attrdef d "
+        f"SELECT DISTINCT {PG_ROOT.format('d.adrelid')}, p.proname::text FROM pg_attrdef d "
         "JOIN pg_depend e ON e.classid = 'pg_attrdef'::regclass AND e.objid = d.oid "
         "JOIN pg_proc p ON e.refclassid = 'pg_proc'::regclass AND p.oid = e.refobjid"
     )
     database = link.query("SELECT current_database()::text")[0][0]
-    return Facts(tables, columns, indexes, references, triggers, routines, database, unreadable, defaults=defaults)
+    facts = Facts(tables, columns, indexes, references, triggers, routines, database, unreadable, defaults=defaults)
+    facts.views = [*link.query(_USES), *((name, _setting_calls(found)) for name, found in link.query(_SETTINGS_SEEN))]
+    facts.policed = link.query("SELECT DISTINCT relname::text FROM pg_class WHERE relrowsecurity")
+    facts.extensions = link.query("SELECT extname::text FROM pg_extension")
+    return facts
 
 
 READERS: dict[str, Callable[[Link], Facts]] = {"sqlite": _sqlite, "mysql": _mysql, "postgresql": _postgresql}

@@ -42,6 +42,7 @@ class Link:
     wait: Callable[[Any], Any] | None = None  # awaits, where blocking code runs in a greenlet of an event loop
     finish: Callable[[], None] | None = None  # the driver's commit, if it begins our transactions by itself
     next_result: Callable[[Any], Any] = lambda cursor: cursor.nextset()
+    roll_back: Callable[[], object] = tuple  # the driver's
 
     def mark(self, number: int) -> str:
         """The placeholder for the parameter with this number, from 1."""

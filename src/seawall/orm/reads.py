@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from seawall.orm.schema import ANY_WRITE, EVERY_READ, MOST_VALUES, Column, Schema, Table
+from seawall.orm.schema import ANY_WRITE, ANYWHERE, EVERY_READ, MOST_VALUES, Column, Schema, Table, at_home
 from seawall.orm.tokens import Operand, Token, Tokens, Unclear, clauses, operand, path, split, walk
 
 _COMBINERS = ("union", "intersect", "except")
@@ -27,6 +27,8 @@ Choice = tuple[Column, tuple[Operand, ...]]
 class Read:
     fixed: frozenset[str]
     keyed: tuple[tuple[Table, list[Choice]], ...] = ()  # the ways to narrow each of these tables, best first
+    tables: tuple[tuple[Table, str], ...] = ()  # each with the schema that the statement names for it, or ""
+    is_shared: bool = False  # several schemas have one of them
 
 
 UNCLEAR = Read(frozenset({EVERY_READ, ANY_WRITE}))
@@ -57,7 +59,9 @@ def plan(tokens: Tokens, schema: Schema) -> Read:
     for source in planner.sources:
         if source.table is not None and source.table.label not in fixed:
             keyed.append((source.table, sorted(source.values.items(), key=lambda c: (c[0].rank, len(c[1])))))
-    return Read(frozenset(fixed), tuple(keyed))
+    if schema.has_homes:
+        fixed.update(at_home(table.label, ANYWHERE) for table, _ in planner.tables)
+    return Read(frozenset(fixed), tuple(keyed), tuple(planner.tables), any(table.homes for table, _ in planner.tables))
 
 
 class _Planner:
@@ -65,6 +69,7 @@ class _Planner:
         self._schema = schema
         self._common: set[str] = set()  # the names given by WITH
         self.sources: list[Source] = []
+        self.tables: set[tuple[Table, str]] = set()
 
     def visit(self, tokens: Tokens) -> None:
         """Find the query blocks at this level and below."""
@@ -75,8 +80,8 @@ class _Planner:
                 raise Unclear
             if token.name and after.word == "(":
                 home = tokens[index - 2].name if index > 1 and tokens[index - 1].word == "." else "pg_catalog"
-                if token.name in self._schema.routines or home not in ("pg_catalog", *self._schema.qualifiers):
-                    raise Unclear  # a stored function, which may read any table
+                if home != "pg_catalog" and home not in self._schema.qualifiers:
+                    raise Unclear  # a function of another database, which may read any table
         if tokens and tokens[0].word == "with":
             for definition in split(split(tokens[1:], ("select",))[0]):
                 self._common.update(token.name for token in definition[:2] if token.word != "as")
@@ -131,6 +136,8 @@ class _Planner:
                 raise Unclear
             return [Source(_alias(rest[1:], names[-1]), None)]
         alias, table = _alias(rest, names[-1]), self._schema.find(names)
+        if table is not None:
+            self.tables.add((table, qualifier(names)))
         if len(names) == 1 and names[0] in self._common and (table or names[0] not in self._schema.tables):
             return [Source(alias, None), Source("", table)]  # it may be either
         if table is None:
@@ -138,6 +145,10 @@ class _Planner:
         if len(rest) > 1 + (bool(rest) and rest[0].word == "as"):  # such as new names for the columns
             return [Source(alias, None), Source("", table)]
         return [Source(alias, table)]
+
+
+def qualifier(names: list[str]) -> str:
+    return names[-2] if len(names) > 1 else ""
 
 
 def _anonymous(source: Source) -> Source:

@@ -108,9 +108,15 @@ def _select(
 
 
 def after(
-    link: Link, layout: Layout, write: Write, sets: Sequence[Any], old: list[Row] | None, outcome: Outcome
+    link: Link,
+    layout: Layout,
+    write: Write,
+    sets: Sequence[Any],
+    old: list[Row] | None,
+    outcome: Outcome,
+    homes: list[str],
 ) -> Changes:
-    changes = Changes()
+    changes = Changes(homes=homes)
     if isinstance(write, Sweep):
         changes.sweep(layout, write)
     elif isinstance(write, Insert):

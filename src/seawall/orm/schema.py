@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
@@ -9,11 +11,13 @@ from typing import Any
 from uuid import UUID
 
 from seawall.core.names import bounded, digest
+from seawall.orm.effects import StoredCode
 from seawall.orm.tokens import Operand
 
 ANY_WRITE = "sql:"
 EVERY_READ = "sql:*"
 SCHEMA = "sql:#"  # followed by a fingerprint; alone, it says that the schema was altered
+ANYWHERE = "*"  # in place of a table's home; see `tenants`
 
 # Past this many values of one column, a read depends on the table and a transaction voids the column.
 MOST_VALUES = 1000
@@ -92,6 +96,9 @@ class Table:
     columns: dict[str, Column] = field(default_factory=dict)
     primary: list[Column] = field(default_factory=list)
     opaque: bool = False  # a view or the like: its rows are really somewhere else
+    homes: frozenset[str] = frozenset()  # if several schemas have a table of this name, those schemas
+    reaches_out: bool = False  # a foreign key changes a table of another schema along with it
+    policed: bool = False  # it has row-level security
     transactional: bool = True
     readable: bool = True  # this user may read and lock whole rows
     on_delete: set[str] = field(default_factory=set)  # tables that a foreign key changes along with it
@@ -116,16 +123,30 @@ def column_label(table: str, column: str) -> str:
     return bounded(f"{table_label(table)}.{column if len(column) <= 64 else digest(column, 12)}")
 
 
+def at_home(name: str, home: str) -> str:
+    """A table's name, or that of one of its columns or values, for the copy in one schema."""
+    return f"{ANY_WRITE}{_short(home)}/{name.removeprefix(ANY_WRITE)}"
+
+
+@functools.lru_cache(1024)
+def _short(home: str) -> str:
+    return home.lower() if home == ANYWHERE or re.fullmatch(r"\w{1,30}", home, re.ASCII) else digest(home.lower(), 12)
+
+
 @dataclass(slots=True, eq=False)
 class Schema:
-    """Tables go by their bare names. Those that share one, as tenants' schemas do, share their invalidations."""
+    """Tables go by their bare names. Those that share one, as tenants' do, are merged to what holds for all of them."""
 
     tables: dict[str, Table]
     qualifiers: set[str]  # the schemas that these tables are in
-    routines: dict[str, bool]  # the user's functions that may read tables, and whether they may write too
+    code: StoredCode
     exact: bool  # the server refuses a value that does not fit, instead of cutting it
     database: str  # tells this database and its replicas from others
     fingerprint: str = ""
+    tenants: set[str] = field(default_factory=set)  # the schemas with a table that another schema has too
+    has_homes: bool = False  # the server has schemas, or databases that a connection can switch between
+    has_tenants: bool = False  # what a query sees may well depend on who asks
+    extensions: set[str] = field(default_factory=set)
 
     def find(self, path: list[str]) -> Table | None:
         """The ordinary table with this dotted name."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from enum import Enum, auto
-from itertools import pairwise
 
 from seawall.orm import reads, writes
+from seawall.orm.effects import Effects
 from seawall.orm.reads import Read
 from seawall.orm.schema import Schema
 from seawall.orm.tokens import Unclear, tokenize, walk
@@ -14,7 +14,16 @@ from seawall.orm.writes import Sweep, Write
 
 _REMEMBERED = 8_000_000  # bytes, roughly
 _SURELY_SELECT = re.compile(r"[\s(]*select\b", re.IGNORECASE)
-_OPENING = re.compile(r"(?:[\s(]|--[^\n]*|/\*(?!M?!).*?\*/)*+(\w+)", re.DOTALL)
+# MySQL runs what is in /*! */, PostgreSQL nests comments, and it also ends a line at a carriage return.
+_OPENING = re.compile(r"(?:[\s(]|(?:--|#)[^\n\r]*\r?\n|/\*(?!M?!)(?:(?!/\*).)*?\*/)*+(\w+)", re.DOTALL)
+_CODE_BLOCK = re.compile(r"\s*(?:[$'/-]|[eu]&?'|language\b)", re.IGNORECASE)  # what follows PostgreSQL's DO
+_TEMPORARY = re.compile(
+    r"""\s*create\s+(?:local\s+|global\s+|or\s+replace\s+)?temp(?:orary)?\s+(?:table|view)\s+(?:if\s+not\s+exists\s+)?"""
+    r"""(?:["`]?\w+["`]?\.)?["`]?([\w$]+)""",
+    re.IGNORECASE,
+)
+_ASSIGNING = frozenset({"set", "reset", "discard", "use", "pragma", "attach", "detach"})
+_RUNS = frozenset({"insert", "update", "delete", "replace", "merge", "execute", "refresh", "create", "call"})
 
 
 class Control(Enum):
@@ -42,9 +51,9 @@ _CONTROLS = {
     **dict.fromkeys(["rollback", "abort"], Control.ROLLBACK),
     **dict.fromkeys(["savepoint", "set", "reset", "show", "describe", "desc", "pragma"], Control.QUIET),
     **dict.fromkeys(["vacuum", "reindex", "checkpoint", "discard", "deallocate", "prepare", "xa"], Control.QUIET),
-    **dict.fromkeys(["listen", "unlisten", "notify", "explain", "use"], Control.QUIET),
+    **dict.fromkeys(["listen", "unlisten", "notify", "explain", "use", "attach", "detach"], Control.QUIET),
     **dict.fromkeys(["unlock", "analyze", "optimize", "check", "flush"], Control.MAY_COMMIT),
-    **dict.fromkeys(["create", "alter", "drop", "rename", "attach", "detach", "do"], Control.ALTER),
+    **dict.fromkeys(["create", "alter", "drop", "rename", "do"], Control.ALTER),
 }
 
 
@@ -68,9 +77,20 @@ def is_script(sql: str) -> bool:
     return ";" in sql.rstrip("; \t\r\n")
 
 
+def may_assign(sql: str) -> bool:
+    """Whether one of its statements may be there to change a setting of the connection."""
+    return verb_of(sql) in _ASSIGNING or (is_script(sql) and any(verb_of(p) in _ASSIGNING for p in sql.split(";")))
+
+
 def may_steer(script: str) -> bool:
     """Whether one of its statements may begin or end a transaction."""
     return re.search(r"(?i)\b(begin|start|commit|end|rollback)\b", script) is not None
+
+
+def temporary_table(sql: str) -> str | None:
+    """The name of the temporary table or view that the statement creates."""
+    match = _TEMPORARY.match(sql)
+    return match and match[1].lower()
 
 
 def control(sql: str) -> Control | None:
@@ -78,19 +98,31 @@ def control(sql: str) -> Control | None:
     verb = verb_of(sql)
     if verb in _DATA:
         return None
-    kind, words = _CONTROLS.get(verb, Control.UNKNOWN), re.findall(r"\w+", sql[:2000].lower())
-    if is_script(sql) and kind is not Control.ALTER:
-        return Control.ALTER
+    kind, words = _CONTROLS.get(verb, Control.UNKNOWN), re.findall(r"\w+", sql.lower())
+    if is_script(sql):
+        return Control.QUIET if _only_sets(sql) else Control.ALTER
+    if verb == "do" and not _CODE_BLOCK.match(sql, sql.lower().index("do") + 2):
+        return None  # MySQL's, which works expressions out
+    if temporary_table(sql):  # no other connection can see it, but its query may call anything
+        return Control.UNKNOWN if _RUNS.intersection(words[4:]) else None
     if verb == "xa" and words[1:2] in (["commit"], ["rollback"]):
         return _CONTROLS[words[1]]
     if (kind is Control.ROLLBACK and "to" in words) or (verb == "start" and "transaction" not in words):
         return Control.QUIET
-    runs_another = verb in ("explain", "analyze", "set") and ("analyze" in words or "statement" in words)
-    if runs_another and {"insert", "update", "delete", "replace", "merge", "execute"} & set(words):
-        return Control.UNKNOWN
-    if verb == "set" and "select" in words:  # MySQL's SET @x = (SELECT ...), and MariaDB's SET STATEMENT ... FOR
-        return Control.UNKNOWN if "isolation" in sql.lower() else None
+    if verb in ("explain", "analyze", "set") and not {"analyze", "analyse", "statement"}.isdisjoint(words):
+        if _RUNS.intersection(words):
+            return Control.UNKNOWN
+        if verb != "set" and not {"select", "values"}.isdisjoint(words):
+            return None
+    if verb == "set" and ("select" in words or "(" in sql):  # MySQL's SET @x = f(), MariaDB's SET STATEMENT ... FOR
+        return Control.UNKNOWN if "isolation" in sql.lower() or "autocommit" in words else None
     return Control.MAY_COMMIT if verb == "set" and "autocommit" in words else kind
+
+
+def _only_sets(script: str) -> bool:
+    """Whether it is made of plain SET statements, as are often sent together at the start of a request."""
+    parts = [part for part in script.split(";") if part.strip()]
+    return all(verb_of(part) in ("set", "reset", "use") and control(part) is Control.QUIET for part in parts)
 
 
 class Plans:
@@ -98,39 +130,48 @@ class Plans:
         self.schema = schema
         self._dialect = dialect
         self._plans: dict[tuple[str, str], Read | Write | Control] = {}
-        self._size = 0
-        self._writers = [name for name, may_write in schema.routines.items() if may_write]
+        self._size = [0]  # shared with its copies, as are the dictionaries
+        self._effects: dict[str, tuple[Effects, bool]] = {}
 
-    def only_reads(self, sql: str) -> bool:
-        """A quick look that spares the parser the queries of no loader. False may be wrong."""
-        if not is_select(sql):
-            return False
-        return not self._writers or not any(map(sql.lower().__contains__, self._writers))
+    def glance(self, sql: str) -> tuple[Effects, bool]:
+        """A statement's effects, and whether it surely only reads. This spares the parser the queries of no loader."""
+        found = self._effects.get(sql)
+        if found is None:
+            effects = self.schema.code.of(sql)
+            self._make_room(len(sql) + 200)
+            found = self._effects[sql] = effects, is_select(sql) and not effects.writes
+        return found
+
+    def _make_room(self, size: int) -> None:
+        if self._size[0] > _REMEMBERED:
+            self._plans.clear()
+            self._effects.clear()
+            self._size[0] = 0
+        self._size[0] += size
 
     def get(self, sql: str, style: str) -> Read | Write | Control:
         plan = self._plans.get((sql, style))
         if plan is None:
             plan = control(sql) or self._parse(sql, style)
-            if self._size > _REMEMBERED:
-                self._plans, self._size = {}, 0
+            self._make_room(len(sql) + 100 * sql.count(","))  # a plan keeps an object for each value
             self._plans[sql, style] = plan
-            self._size += len(sql) + 100 * sql.count(",")  # a plan keeps an object for each value
         return plan
 
     def _parse(self, sql: str, style: str) -> Read | Write | Control:
+        effects, only_reads = self.glance(sql)
         try:
             tokens = tokenize(sql.rstrip("; \t\r\n"), self._dialect, style)
         except Unclear:
-            return reads.UNCLEAR if self.only_reads(sql) else Control.UNKNOWN
+            return reads.UNCLEAR if only_reads else Control.UNKNOWN
         if any(token.word == ";" for token in tokens):
             return Control.ALTER
-        flat = list(walk(tokens))
-        if self._writers and any(a.name in self._writers and b.word == "(" for a, b in pairwise(flat)):
+        if effects.writes:
             return Sweep()
-        if tokens[0].word == "set":
+        if tokens[0].word in ("set", "do", "explain", "analyze", "create"):
             return reads.UNCLEAR
+        flat = list(walk(tokens))
         if tokens[0].word in ("select", "values", "table") or (
             tokens[0].word in ("with", "(") and not any(writes.is_verb(flat, index) for index in range(len(flat)))
         ):
-            return reads.plan(tokens, self.schema)
+            return reads.UNCLEAR if effects.reads else reads.plan(tokens, self.schema)
         return writes.plan(sql, tokens, self.schema)

@@ -106,6 +106,8 @@ def tokenize(sql: str, dialect: str, style: str) -> list[Token]:
             token.operand = Operand(None, int(text))
         elif kind == "refused" or ("format" in style and re.search(_PERCENT, text.replace("%%", ""))):
             raise Unclear  # such a driver fills in placeholders inside quotes and comments too
+        elif dialect == "mysql" and kind in ("text", "whole") and "\\" + text[0] in text.replace("\\\\", ""):
+            raise Unclear  # under NO_BACKSLASH_ESCAPES, the text ends at that quote
         elif kind == "comment":
             continue
         elif kind == "quoted":

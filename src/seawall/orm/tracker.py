@@ -3,114 +3,273 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from seawall.core import scope
 from seawall.core.frames import Frame
 from seawall.core.scope import current
-from seawall.orm import loads, rows
+from seawall.orm import loads, probes, rows, tenants
+from seawall.orm.assignments import Assignment, assignments
 from seawall.orm.changes import Changes
+from seawall.orm.effects import ANY_SETTING, NONE, Effects, own_effects
 from seawall.orm.knowledge import Layout
-from seawall.orm.link import described
+from seawall.orm.link import Link, described
+from seawall.orm.locks import TAKES_LOCK, SessionLocks
 from seawall.orm.reads import UNCLEAR, Read
 from seawall.orm.replay import Finished, Replay
-from seawall.orm.schema import EVERY_READ, SCHEMA
-from seawall.orm.statements import Control, chains, control, is_script, is_select, may_steer, verb_of
+from seawall.orm.schema import EVERY_READ, SCHEMA, Schema
+from seawall.orm.settings import TRANSLATION, Settings
+from seawall.orm.statements import Control, chains, control, is_script, is_select, may_assign, may_steer, verb_of
+from seawall.orm.temporary import Temporary
 from seawall.orm.transaction import Transaction
+from seawall.orm.watcher import Watcher, read_unwatched
 from seawall.orm.writes import Insert, Sweep, Write
 from seawall.outbox import table as outbox
 from seawall.runtime.forks import ALIVE
 
 _MOST_RECALLED = 200
 _MAY_COMMIT = (Control.MAY_COMMIT, Control.LOCK, Control.ALTER, Control.UNKNOWN)  # on MySQL
+_ABOUT_LAST_STATEMENT = re.compile(r"found_rows|row_count|warning_count", re.IGNORECASE)  # ours must not come between
+_OF_ANOTHER_CACHE = "Its loader reads a database that another Cache watches, whose invalidations would not reach it."
 
 Recalled = list[tuple[str, Any]]
+
+
+def _running() -> Frame | None:
+    return None if (here := current.get()) is None else here.running()
 
 
 class Tracker(Transaction):
     recalled: Recalled | None = None  # collects the reads, for a session that keeps their results
     _locks_tables = False  # it has used MySQL's LOCK TABLES, so a BEGIN might release them
+    _is_locking = False  # its transaction has taken a lock
+
+    def __init__(self, watcher: Watcher, link: Link) -> None:
+        self.settings = Settings(link, watcher.usual)
+        self._locks = SessionLocks()
+        self._temporary = Temporary(link)
+        super().__init__(watcher, link)
+
+    def connected(self, origin: object, *, unseen: bool) -> None:
+        """The connection is set up, and no caller has had it. With `unseen`, we may have missed statements."""
+        settings, self.known = self.settings, self.watcher.knowledge()
+        is_first = settings.usual.origin != origin
+        if not (
+            is_first or settings.changes or (unseen and ((schema := self._schema()) is None or schema.has_tenants))
+        ):
+            return
+        link, was_open = self.link, self.link.in_transaction()
+        if is_first:
+            settings.release()
+            settings.database = ""
+            settings.learn_usual(None if link.dialect == "sqlite" else self.known.current(link).schema, origin)
+        elif not settings.confirm_usual(self._schema()):
+            self.known.doubt_reads(link)  # those made with the first connection's settings
+        if not was_open and link.in_transaction():
+            link.roll_back()  # the driver began it for us, and the caller may want another isolation level
+
+    def end(self, *, rolled_back: bool = True) -> None:
+        self._is_locking = False
+        if self.settings.changes:
+            self.settings.end_transaction()
+        super().end(rolled_back=rolled_back)
+
+    def close(self) -> None:
+        """The connection is gone, with all that it held."""
+        self._locks.close()
+        self.settings.release()
+        self.end()
 
     def reads(self, sql: str | None, parameters: Any) -> bool:
         """Call it before each statement, with None for one that is sure to write. If it says no, call `execute`."""
-        known = self.known
+        known, settings = self.known, self.settings
         if not known.wiring.gate[ALIVE]:
             known = self.known = self.watcher.knowledge()
-        if self._changes is not None and not self._is_open():
+        if (self._changes is not None or self._is_locking) and not self._is_open():
             self.commit()  # it ended on the driver's own connection
         if self._began is None and self._is_open():
             self._begin()
+        if self._is_locking or self._locks.bypass is not None or settings.changes:
+            self._heed_state()
         if sql is None:
             return False
         if self._changes is not None:
             self._heed_writes()
             if EVERY_READ in self._changes:  # its view of the catalog may be its own, and is not for the others
-                return is_select(sql)
-        layout = known.layout
+                return is_select(sql) and self._effects(sql) is NONE
+        layout = known.layouts.get(settings.database)  # type: ignore[arg-type]
         if layout is None or known.engine.now() >= layout.until:
             if control(sql) is not None:
                 return False
-            layout = known.current(self.link, self._began)
-        here, style = current.get(), "" if parameters is None else self.link.style
-        frame = None if here is None else here.dependent()
-        if frame is not None and frame.engine.settings is known.engine.settings:
-            plan = layout.get(sql, style)
-            if type(plan) is not Read:
-                return False
-            if plan is UNCLEAR:
-                layout.doubt()
-            if self._began is not None:
-                self._began.date(frame)
-            if self._held:
-                self._held[0].date(frame)
-            if self.session is not None:
-                self.session.serve(frame)
-            loads.depend(frame, plan, parameters)
-        elif not layout.only_reads(sql) and type(layout.get(sql, style)) is not Read:
+            layout = self._layout()
+        effects, only_reads = layout.glance(sql)
+        if not only_reads and type(layout.get(sql, self._style(parameters))) is not Read:
             return False
         if (recalled := self.recalled) is not None and len(recalled) <= _MOST_RECALLED:
             recalled.append((sql, parameters))
+        if effects is not NONE or not only_reads:
+            if effects.changes_session_locks():
+                return False  # its result tells whether it got them
+            self._heed(sql, parameters, effects)
+        here = current.get()
+        if here is not None and (frame := here.dependent()) is not None:
+            if frame.engine.settings is not known.engine.settings:
+                read_unwatched(_OF_ANOTHER_CACHE)
+            elif not self._serve(frame, layout, sql, parameters):
+                return False
         if (self.session is not None or (here is not None and here.frame is not None)) and self.isolation.is_dirty():
             self._read_dirty()
         return True
 
+    def translated(self, schemas: tuple[str, ...]) -> None:
+        """The next statement names these schemas in place of its tables' own, by a choice of the caller's."""
+        change = self.settings.changes.get((TRANSLATION, False))
+        if change is None or change.values != schemas:
+            self._assign(Assignment(TRANSLATION, schemas, is_constant=False))
+        if (here := current.get()) is not None and (frame := here.dependent()) is not None:
+            self.settings.check(frame, {TRANSLATION: schemas}, None)
+
+    def _style(self, parameters: Any) -> str:
+        return "" if parameters is None else self.link.style
+
+    def _layout(self, *, ask: bool = False) -> Layout:
+        """The one for the database that the connection is in. With `ask`, our notes of that are not enough."""
+        known, settings = self.known, self.settings
+        if self.link.dialect == "mysql":
+            layout = None if settings.database is None else known.layouts.get(settings.database)
+            if ask or layout is None or known.engine.now() >= layout.until:
+                settings.ask_database()
+        layout = known.current(self.link, self._began, settings.database or "")
+        if settings.usual.values is None:  # the connection was in use before its engine was watched
+            settings.learn_usual(layout.schema, None)
+        return layout
+
+    def _schema(self) -> Schema | None:
+        layout = self.known.layouts.get(self.settings.database or "")
+        return None if layout is None else layout.schema
+
+    def _effects(self, sql: str) -> Effects:
+        """With no query, since the transaction may have failed."""
+        layout = self.known.layouts.get(self.settings.database or "")
+        effects = own_effects(sql.lower(), self.link.dialect) if layout is None else layout.glance(sql)[0]
+        return NONE if effects == NONE else effects
+
+    def _serve(self, frame: Frame, layout: Layout, sql: str, parameters: Any) -> bool:
+        """Make the load depend on the statement. False if that turns out not to be a read."""
+        settings, values = self.settings, None
+        if self.link.dialect != "mysql" or not _ABOUT_LAST_STATEMENT.search(sql):
+            database = settings.database
+            values = settings.ask(layout.schema, layout.glance(sql)[0].sees)
+            if settings.database != database:  # it was chosen on the driver's own cursor
+                layout = self._layout()
+                values = settings.ask(layout.schema, layout.glance(sql)[0].sees)
+        plan = layout.get(sql, self._style(parameters))
+        if type(plan) is not Read:
+            return False
+        if plan is UNCLEAR:
+            layout.doubt()
+        elif plan.is_shared or settings.database:
+            plan = tenants.placed(plan, settings.database or "", (values or {}).get("search_path", ()))
+        if values is not None:
+            settings.check(frame, values, layout.schema)
+        if self._temporary.tables:
+            self._temporary.check(frame, sql)
+        if self._began is not None:
+            self._began.date(frame)
+        if self._held:
+            self._held[0].date(frame)
+        if self.session is not None:
+            self.session.serve(frame)
+        loads.depend(frame, plan, parameters)
+        return True
+
+    def _heed(self, sql: str, parameters: Any, effects: Effects) -> None:
+        """Note what a statement does to the connection."""
+        if (effects.locks or effects.changes_session_locks()) and (frame := _running()) is not None:
+            frame.do_not_share(TAKES_LOCK)
+        if effects.locks and self._is_open():
+            self._is_locking = True
+            self._heed_writes()
+        if effects.sets or may_assign(sql):
+            for made in assignments(sql, parameters, self.link.dialect, self._style(parameters), effects.sets):
+                if not made.is_local or self._is_open():
+                    self._assign(made)
+        self._temporary.heed(sql)
+
+    def _assign(self, made: Assignment) -> None:
+        cache = self.known.engine.settings
+        self.settings.note(made, self._schema(), cache, cache.contexts)
+
+    def _heed_state(self) -> None:
+        """Whoever uses the connection has its locks and its settings, whichever thread or task gave it those."""
+        if self._is_locking:
+            self._heed_writes()
+        if self._locks.bypass is not None:
+            scope.carry(self._locks.bypass)
+            if (frame := _running()) is not None:
+                frame.do_not_share()
+        self.settings.carry()
+
     def _read_dirty(self) -> None:
         if self.session is not None:
             self.session.wrote()
-        if (here := current.get()) is not None and (frame := here.running()) is not None:
-            frame.spoiled = True
-            self.known.engine.warn_once(
-                "read uncommitted",
-                "A loader reads at the isolation level READ UNCOMMITTED, so its value is not cached. "
-                "Give loaders connections at READ COMMITTED or above.",
+        if (frame := _running()) is not None:
+            frame.do_not_share(
+                "Its loader reads at the isolation level READ UNCOMMITTED. "
+                "Give loaders connections at READ COMMITTED or above."
             )
 
     def recall(self, frame: Frame, recalled: Recalled) -> None:
-        """Make a load depend on reads that were made before it."""
-        layout = self.known.layout
-        if layout is None or len(recalled) > _MOST_RECALLED:
+        """Make a load depend on reads that were made before it. It runs no query."""
+        layout = self.known.layouts.get("")
+        if layout is None or len(recalled) > _MOST_RECALLED or "database" in self.settings.usual.changed:
             loads.depend(frame, UNCLEAR, None)
-            return
-        for sql, parameters in recalled:
-            plan = layout.get(sql, "" if parameters is None else self.link.style)
-            loads.depend(frame, plan if isinstance(plan, Read) else UNCLEAR, parameters)
+            sees = frozenset({ANY_SETTING})
+        else:
+            sees = frozenset()
+            for sql, parameters in recalled:
+                plan = layout.get(sql, self._style(parameters))
+                read = plan if isinstance(plan, Read) else UNCLEAR
+                # The search path may have been another one then.
+                loads.depend(frame, tenants.placed(read, "", ()) if read.is_shared else read, parameters)
+                sees |= layout.glance(sql)[0].sees
+        if self.settings.changes:
+            self.settings.check(frame, self.settings.noted(sees), self._schema())
 
     def execute(self, sql: str, sets: Sequence[Any], cursor: Any, run: Callable[[], Any]) -> Replay | None:
         """Call `run`, which executes the statement for these sets of parameters. It may return a new cursor to read."""
+        try:
+            replay = self._execute(sql, sets, cursor, run)
+        finally:
+            # Afterwards, as it may have begun the transaction. Even if it failed, a part of a script may have run.
+            self._heed(sql, sets[0] if sets else None, effects := self._effects(sql))
+        cache = self.known.engine.settings
+        if effects.changes_session_locks():
+            columns, returned = described(cursor) if replay is None else ([], [()])
+            self._locks.count(cache, sql, effects, returned)
+            replay = Replay(cursor, returned) if columns else replay
+        if self.link.dialect == "mysql" and control(sql) is not None:
+            self._locks.heed_tables(cache, sql)
+        return replay
+
+    def _execute(self, sql: str, sets: Sequence[Any], cursor: Any, run: Callable[[], Any]) -> Replay | None:
         plan: Read | Write | Control | None = control(sql)
         if plan is None and self._changes is not None and EVERY_READ in self._changes:
             plan = Control.UNKNOWN
         if plan is None:
-            layout = self.known.current(self.link, self._began)
+            layout = self._layout(ask="database" in self.settings.usual.changed)
             style = "" if sets and sets[0] is None else self.link.style
             plan = layout.get(sql, style)
             if isinstance(plan, Write) and sets:
+                write = Sweep() if self._temporary.has_triggers() else plan
                 with self._alone() if self._commits_itself(sql) else contextlib.nullcontext():
-                    return self._write(layout, plan, sets, style, cursor, run)
+                    return self._write(layout, write, sets, style, cursor, run)
         if self.link.dialect == "sqlite" and verb_of(sql) in ("begin", "savepoint") and not self.link.in_transaction():
             self.known.current(self.link)  # a transaction that has read, if only the catalog, does not wait to write
         self.isolation.heed(sql, in_transaction=self._is_open())
-        replay, script = None, sql if plan in (Control.ALTER, Control.UNKNOWN) and is_script(sql) else ""
+        replay, script = None, sql if plan in (Control.ALTER, Control.UNKNOWN, Control.QUIET) and is_script(sql) else ""
         if plan is Control.COMMIT:
             self.commit(run)
         else:
@@ -157,6 +316,7 @@ class Tracker(Transaction):
             self.known.warn_of_unplaced(layout)
         elif isinstance(write, Sweep) and not write.tables:
             layout.doubt()
+        homes = self._homes(write)
         old = rows.before(self.link, write, sets, style)
         may_have_written = len(sets) > 1 or isinstance(write, Sweep)  # if it fails; others are all or nothing
         try:
@@ -164,7 +324,7 @@ class Tracker(Transaction):
             may_have_written = True
             columns, returned = described(cursor)
             outcome = rows.Outcome(cursor.rowcount, getattr(cursor, "lastrowid", None), columns, returned)
-            self._record(rows.after(self.link, layout, write, sets, old, outcome))
+            self._record(rows.after(self.link, layout, write, sets, old, outcome, homes))
         except BaseException as error:
             if may_have_written or not isinstance(error, Exception):
                 changes = Changes()
@@ -176,6 +336,17 @@ class Tracker(Transaction):
             if self.link.dialect == "mysql" and isinstance(write, Sweep) and not write.is_transactional():
                 self._send()  # no rollback takes a write to MyISAM back
         return Replay(cursor, returned) if columns else None
+
+    def _homes(self, write: Write) -> list[str]:
+        """The schemas that the written table may be in, where it has namesakes. See `tenants`."""
+        tables = write.sweep().tables
+        if write.qualifier is None or len(tables) != 1:
+            return []
+        if self.settings.database:
+            return [self.settings.database]
+        return (
+            tenants.homes(tables[0], write.qualifier, lambda: probes.search_path(self.link)) if tables[0].homes else []
+        )
 
     @contextlib.contextmanager
     def _controlled(self, kind: Control, script: str = "") -> Iterator[None]:

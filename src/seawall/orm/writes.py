@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from seawall.orm.reads import Source, restrict
+from seawall.orm.reads import Source, qualifier, restrict
 from seawall.orm.schema import Rank, Schema, Table
 from seawall.orm.tokens import Operand, Token, Tokens, Unclear, clauses, operand, path, split, walk
 
@@ -25,6 +25,7 @@ class Sweep:
     deletes: bool = True
     adds: bool = True  # rows may get values that none had
     updates: frozenset[str] | None = None  # the columns that may be set; None for all
+    qualifier: str | None = None  # the schema that the statement names, or ""; None unless it has one target
 
     def sweep(self) -> Sweep:
         return self
@@ -39,6 +40,7 @@ class Insert:
     target: str  # the table as the statement writes it
     rows: list[Assignments] | None  # None if they come from a query
     may_skip: bool
+    qualifier: str | None = None
 
     def sweep(self) -> Sweep:
         return Sweep((self.table,), deletes=False, updates=frozenset())
@@ -54,6 +56,7 @@ class Change:
     alias: str
     condition: list[str | Operand] = field(default_factory=list)  # its text, cut at the placeholders
     picks_one: bool = False
+    qualifier: str | None = None
 
     def sweep(self) -> Sweep:
         updates = frozenset(self.assignments or ())
@@ -72,7 +75,14 @@ def plan(sql: str, tokens: Tokens, schema: Schema) -> Write:
     names, rest = path(tokens[start:])
     if (table := schema.find(names)) is None:
         return Sweep()
-    modifiers = {token.word for token in tokens[1:start]} - {"into", "from"}
+    write = _of_table(sql, tokens, start, rest, table, schema)
+    has_other_targets = isinstance(write, Sweep) and verb in ("update", "delete")  # as MySQL allows
+    return write if has_other_targets else replace(write, qualifier=qualifier(names))
+
+
+def _of_table(sql: str, tokens: Tokens, start: int, rest: Tokens, table: Table, schema: Schema) -> Write:
+    """`start` is where the table's name is, and `rest` what follows it."""
+    verb, modifiers = tokens[0].word, {token.word for token in tokens[1:start]} - {"into", "from"}
     try:
         if verb == "insert" and modifiers <= {"or", "ignore"} and table.transactional:
             return _insert(table, sql[tokens[start].start : tokens[-len(rest) - 1].end], rest, bool(modifiers))

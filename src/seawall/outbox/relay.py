@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from seawall.core.engine import log
@@ -20,9 +20,10 @@ from seawall.core.steps import Run, Steps, Wait
 from seawall.orm.changes import Changes
 from seawall.orm.isolation import read_committed
 from seawall.orm.link import Link
-from seawall.orm.schema import EVERY_READ
+from seawall.orm.schema import ANY_WRITE, EVERY_READ
 from seawall.orm.writes import Sweep
 from seawall.outbox import table as outbox
+from seawall.outbox.refreshes import Refreshes
 
 if TYPE_CHECKING:
     from seawall.orm.knowledge import Knowledge, Layout
@@ -49,6 +50,7 @@ class Relay:
     delivered: int = 0
     _failing_since: float | None = None
     _has_warned: bool = False
+    _refreshes: Refreshes = field(default_factory=Refreshes)
 
     def job(self) -> Steps[None]:
         """Deliver until the cache is closed, whatever happens to the database."""
@@ -77,6 +79,11 @@ class Relay:
     def drain(self, link: Link) -> bool:
         """Deliver all that is there. False if Redis cannot be reached."""
         known, namespace = self.known, self.known.engine.settings.namespace
+        if self._refreshes.are_pending(link):
+            # Each read of a view depends on this name.
+            if not known.run(link, invalidate(known.engine, [ANY_WRITE], wait=False)).sent:
+                return False
+            self._refreshes.mark_delivered()
         while rows := outbox.take(link, namespace, _AT_ONCE):
             if outbox.is_read_only(link):
                 raise ReadOnly("This database is read-only, as a replica is. A relay needs the primary.")
@@ -129,7 +136,8 @@ class Relay:
             return Changes([EVERYTHING])
 
     def _of_trigger(self, layout: Layout, message: dict[str, Any]) -> Changes:
-        changes, table = Changes(), layout.schema.find([message["table"].lower()])
+        table = layout.schema.find([message["table"].lower()])
+        changes = Changes(homes=[message["schema"].lower()] if table and table.homes and "schema" in message else [])
         old, new = (
             {k.lower(): v for k, v in message[key].items()} if key in message else None for key in ("old", "new")
         )

@@ -2,7 +2,8 @@
 
 A row of version 1 holds a JSON object. The tracker writes `{"names": [...]}`. A trigger writes
 `{"table": ..., "old": {...}, "new": {...}}`, without `old` for an insert, without `new` for a delete, and without
-both if any row may have changed.
+both if any row may have changed. On PostgreSQL it adds `"schema"`; a row without one stands for that table in
+every schema.
 """
 
 from __future__ import annotations

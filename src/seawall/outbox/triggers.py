@@ -39,6 +39,9 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $seaw
 DECLARE
   payload jsonb := jsonb_build_object('table', TG_ARGV[1]);
 BEGIN
+  IF TG_TABLE_NAME = TG_ARGV[1] THEN  -- a partition may be in another schema than its root
+    payload := payload || jsonb_build_object('schema', TG_TABLE_SCHEMA);
+  END IF;
   BEGIN
     IF TG_OP IN ('UPDATE', 'DELETE') THEN
       payload := payload || jsonb_build_object('old', (SELECT coalesce(jsonb_object_agg(key, value), '{{}}')
@@ -186,5 +189,5 @@ def _tag(text: str) -> str:
 
 def _carried(table: Table) -> list[Column]:
     # The relay has no use for the values of an opaque table, and a policy may hide them from the outbox's readers.
-    columns = [] if table.opaque else table.telling()
+    columns = [] if table.opaque or table.policed else table.telling()
     return sorted(columns, key=lambda column: (column.rank, column.name))[:_MOST_COLUMNS]

@@ -13,16 +13,24 @@ from collections.abc import Callable
 from typing import Any
 
 from sqlalchemy import Connection, Engine, event
+from sqlalchemy.engine.default import DefaultDialect
 from sqlalchemy.util import await_only, greenlet_spawn
 
 from seawall.core.errors import ConfigError
+from seawall.core.scope import current
 from seawall.orm.link import Link, dialect_of
 from seawall.orm.replay import unwrapped
 from seawall.orm.tracker import Tracker
-from seawall.orm.watcher import Watcher
+from seawall.orm.watcher import Watcher, read_unwatched
 from seawall.outbox.relay import Opener
 
 _KEY = "seawall"
+_WAS_USED = "seawall: checked out before"
+_MAP = "schema_translate_map"
+_UNWATCHED = (
+    "Its loader reads through an engine that is not watched. Call watch(cache, engine) for that one too, and if it is "
+    "a replica, give the cache a replica_lag=."
+)
 _trackers: weakref.WeakValueDictionary[int, Tracker] = weakref.WeakValueDictionary()  # by the DBAPI connection's id
 
 
@@ -32,8 +40,11 @@ def follow(engine: Engine, watcher: Watcher) -> None:
     if (former := vars(dialect).get("_seawall")) is not None:
         if former.cache is not watcher.cache or former.options != watcher.options:
             raise ConfigError("This engine is already watched, for another cache or with other options.")
+        dialect._seawall_schemas &= _targets(engine.get_execution_options())
         return
+    _notice_unwatched()
     dialect._seawall = watcher
+    dialect._seawall_schemas = _targets(engine.get_execution_options())  # which every watched engine translates to
     execute, execute_bare, execute_many = dialect.do_execute, dialect.do_execute_no_params, dialect.do_executemany
     is_sqlite = dialect.name == "sqlite"
 
@@ -42,6 +53,8 @@ def follow(engine: Engine, watcher: Watcher) -> None:
             tracker = context._dbapi_connection._connection_record.info[_KEY]
         except (AttributeError, KeyError):
             tracker = _tracker(dialect, context._dbapi_connection)
+        if _MAP in context.execution_options and tracker is not None:
+            _translate(tracker, context)
         if tracker is None or tracker.reads(statement, parameters):
             if is_sqlite:
                 _hold(tracker, context)
@@ -51,6 +64,8 @@ def follow(engine: Engine, watcher: Watcher) -> None:
 
     def do_execute_no_params(cursor: Any, statement: str, context: Any = None) -> None:
         tracker = _tracker(dialect, context._dbapi_connection)
+        if _MAP in context.execution_options and tracker is not None:
+            _translate(tracker, context)
         if tracker is None or tracker.reads(statement, None):
             if is_sqlite:
                 _hold(tracker, context)
@@ -74,7 +89,48 @@ def follow(engine: Engine, watcher: Watcher) -> None:
     dialect.set_isolation_level = _isolating(dialect.set_isolation_level)
     for name in ("invalidate", "close"):
         event.listen(engine, name, _lost)
+    # Ahead of the application's own listeners, which may set the connection up for one caller.
+    event.listen(engine, "checkout", functools.partial(_checked_out, dialect), insert=True)
+    event.listen(engine, "checkin", _checked_in)
     watcher.activate()
+
+
+@functools.cache
+def _notice_unwatched() -> None:
+    """An event for all engines would slow each of their statements far more."""
+
+    def noticing(execute: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(execute)
+        def notice(dialect: Any, *args: Any, **kwargs: Any) -> None:
+            if current.get() is not None and "_seawall" not in vars(dialect):
+                read_unwatched(_UNWATCHED)
+            execute(dialect, *args, **kwargs)
+
+        return notice
+
+    for name in ("do_execute", "do_execute_no_params"):
+        setattr(DefaultDialect, name, noticing(getattr(DefaultDialect, name)))
+
+
+def _targets(options: Any) -> set[str]:
+    return {str(schema) for schema in (options.get(_MAP) or {}).values() if schema}
+
+
+def _translate(tracker: Tracker, context: Any) -> None:
+    if schemas := _targets(context.execution_options) - context.dialect._seawall_schemas:
+        tracker.translated(tuple(sorted(schemas)))
+
+
+def _checked_out(dialect: Any, _: object, record: Any, pooled: Any) -> None:
+    if _WAS_USED not in record.info:
+        record.info[_WAS_USED] = True
+        if (tracker := _tracker(dialect, pooled)) is not None:
+            tracker.connected(dialect, unseen=True)
+
+
+def _checked_in(_: object, record: Any) -> None:
+    if record is not None and (tracker := record.info.get(_KEY)) is not None and tracker.settings.changes:
+        tracker.settings.release()
 
 
 def tracker_of(connection: Connection) -> Tracker | None:
@@ -100,6 +156,7 @@ def _link(dialect: Any, connection: Any) -> Link:
         # From Python 3.12 on, this overrides the isolation level that the dialect looks at.
         is_autocommit = functools.partial(getattr, driver, "autocommit")
     link = Link(dialect_of(dialect.name), dialect.paramstyle, connection.cursor, is_autocommit, driver, wait)
+    link.roll_back = connection.rollback
     if dialect.is_async:
         link.next_result = _next_result
     return link
@@ -183,7 +240,7 @@ def _isolating(isolate: Callable[[Any, str], None]) -> Callable[[Any, str], None
 
 def _lost(_: object, record: Any, *__: object) -> None:
     if record is not None and (tracker := record.info.pop(_KEY, None)) is not None:
-        tracker.end()
+        tracker.close()
 
 
 def opener(engine: Engine) -> Opener:
@@ -195,6 +252,10 @@ def opener(engine: Engine) -> Opener:
         listeners: Any = pool.dispatch.connect.for_modify(pool.dispatch).listeners
         for listener in list(listeners):
             if getattr(listener, "__qualname__", "").startswith("only_once."):
+                listeners.remove(listener)
+        listeners = pool.dispatch.checkout.for_modify(pool.dispatch).listeners
+        for listener in list(listeners):
+            if getattr(listener, "func", None) is _checked_out:
                 listeners.remove(listener)
         pooled = pool.connect()
         connection = pooled.dbapi_connection

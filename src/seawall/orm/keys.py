@@ -1,0 +1,62 @@
+"""Whether a key accounts for the value of a connection's setting.
+
+An equal value is not always enough, since invoice 1, tenant 1 and user 1 have nothing to do with each other. So a
+number, and a setting that the application has named, count only for a part of the key that has a like name.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from itertools import pairwise
+from typing import Any
+
+from seawall.core.frames import Frame
+
+SCHEMAS = frozenset({"search_path", "database", "schema_translate_map", "attached"})
+_FILLERS = frozenset({"", "id", "pk", "uuid", "name", "slug", "current", "active"})
+
+
+def is_custom(setting: str) -> bool:
+    return "." in setting or setting.startswith("@")
+
+
+def subject(name: str) -> str:
+    """What a name is about: "tenant", for app.current_tenant_id, @tenant and self.tenant.id alike."""
+    for part in reversed(name.lower().split(".")):
+        if words := [word for word in re.split(r"[\W_]+", part) if word not in _FILLERS]:
+            return "_".join(words)
+    return name.lower()
+
+
+class Key:
+    def __init__(self, context: Mapping[str, Any], fields: Iterable[tuple[str, Any]] = ()) -> None:
+        self._parts = [(subject(name), _text(value), True) for name, value in context.items()]
+        for name, value in fields:
+            self._parts.append((subject(name), text := _text(value), False))
+            # A whole name, as `get_or_load` is given one: "tenant:5:notes".
+            self._parts += [(subject(label), piece, False) for label, piece in pairwise(["", *text.split(":")])]
+
+    @classmethod
+    def of(cls, frame: Frame) -> Key:
+        context, names = frame.context, () if frame.call is None else frame.call.recipe.template.fields
+        fields = zip(names, frame.keyed[len(context) :], strict=True)
+        # The other items of a batch have other keys.
+        return cls(context, [(name, value) for name, value in fields if not any(value is i for i in frame.items)])
+
+    def has(self, setting: str, value: str) -> bool:
+        value, about = value.lower(), subject(setting)
+        pieces = "_" + re.sub(r"\W", "_", value) + "_"
+        for name, text, is_context in self._parts:
+            if text == value and (name == about or not (is_custom(setting) or value.isdigit())):
+                return True
+            # The schema tenant_42 stands for the tenant 42.
+            is_part = setting in SCHEMAS and text and "_" + re.sub(r"\W", "_", text) + "_" in pieces
+            if is_part and ((is_context and name not in ("language", "timezone")) or f"_{name}_" in pieces):
+                return True
+        return False
+
+
+def _text(value: Any) -> str:
+    return str(value.value if isinstance(value, Enum) else value).lower()

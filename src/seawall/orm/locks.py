@@ -1,0 +1,59 @@
+"""The locks that a connection keeps beyond its transaction: advisory locks, GET_LOCK and MySQL's LOCK TABLES.
+
+Whoever holds a lock expects to see all that its last holder committed. That holder gave the lock up before its
+invalidation went out, so for a moment the cache still has the values from before.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from seawall.core import scope
+from seawall.core.scope import Bypass
+from seawall.orm.effects import Effects
+
+TAKES_LOCK = "Its loader takes a database lock, and a hit would take none. Take the lock outside the cached function."
+
+_PLAIN_CALL = re.compile(r"\s*select\s+(?:pg_catalog\.)?(?:pg_\w*advisory_\w+|get_lock|release_lock)\s*\(", re.I)
+_TABLES = re.compile(r"\block\s+tables?\b|\b(?:with\s+read\s+lock|for\s+export)\b", re.IGNORECASE)
+_NO_TABLES = re.compile(r"\b(?:unlock\s+tables?|begin|start\s+transaction)\b", re.IGNORECASE)
+
+
+class SessionLocks:
+    __slots__ = ("_count", "_has_tables", "bypass")
+
+    def __init__(self) -> None:
+        self.bypass: Bypass | None = None  # while it holds any
+        self._count = 0
+        self._has_tables = False
+
+    def count(self, cache: object, sql: str, effects: Effects, rows: Sequence[Sequence[Any]]) -> None:
+        """Call it after a statement that may have taken or released some, with its result."""
+        times = 1
+        if effects.takes + effects.releases == 1 and _PLAIN_CALL.match(sql) and all(len(row) == 1 for row in rows):
+            times = sum(row[0] != 0 for row in rows)  # each call that failed says so, with false or 0
+        self._count = 0 if effects.releases_all else self._count
+        self._count = max(self._count + times * (effects.takes - effects.releases), 0)
+        self._settle(cache)
+
+    def heed_tables(self, cache: object, sql: str) -> None:
+        """Call it after each statement of MySQL that is not about rows."""
+        taken, released = ([match.start() for match in each.finditer(sql)] for each in (_TABLES, _NO_TABLES))
+        if taken or released:
+            self._has_tables = taken[-1:] > released[-1:]
+            self._settle(cache)
+
+    def close(self) -> None:
+        self._count, self._has_tables = 0, False
+        self._settle(None)
+
+    def _settle(self, cache: object) -> None:
+        if self._count or self._has_tables:
+            self.bypass = self.bypass or Bypass(cache, lasting=True)
+            scope.carry(self.bypass)
+        elif self.bypass is not None:
+            self.bypass.end()
+            self.bypass = None
+            scope.tidy()

@@ -1,0 +1,242 @@
+"""A connection's schema, role and settings, which are inputs of every load that reads through it.
+
+A load is stored only if each setting is as it is on a new connection, or was set by the loader itself, or has its
+value in the key. The server is asked for that, but only where there is a sign that settings differ between callers.
+
+The other direction has no statement to go by, since a hit runs none. So a caller that is seen to change a setting to
+a value that is not in its context skips the cache, for as long as that lasts.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from types import FrameType
+
+from seawall.core import scope
+from seawall.core.frames import Frame
+from seawall.core.scope import Bypass
+from seawall.orm import probes
+from seawall.orm.assignments import ALL, Assignment
+from seawall.orm.effects import ANY_SETTING
+from seawall.orm.keys import SCHEMAS, Key, is_custom, subject
+from seawall.orm.link import Link
+from seawall.orm.probes import Values
+from seawall.orm.schema import Schema
+
+TRANSLATION = "schema_translate_map"  # SQLAlchemy's, which the server never hears of
+
+_MOST_NAMES = 200  # of custom settings; some programs make up a user variable for each statement
+_NAME = re.compile(r"@?[\w.$]+")
+_IMPLIED = ("$user", "pg_catalog", "pg_temp")
+_PREFIXES = {"hnsw": "vector", "ivfflat": "vector"}  # of the settings that are not named after their extension
+# Code that an ORM runs on behalf of its caller, though it may happen to do so in the middle of a load.
+_HOOKS = frozenset({"sqlalchemy.event.attr", "django.dispatch.dispatcher", "django_tenants.postgresql_backend.base"})
+
+
+@dataclass(slots=True)
+class Usual:
+    """What one process knows of the settings of all connections to one database."""
+
+    values: Values | None = None  # on a new connection
+    origin: object = None  # where that connection led; None if it was not new
+    changed: frozenset[str] = frozenset()  # the settings that some connection has had changed
+    read: frozenset[str] = frozenset()  # the custom settings that a loader's own statements have read
+    has_built_in_changes: bool = False
+
+    def add(self, name: str) -> None:
+        if name not in self.changed and (len(self.changed) < _MOST_NAMES or not is_custom(name)):
+            self.changed |= {name}
+            self.has_built_in_changes |= not is_custom(name) and name != TRANSLATION
+
+
+@dataclass(slots=True)
+class _Change:
+    values: tuple[str, ...] | None
+    authors: list[Frame] = field(default_factory=list)  # the loads whose own code made it
+    bypass: Bypass | None = None
+
+    def end(self) -> None:
+        if self.bypass is not None:
+            self.bypass.end()
+
+
+class Settings:
+    def __init__(self, link: Link, usual: Usual) -> None:
+        self.usual = usual
+        self.database: str | None = ""  # the one that MySQL's USE has chosen, if not the usual one; None if unknown
+        self.changes: dict[tuple[str, bool], _Change] = {}  # by setting, and whether it ends with the transaction
+        # What a library sets from the caller's context before each statement, with the values for no context.
+        self.managed: Values = {}
+        self._link = link
+
+    def learn_usual(self, schema: Schema | None, origin: object) -> None:
+        """Take this connection's settings for the usual ones. With no `origin`, it may have had callers already."""
+        values = self._all(schema)
+        known = {name: value for name, value in values.items() if origin is not None or name not in self.usual.changed}
+        self.usual.values, self.usual.origin = known, origin
+
+    def confirm_usual(self, schema: Schema | None) -> bool:
+        """Whether this new connection is like the first. If not, each gets its caller's settings as it connects."""
+        usual, values = self.usual.values or {}, self._all(schema)
+        differing = [name for name in usual.keys() & values.keys() if usual[name] != values[name]]
+        self.usual.values = {name: value for name, value in usual.items() if name not in differing}
+        for name in differing:
+            self.usual.add(name)
+        self._drop(lambda name, _: name in usual and name not in differing)
+        return not differing
+
+    def _all(self, schema: Schema | None) -> Values:
+        custom = filter(_is_custom_name, self.usual.changed | (schema.code.sees if schema else frozenset()))
+        return {**probes.ask(self._link, list(custom)), **self.managed}
+
+    def note(
+        self, made: Assignment, schema: Schema | None, cache: object, contexts: Mapping[str, Callable[[], object]]
+    ) -> None:
+        """Call it before a statement that makes this assignment."""
+        name = made.name
+        if name == ALL:
+            return self._drop(lambda setting, _: setting not in ("role", "session_authorization"))
+        if not (name in probes.BUILT_IN[self._link.dialect] or name in SCHEMAS or _is_custom_name(name)):
+            return None
+        self.usual.add(name)
+        self._drop(lambda setting, is_local: setting == name and (is_local or not made.is_local))
+        if name == "database":
+            self.database = None
+        if name in self.managed or len(self.changes) >= _MOST_NAMES:
+            return None
+        change = self.changes[name, made.is_local] = _Change(made.values)
+        here = scope.current.get()
+        if here is not None and (frame := here.running()) is not None and made.is_constant and not _is_in_hook():
+            change.authors = list(frame.lineage())
+        if made.values is not None and self._can_alter_results(name, schema):
+            key = Key({label: _read(function) for label, function in contexts.items()})
+            if not all(key.has(name, value) for value in self._unusual(name, made.values, schema)):
+                change.bypass = Bypass(cache, lasting=not change.authors)
+                scope.carry(change.bypass)
+        return None
+
+    def carry(self) -> None:
+        """Whoever uses the connection is the caller that it was changed for."""
+        for change in self.changes.values():
+            if change.bypass is not None and change.bypass.lasting:
+                scope.carry(change.bypass)
+
+    def end_transaction(self) -> None:
+        self._drop(lambda _, is_local: is_local)
+
+    def release(self) -> None:
+        """The caller is done with the connection. Whatever stays set on it, the next load will ask for."""
+        self._drop(lambda *_: True)
+
+    def _drop(self, is_over: Callable[[str, bool], bool]) -> None:
+        for key in [key for key in self.changes if is_over(*key)]:
+            self.changes.pop(key).end()
+        scope.tidy()
+
+    def ask(self, schema: Schema, sees: frozenset[str]) -> Values | None:
+        """The settings that a statement can be affected by. None if there is no sign that they ever differ."""
+        usual = self.usual
+        custom = set(sees)
+        if not sees <= usual.read and len(usual.read) < _MOST_NAMES:
+            usual.read |= sees
+        if usual.changed:
+            custom.update(name for name in usual.changed if _is_of_extension(name, schema))
+        if not (custom or usual.has_built_in_changes or schema.has_tenants):
+            return None
+        if ANY_SETTING in custom:
+            custom.update(filter(is_custom, usual.changed | schema.code.sees))
+        values = probes.ask(self._link, [name for name in custom if _is_custom_name(name)])
+        if "database" in values:
+            self._choose("".join(values["database"]))
+        # A rollback, or a cursor that we do not see, may have put the usual value back.
+        self._drop(lambda name, _: name in values and values[name] == (usual.values or {}).get(name, ()))
+        return values
+
+    def ask_database(self) -> str:
+        self._choose(probes.database(self._link))
+        return self.database or ""
+
+    def _choose(self, database: str) -> None:
+        is_usual = self.usual.values is None or database == "".join(self.usual.values.get("database", ()))
+        self.database = "" if is_usual else database
+        if not is_usual:
+            self.usual.add("database")
+
+    def noted(self, sees: frozenset[str]) -> Values:
+        """What the statements so far have said, for when the server cannot be asked."""
+        changes = sorted(self.changes.items(), key=lambda item: item[0])  # a local value comes last
+        visible = (item for item in changes if not is_custom(item[0][0]) or sees & {item[0][0], ANY_SETTING})
+        return {name: change.values for (name, _), change in visible if change.values is not None}
+
+    def check(self, frame: Frame, values: Values, schema: Schema | None) -> None:
+        """Keep a load from being shared unless its key accounts for these settings."""
+        for name, given in values.items():
+            if not (unusual := self._unusual(name, given, schema)):
+                continue
+            change = self.changes.get((name, True)) or self.changes.get((name, False))
+            for load in frame.lineage():
+                is_own = change is not None and load in change.authors
+                if not is_own and not all(Key.of(load).has(name, value) for value in unusual):
+                    load.do_not_share(_advice(name))
+
+    def _unusual(self, name: str, values: tuple[str, ...], schema: Schema | None) -> list[str]:
+        """Those of a setting's values that a key has to have."""
+        usual, values = _lower((self.usual.values or {}).get(name, ())), _lower(values)
+        if name == "search_path":
+            first, *rest = [value for value in values if value not in _IMPLIED] or [""]
+            # A later schema that has only tables of its own, or only extensions, is the same for all.
+            others = [s for s in rest if s not in usual and (schema is None or s in schema.tenants)]
+            return [first, *others] if (first,) != usual[:1] and (first or usual) else others
+        if name in ("attached", TRANSLATION):
+            return [value for value in values if value not in usual]
+        return [] if values == usual else list(values) or [""]
+
+    def _can_alter_results(self, name: str, schema: Schema | None) -> bool:
+        """A custom setting that only an audit trigger reads, say, cannot."""
+        if not is_custom(name) or schema is None:
+            return True
+        return bool((schema.code.sees | self.usual.read) & {name, ANY_SETTING}) or _is_of_extension(name, schema)
+
+
+def _advice(setting: str) -> str:
+    context = "tenant" if setting in SCHEMAS else subject(setting)
+    return (
+        f"Its loader reads through a connection whose {setting} was changed for this caller, to a value that is not "
+        f"in its key. Give the cache vary={{{context!r}: function}}, with a function that returns that value."
+    )
+
+
+def _lower(values: Iterable[str]) -> tuple[str, ...]:
+    return tuple(value.lower() for value in values if value)
+
+
+def _is_custom_name(name: str) -> bool:
+    return is_custom(name) and _NAME.fullmatch(name) is not None
+
+
+def _is_of_extension(name: str, schema: Schema) -> bool:
+    """Code in C reads those, such as pg_trgm.similarity_threshold."""
+    prefix, dot, _ = name.partition(".")
+    return bool(dot) and _PREFIXES.get(prefix, prefix) in schema.extensions
+
+
+def _read(context: Callable[[], object]) -> object:
+    try:
+        return context()
+    except Exception:  # it is not set here, and that must not fail the statement
+        return None
+
+
+def _is_in_hook() -> bool:
+    """Whether a listener or a wrapper stands between the running loader and this statement."""
+    frame: FrameType | None = sys._getframe()
+    wrappers = 0
+    while frame is not None and not (module := frame.f_globals.get("__name__", "")).startswith("seawall.runtime"):
+        wrappers += frame.f_code.co_name == "_execute_with_wrappers"  # every statement of Django's passes one
+        if module in _HOOKS or wrappers > 1:
+            return True
+        frame = frame.f_back
+    return False
