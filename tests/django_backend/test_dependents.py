@@ -1,5 +1,7 @@
 """Cached values that read the backend."""
 
+import subprocess
+import sys
 import time
 
 import pytest
@@ -164,14 +166,16 @@ def test_a_write_whose_outcome_is_unknown_voids_too(rig, connect, backend, as_pr
         eventually(lambda: value() == 2, 10)
 
 
-@pytest.mark.parametrize("case", ["no project", "another cache", "backend in memory", "project in memory", "incr"])
+@pytest.mark.parametrize(
+    "case", ["no project", "another cache", "backend in memory", "project in memory", "incr", "touch", "delete"]
+)
 def test_what_cannot_be_followed_is_not_stored(rig, connect, memory, backend, as_project, case, caplog):
     dj = backend("memory://" if case == "backend in memory" else rig)
     cache = memory if case == "project in memory" else connect(rig)
     dj.set("k", 0)
     if case != "no project":
         as_project(connect(rig) if case == "another cache" else cache)
-    value, loads = counting(cache, lambda: dj.incr("k") if case == "incr" else dj.get("k"))
+    value, loads = counting(cache, lambda: getattr(dj, "get" if " " in case else case)("k"))
     value(), value()
     assert len(loads) == 2 and caplog.text.count("with untracked():") == 1
 
@@ -186,3 +190,9 @@ def test_the_console_is_shown_no_key(rig, connect, backend, as_project):
     store = watcher_of(cache._holder).store
     shown = repr(cache._holder.live().blocking.run(fleet.invalidations(store, 10)))
     assert "django-cache:" in shown and "session-of-ann" not in shown
+
+
+def test_pages_follow_the_template_fragment_that_they_share(rig, namespace):
+    command = [sys.executable, "-m", "tests.django_backend.fragments_site", f"{rig.url}?timeout=10", namespace]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -111,10 +111,10 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
         return default if value is ABSENT else value
 
     def touch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
-        return _done(self._write(self._each([key], version, Change(b"t", self._life(timeout)))))
+        return _done(self._write(self._asking("touch", key, version, Change(b"t", self._life(timeout)))))
 
     async def atouch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
-        return _done(await self._awrite(self._each([key], version, Change(b"t", self._life(timeout)))))
+        return _done(await self._awrite(self._asking("touch", key, version, Change(b"t", self._life(timeout)))))
 
     def incr(self, key: Any, delta: int = 1, version: int | None = None) -> int:
         return _sum(key, delta, self._write(self._increment(key, delta, version)))
@@ -123,10 +123,10 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
         return _sum(key, delta, await self._awrite(self._increment(key, delta, version)))
 
     def delete(self, key: Any, version: int | None = None) -> bool:
-        return _done(self._write(self._each([key], version, Change(b"d"))))
+        return _done(self._write(self._asking("delete", key, version, Change(b"d"))))
 
     async def adelete(self, key: Any, version: int | None = None) -> bool:
-        return _done(await self._awrite(self._each([key], version, Change(b"d"))))
+        return _done(await self._awrite(self._asking("delete", key, version, Change(b"d"))))
 
     def delete_many(self, keys: Iterable[Any], version: int | None = None) -> None:
         self._write(self._each(keys, version, Change(b"d")))
@@ -186,6 +186,11 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
     def _each(self, keys: Iterable[Any], version: int | None, change: Change) -> Changes:
         return {self._place(key, version): change for key in keys}
 
+    def _asking(self, method: str, key: Any, version: int | None, change: Change) -> Changes:
+        """A change whose result tells of the entry as it was. No load that has seen that can be stored."""
+        note_read(f"{method}() of Django's cache")
+        return self._each([key], version, change)
+
     def _read(self, keys: Sequence[str]) -> Steps[dict[str, Any]]:
         """A local hit skips the validation, as its key went through here."""
         for key in keys:
@@ -200,9 +205,8 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
         return {asked[key]: value for key, value in values.items() if value is not ABSENT}
 
     def _increment(self, key: Any, delta: int, version: int | None) -> Changes:
-        note_read("incr() of Django's cache")
         delta = whole(delta, "delta", LEAST, MOST)
-        return self._each([key], version, Change(b"i", b"", packed(delta) + packed(bound_ahead(delta))))
+        return self._asking("incr", key, version, Change(b"i", b"", packed(delta) + packed(bound_ahead(delta))))
 
 
 def _sum(key: Any, delta: int, replies: list[bytes]) -> int:
