@@ -89,7 +89,10 @@ def _tenant(alias: str) -> Callable[[], object]:
     def tenant() -> object:
         if asyncio._get_running_loop() is not None:
             return _schema.get(public)
-        return getattr(connections[alias], "schema_name", public)
+        try:
+            return getattr(connections._connections._storage, alias).schema_name  # the thread-local itself
+        except AttributeError:
+            return getattr(connections[alias], "schema_name", public)
 
     return tenant
 
