@@ -5,7 +5,8 @@ from sqlalchemy import orm
 
 from seawall import Cache, untracked
 from seawall.orm import catalog
-from seawall.sqlalchemy import create_outbox, watch
+from seawall.outbox import install
+from seawall.sqlalchemy import create_outbox, engines, watch
 from tests.orm.marks import blocking, on_mariadb, on_postgresql, on_sqlite
 from tests.orm.store import price, rows
 from tests.orm.test_isolation import statements
@@ -55,6 +56,7 @@ def test_writes_that_look_like_reads_on_postgresql(apps, own, style):
     own.sql(
         f"CREATE FUNCTION bump() RETURNS int LANGUAGE sql AS '{RAISE} RETURNING 1'",
         "CREATE FUNCTION calm() RETURNS int STABLE LANGUAGE plpgsql AS 'BEGIN RETURN bump(); END'",
+        f"CREATE FUNCTION parsed() RETURNS int BEGIN ATOMIC {RAISE} RETURNING 1; END",
         "CREATE FUNCTION touched(tag) RETURNS int LANGUAGE sql AS 'SELECT bump()'",
         "CREATE VIEW bumping AS SELECT calm(); CREATE VIEW outer_one AS SELECT * FROM bumping",
         "CREATE MATERIALIZED VIEW total AS SELECT sum(price) FROM product",
@@ -65,6 +67,8 @@ def test_writes_that_look_like_reads_on_postgresql(apps, own, style):
         "EXPLAIN ANALYZE SELECT bump()",
         "SELECT calm /* now */ ()",
         "SELECT * FROM outer_one",
+        "SELECT 'a --', bump()\n",
+        "SELECT parsed()",
         "SELECT t.touched FROM tag t",
         f"/* a /* b */ show */ {RAISE}",
         f"-- a\r{RAISE}",
@@ -148,6 +152,23 @@ def test_a_refresh_by_another_program(apps, own):
         eventually(lambda: not app.ask(total, 1)[1])
         own.sql(RAISE, f"REFRESH MATERIALIZED VIEW {how} total")
         eventually(lambda: total(1) == total.plain(1))
+
+
+def test_a_table_that_is_newer_than_the_triggers(apps, own, namespace, caplog):
+    def install_triggers(*tables):
+        engines.opener(own.engine)(lambda link: install.run(link, install.statements(link, namespace, tables)))
+        app.cache.clear()
+
+    app = apps(own)
+    prices, later = app.query("price", price), app.query("later", rows("SELECT * FROM later WHERE id = :v"))
+    install_triggers()
+    app.ask(prices, 1), own.sql("CREATE TABLE later (id INT PRIMARY KEY)")
+    assert app.loaded(later, 1, 1) == [1, 1]
+    app.cache.clear()  # from here on the catalog has it
+    assert app.loaded(later, 1, 1) == [1, 1] and app.loaded(prices, 1, 1) == [1]
+    assert caplog.text.count("newer than the outbox's triggers") == 1
+    install_triggers()
+    assert app.loaded(later, 1, 1) == [1]
 
 
 @on_sqlite

@@ -113,6 +113,25 @@ def test_locks_in_functions_and_views_and_under_autocommit(apps, own):
         assert not app.write(lambda session: statements(lock)(session) and is_skipped(app, prices))  # noqa: B023
 
 
+def test_text_that_mentions_a_lock_takes_none(app):
+    read = rows("SELECT id FROM product WHERE sku <> 'wait for update; set role x, get_lock(1), pg_advisory_lock(1)'")
+    assert app.loaded(app.query("prose", read), 1, 1) == [1]
+
+
+@on_postgresql
+def test_a_lock_that_was_released_behind_our_back(app):
+    prices = app.query("price", price)
+    app.ask(prices, 2)
+
+    def work():
+        with app.engine.connect() as connection:
+            statements("SELECT pg_advisory_lock(1)")(connection)
+            connection.connection.cursor().execute("SELECT pg_advisory_unlock_all()")
+        return is_skipped(app, prices), is_skipped(app, prices)
+
+    assert app.run(work) == (True, False)
+
+
 @blocking
 @pytest.mark.parametrize(("kind", "lock"), [UNTIL_THE_END[i] for i in (0, 4, 5, 7)])
 def test_concurrent_increments_all_survive(apps, plain, style, lock):

@@ -6,6 +6,8 @@ from contextvars import ContextVar
 
 import pytest
 import sqlalchemy as sa
+from hypothesis import given
+from hypothesis import strategies as st
 
 from seawall.orm import catalog
 from seawall.orm.assignments import assignments
@@ -233,6 +235,29 @@ def test_what_every_connection_gets_is_no_change(app, kind, caplog):
     assert app.loads == 1 and not caplog.text
 
 
+@on_postgresql
+def test_a_schema_that_is_created_after_the_first_connection(apps, own, caplog):
+    app = apps(own, engine={"connect_args": {"options": "-c search_path=acme"}})
+    for statement in "CREATE SCHEMA acme", "CREATE SCHEMA globex", *(t.format(n) for n in TENANTS for t in TABLES):
+        app.write(statement)
+    assert app.loaded(app.query("who", store.rows(INVOICE)), 1, 1) == [1] and not caplog.text
+
+
+@on_postgresql
+def test_a_key_field_that_has_expired(apps, tenants, style):
+    app = apps(tenants, style)
+
+    @app.cached("of:{product.price}", ignore=["session"])
+    def who(session, product):
+        session.expire(product)
+        return session.scalar(sa.text(INVOICE))
+
+    def work(session):
+        return who(session, session.get(store.Product, 1))
+
+    assert [visit(app, name, "SET LOCAL search_path = {}, public", work) for name in TENANTS] == [*TENANTS]
+
+
 @on_sqlite
 @blocking
 def test_an_attached_file(apps, plain, style, tmp_path):
@@ -372,3 +397,14 @@ def test_which_keys_account_for_a_setting(setting, value, context, fields, expec
 )
 def test_assignments(dialect, sql, expected):
     assert [(a.name, a.values, a.is_local) for a in assignments(sql, None, dialect, "", frozenset())] == expected
+
+
+WORDS = """set reset use pragma attach local session role time zone names collate to = := @ . , ; ( ) set_config 'a'
+    a 1 %s default"""
+
+
+@given(st.sampled_from(["set", "set @", "reset", "pragma", "select set_config"]), st.data())
+def test_no_text_makes_the_parser_of_assignments_fail(start, data):
+    for dialect in ("mysql", "postgresql") * 5:
+        sql = " ".join([start, *data.draw(st.lists(st.sampled_from(WORDS.split()), max_size=8))])
+        assert all(made.values != () for made in assignments(sql, (), dialect, "format", frozenset("x")))

@@ -12,6 +12,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from seawall.core.scope import current
 from seawall.orm.link import Link, dialect_of
+from seawall.orm.probes import PATH_AS_SET
 from seawall.orm.replay import Finished, unwrapped
 from seawall.orm.tracker import Tracker
 from seawall.orm.watcher import Watcher, read_unwatched
@@ -44,7 +45,7 @@ def track(connection: Any, watcher: Watcher) -> None:
     if hasattr(connection, "set_tenant") and connection.vendor == "postgresql":
         # django-tenants sets the path as each cursor is made, even while connecting, and the context has its tenant.
         shared = getattr(settings, "PUBLIC_SCHEMA_NAME", "public"), *getattr(settings, "PG_EXTRA_SEARCH_PATHS", ())
-        connection._seawall.settings.managed = {"search_path": shared}
+        connection._seawall.settings.managed = {"search_path": shared, PATH_AS_SET: shared}
 
 
 @functools.cache

@@ -13,6 +13,7 @@ triggers are known as they really are.
 | `sql:*`                    | always                             | is not understood                                |
 
 A row is the value of its primary key. `tokens`, `reads` and `writes` turn a statement into a plan, with no I/O.
-`catalog` reads the `schema`. `changes` turns written rows into names. `tracker` follows one connection and
-its `transaction`, for the `watcher` of a cache.
+`catalog` reads the `schema`. `changes` turns written rows into names. `tenants` gives each schema its own.
+`effects` tells what else a statement does. `tracker` follows one `connection`, with its `transaction`, its `locks` and
+its `settings`, for the `watcher` of a cache.
 """

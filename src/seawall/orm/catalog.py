@@ -12,6 +12,7 @@ from seawall.orm.link import Link
 from seawall.orm.schema import Column, Rank, Schema, Table, column_label, table_label
 
 OUTBOX = "seawall_outbox"
+FOR_ALL = "_a"  # ends the names of triggers that were installed for every table
 _OURS = re.compile(r"seawall_[0-9a-f]{8}_")  # the triggers that write to it
 
 _WORD = re.compile(r"[\w$]+")
@@ -41,12 +42,23 @@ def read(link: Link) -> Schema:
     for name, body, title in facts.triggers:
         if name.lower() in schema.tables and not _OURS.match(title):
             _add_trigger(schema, schema.tables[name.lower()], body)
+    _mark_unreported(schema, facts)
     # Tenants' databases of MySQL that are alike get one fingerprint, and so share their plans.
     tables = [row[1:] for row in facts.tables] if link.dialect == "mysql" else facts.tables
     parts = tables, facts.columns, facts.indexes, facts.references, facts.triggers, facts.routines, facts.defaults
     described = [sorted(repr(tuple(row)) for row in rows) for rows in (*parts, facts.views, facts.policed)]
     schema.fingerprint = digest(repr(described), 9)
     return schema
+
+
+def _mark_unreported(schema: Schema, facts: Facts) -> None:
+    """Where every table is meant to have the outbox's triggers, one that was created since has none."""
+    ours = [(name.lower(), title) for name, _, title in facts.triggers if _OURS.match(title)]
+    schema.expects_triggers = any(title.endswith(FOR_ALL) for _, title in ours)
+    if schema.expects_triggers:
+        exempt = {name for name, _ in ours} | {name.lower() for (name,) in facts.of_extensions}
+        for table in schema.tables.values():
+            table.lacks_triggers = table.name not in exempt
 
 
 def _stored_code(dialect: str, facts: Facts) -> StoredCode:

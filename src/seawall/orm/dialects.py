@@ -29,6 +29,7 @@ class Facts:
     views: Rows = ()  # a view or a table with policies, and text that mentions what these use
     policed: Rows = ()  # a table with row-level security
     extensions: Rows = ()  # name
+    of_extensions: Rows = ()  # a table that belongs to one
     has_neighbours: bool = False  # MySQL's USE could choose another database
 
 
@@ -152,6 +153,15 @@ PG_RELATIONS = (
     f"pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace AND {_OWN} AND c.relkind IN ('r','p','v','m','f')"
 )
 PG_ROOT = "(SELECT relname::text FROM pg_class WHERE oid = coalesce(pg_partition_root({0}), {0}))"
+# A body that follows RETURN or BEGIN ATOMIC is kept only as a parse tree. This gives words for what it does.
+_PARSED_BODY = """(SELECT concat_ws(' ', 'select', CASE WHEN tree ~ ':relid ' THEN 'from' END,
+        CASE WHEN tree ~ ':commandType [2-9]' THEN 'insert' END,
+        CASE WHEN tree ~ ':hasForUpdate true' THEN 'for update' END,
+        (SELECT string_agg(coalesce(f.proname || '()', r.relname), ' ')
+            FROM regexp_matches(tree, ':(funcid|opfuncid|aggfnoid|relid) ([0-9]+)', 'g') m
+            LEFT JOIN pg_proc f ON m[1] <> 'relid' AND f.oid = m[2]::oid
+            LEFT JOIN pg_class r ON m[1] = 'relid' AND r.oid = m[2]::oid))
+    FROM (SELECT to_jsonb(p) ->> 'prosqlbody') body (tree))"""
 _POSTGRESQL = (
     # Rows are shared along inheritance. Partitions go by their root.
     f"""SELECT array_agg(n.nspname::text ORDER BY n.nspname), c.relname::text,
@@ -186,7 +196,7 @@ _POSTGRESQL = (
     # A function that is not volatile cannot write by itself, but it may read, and call one that writes. An aggregate
     # or an operator stands for a call of its functions.
     f"""SELECT p.proname::text,
-        CASE WHEN l.lanname IN ('sql', 'plpgsql') THEN coalesce(nullif(p.prosrc, ''), pg_get_functiondef(p.oid)) END,
+        CASE WHEN l.lanname IN ('sql', 'plpgsql') THEN coalesce(nullif(p.prosrc, ''), {_PARSED_BODY}) END,
         p.provolatile = 'v',
         p.pronargs - p.pronargdefaults <= 1 AND EXISTS (SELECT FROM pg_type WHERE oid = p.proargtypes[0]
             AND typtype IN ('c', 'd', 'p'))
@@ -242,6 +252,10 @@ def _postgresql(link: Link) -> Facts:
     facts = Facts(tables, columns, indexes, references, triggers, routines, database, unreadable, defaults=defaults)
     facts.views = [*link.query(_USES), *((name, _setting_calls(found)) for name, found in link.query(_SETTINGS_SEEN))]
     facts.policed = link.query("SELECT DISTINCT relname::text FROM pg_class WHERE relrowsecurity")
+    facts.of_extensions = link.query(
+        "SELECT relname::text FROM pg_depend JOIN pg_class c ON c.oid = objid "
+        "WHERE classid = 'pg_class'::regclass AND refclassid = 'pg_extension'::regclass AND deptype = 'e'"
+    )
     facts.extensions = link.query("SELECT extname::text FROM pg_extension")
     return facts
 

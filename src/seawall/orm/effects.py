@@ -1,7 +1,7 @@
 """What SQL does beyond the rows that it names: locks, settings, and whatever the database's stored code does.
 
 No server holds a function to what it declares, so functions, views and policies are judged by their text. The
-patterns here also match inside quotes, since that is where dynamic SQL is. A false match only costs a cache miss.
+patterns here also match inside quotes, since that is where dynamic SQL is. A false match only costs cache misses.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 ANY_SETTING = "*"  # one whose name is worked out as the code runs
 
-_COMMENT = r"/\*(?:[^*/]|\*(?!/)|/(?!\*))*+\*/|--[^\n]*+\n"
+_COMMENT = r"/\*(?:[^*/]|\*(?!/)|/(?!\*))*+\*/|--[^\n]{0,1000}+\n"
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -23,7 +23,8 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 _WORD = re.compile(r"[\w$]+")
-_NAME = _pattern(r"""(\.~)?["`]?([\w$]++)["`]?~(\()?""")
+# It only looks ahead for the bracket, since what seems to be a comment may be inside quotes.
+_NAME = _pattern(r"""(\.\s*+)?["`]?([\w$]++)["`]?(?:(?=~(\()))?""")
 _LOCKS = _pattern(
     r"\b(?:for (?:no key |key )?(?:update|share)|lock in share mode|pg_(?:try_)?advisory_xact_lock\w*"
     r"|begin (?:immediate|exclusive))\b|(?:^|;|\b(?:begin|then|else|loop)\b)~lock "
@@ -47,7 +48,7 @@ _SPELT = {"time": "timezone", "schema": "search_path", "authorization": "session
 _WRITING = frozenset(
     {"insert", "update", "delete", "merge", "replace", "truncate", "copy", "refresh", "execute", "call"}
 )
-_NOT_WRITING = _pattern(r"\breplace~\(|\bcreate or replace function\b")
+_NOT_WRITING = _pattern(r"\breplace~\(")
 _READING = frozenset({"from", "table", "execute"})
 # PostgreSQL's own functions, and those of its bundled extensions, that are given a query or a table as a value.
 _RUNS_QUERIES = _pattern(
@@ -148,6 +149,7 @@ class StoredCode:
         self.sees = frozenset(name for effects in everything if not effects.writes for name in effects.sees)
         self.routines = {name: effects for name, effects in self.routines.items() if effects != NONE}
         self.relations = {name: effects for name, effects in self.relations.items() if effects != NONE}
+        self._odd = [name for name in self._odd if name in self.routines or name in self.relations]
 
     def of(self, sql: str) -> Effects:
         """`NONE` itself for a statement that has none."""

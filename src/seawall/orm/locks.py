@@ -6,6 +6,7 @@ invalidation went out, so for a moment the cache still has the values from befor
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -13,20 +14,23 @@ from typing import Any
 from seawall.core import scope
 from seawall.core.scope import Bypass
 from seawall.orm.effects import Effects
+from seawall.orm.link import Link
 
 TAKES_LOCK = "Its loader takes a database lock, and a hit would take none. Take the lock outside the cached function."
 
+_VERIFY_EVERY = 1.0  # reading pg_locks briefly holds up the server's lock manager
 _PLAIN_CALL = re.compile(r"\s*select\s+(?:pg_catalog\.)?(?:pg_\w*advisory_\w+|get_lock|release_lock)\s*\(", re.I)
 _TABLES = re.compile(r"\block\s+tables?\b|\b(?:with\s+read\s+lock|for\s+export)\b", re.IGNORECASE)
 _NO_TABLES = re.compile(r"\b(?:unlock\s+tables?|begin|start\s+transaction)\b", re.IGNORECASE)
 
 
 class SessionLocks:
-    __slots__ = ("_count", "_has_tables", "bypass")
+    __slots__ = ("_count", "_has_tables", "_verified", "bypass")
 
     def __init__(self) -> None:
         self.bypass: Bypass | None = None  # while it holds any
         self._count = 0
+        self._verified = -math.inf
         self._has_tables = False
 
     def count(self, cache: object, sql: str, effects: Effects, rows: Sequence[Sequence[Any]]) -> None:
@@ -44,6 +48,13 @@ class SessionLocks:
         if taken or released:
             self._has_tables = taken[-1:] > released[-1:]
             self._settle(cache)
+
+    def verify(self, link: Link, now: float) -> None:
+        """The count is too high if a pool has reset the connection, or an attempt inside a function has failed."""
+        if link.dialect == "postgresql" and now >= self._verified + _VERIFY_EVERY:
+            self._verified = now
+            if not link.query("SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"):
+                self.close()
 
     def close(self) -> None:
         self._count, self._has_tables = 0, False

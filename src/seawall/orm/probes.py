@@ -13,9 +13,12 @@ from seawall.orm.link import Link, quoted
 
 Values = dict[str, tuple[str, ...]]  # by setting; most have one value, and an unset one has none
 
+PATH_AS_SET = "search_path as set"  # "search_path" has only the schemas that exist
+
 # Timeouts, planner settings and the like are left out, as they change how a result is found but not what it is.
 _POSTGRESQL = {
     "search_path": "current_schemas(false)",
+    PATH_AS_SET: "current_setting('search_path')",
     "role": "current_user",
     "session_authorization": "session_user",
     **{
@@ -43,7 +46,6 @@ def ask(link: Link, custom: Collection[str]) -> Values:
     names = sorted(custom)
     if link.dialect == "postgresql":
         parts = [*_POSTGRESQL.values(), *(f"current_setting('{name}', true)" for name in names)]
-        # A function takes at most 100 arguments.
         array = ", ".join(f"to_json({part})" for part in parts)
         found = json.loads(link.query(f"SELECT to_json(ARRAY[{array}])::text")[0][0])
         values = zip([*_POSTGRESQL, *names], found, strict=True)

@@ -8,7 +8,7 @@ left out, which can only widen the result.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from seawall.orm.schema import ANY_WRITE, ANYWHERE, EVERY_READ, MOST_VALUES, Column, Schema, Table, at_home
 from seawall.orm.tokens import Operand, Token, Tokens, Unclear, clauses, operand, path, split, walk
@@ -20,6 +20,8 @@ _LOOSER_THAN_AND = frozenset({"or", "xor", "||", ":=", "case"})  # a CASE may ho
 _JOINERS = frozenset({"join", "inner", "cross", "left", "right", "full", "outer", "natural", "straight_join", ","})
 _ROW_MAKERS = frozenset({"unnest", "generate_series", "json_each", "json_tree", "jsonb_each", "json_table"})
 
+_BUILT_IN = ("pg_", "sqlite_")
+
 Choice = tuple[Column, tuple[Operand, ...]]
 
 
@@ -29,6 +31,7 @@ class Read:
     keyed: tuple[tuple[Table, list[Choice]], ...] = ()  # the ways to narrow each of these tables, best first
     tables: tuple[tuple[Table, str], ...] = ()  # each with the schema that the statement names for it, or ""
     is_shared: bool = False  # several schemas have one of them
+    lacks_triggers: bool = False  # other programs' writes to one of them would go unnoticed, against the user's wish
 
 
 UNCLEAR = Read(frozenset({EVERY_READ, ANY_WRITE}))
@@ -51,7 +54,7 @@ def plan(tokens: Tokens, schema: Schema) -> Read:
     try:
         planner.visit(tokens)
     except Unclear:
-        return UNCLEAR
+        return replace(UNCLEAR, lacks_triggers=True) if planner.lacks_triggers else UNCLEAR
     fixed, keyed = {EVERY_READ}, []
     for source in planner.sources:
         if source.table is not None and not source.values:
@@ -61,7 +64,8 @@ def plan(tokens: Tokens, schema: Schema) -> Read:
             keyed.append((source.table, sorted(source.values.items(), key=lambda c: (c[0].rank, len(c[1])))))
     if schema.has_homes:
         fixed.update(at_home(table.label, ANYWHERE) for table, _ in planner.tables)
-    return Read(frozenset(fixed), tuple(keyed), tuple(planner.tables), any(table.homes for table, _ in planner.tables))
+    is_shared = any(table.homes for table, _ in planner.tables)
+    return Read(frozenset(fixed), tuple(keyed), tuple(planner.tables), is_shared, planner.lacks_triggers)
 
 
 class _Planner:
@@ -69,6 +73,7 @@ class _Planner:
         self._schema = schema
         self._common: set[str] = set()  # the names given by WITH
         self.sources: list[Source] = []
+        self.lacks_triggers = False
         self.tables: set[tuple[Table, str]] = set()
 
     def visit(self, tokens: Tokens) -> None:
@@ -138,6 +143,12 @@ class _Planner:
         alias, table = _alias(rest, names[-1]), self._schema.find(names)
         if table is not None:
             self.tables.add((table, qualifier(names)))
+            self.lacks_triggers |= table.lacks_triggers
+        elif self._schema.expects_triggers and names[-1] not in (*self._schema.tables, *self._common, "dual"):
+            # It is newer than our reading of the catalog, unless it is the server's own.
+            self.lacks_triggers |= self._schema.qualifiers.issuperset(names[:-1]) and not names[-1].startswith(
+                _BUILT_IN
+            )
         if len(names) == 1 and names[0] in self._common and (table or names[0] not in self._schema.tables):
             return [Source(alias, None), Source("", table)]  # it may be either
         if table is None:

@@ -98,6 +98,7 @@ class Table:
     opaque: bool = False  # a view or the like: its rows are really somewhere else
     homes: frozenset[str] = frozenset()  # if several schemas have a table of this name, those schemas
     reaches_out: bool = False  # a foreign key changes a table of another schema along with it
+    lacks_triggers: bool = False  # the other tables report to the outbox
     policed: bool = False  # it has row-level security
     transactional: bool = True
     readable: bool = True  # this user may read and lock whole rows
@@ -145,6 +146,7 @@ class Schema:
     fingerprint: str = ""
     tenants: set[str] = field(default_factory=set)  # the schemas with a table that another schema has too
     has_homes: bool = False  # the server has schemas, or databases that a connection can switch between
+    expects_triggers: bool = False  # the outbox's were installed for every table
     has_tenants: bool = False  # what a query sees may well depend on who asks
     extensions: set[str] = field(default_factory=set)
 

@@ -23,7 +23,7 @@ from seawall.orm.assignments import ALL, Assignment
 from seawall.orm.effects import ANY_SETTING
 from seawall.orm.keys import SCHEMAS, Key, is_custom, subject
 from seawall.orm.link import Link
-from seawall.orm.probes import Values
+from seawall.orm.probes import PATH_AS_SET, Values
 from seawall.orm.schema import Schema
 
 TRANSLATION = "schema_translate_map"  # SQLAlchemy's, which the server never hears of
@@ -71,6 +71,7 @@ class Settings:
         # What a library sets from the caller's context before each statement, with the values for no context.
         self.managed: Values = {}
         self._link = link
+        self._is_reading_key = False
 
     def learn_usual(self, schema: Schema | None, origin: object) -> None:
         """Take this connection's settings for the usual ones. With no `origin`, it may have had callers already."""
@@ -80,7 +81,7 @@ class Settings:
 
     def confirm_usual(self, schema: Schema | None) -> bool:
         """Whether this new connection is like the first. If not, each gets its caller's settings as it connects."""
-        usual, values = self.usual.values or {}, self._all(schema)
+        values, usual = self._all(schema), self.usual.values or {}
         differing = [name for name in usual.keys() & values.keys() if usual[name] != values[name]]
         self.usual.values = {name: value for name, value in usual.items() if name not in differing}
         for name in differing:
@@ -90,7 +91,13 @@ class Settings:
 
     def _all(self, schema: Schema | None) -> Values:
         custom = filter(_is_custom_name, self.usual.changed | (schema.code.sees if schema else frozenset()))
-        return {**probes.ask(self._link, list(custom)), **self.managed}
+        return {**self._ask(list(custom)), **self.managed}
+
+    def _ask(self, custom: list[str]) -> Values:
+        values, usual = probes.ask(self._link, custom), self.usual.values or {}
+        if not self.managed and all(name in usual and values[name] == usual[name] for name in (PATH_AS_SET, "role")):
+            self.usual.values = {**usual, "search_path": values["search_path"]}  # a migration may have made a schema
+        return values
 
     def note(
         self, made: Assignment, schema: Schema | None, cache: object, contexts: Mapping[str, Callable[[], object]]
@@ -148,7 +155,7 @@ class Settings:
             return None
         if ANY_SETTING in custom:
             custom.update(filter(is_custom, usual.changed | schema.code.sees))
-        values = probes.ask(self._link, [name for name in custom if _is_custom_name(name)])
+        values = self._ask([name for name in custom if _is_custom_name(name)])
         if "database" in values:
             self._choose("".join(values["database"]))
         # A rollback, or a cursor that we do not see, may have put the usual value back.
@@ -174,13 +181,26 @@ class Settings:
     def check(self, frame: Frame, values: Values, schema: Schema | None) -> None:
         """Keep a load from being shared unless its key accounts for these settings."""
         for name, given in values.items():
-            if not (unusual := self._unusual(name, given, schema)):
+            if name == PATH_AS_SET or not (unusual := self._unusual(name, given, schema)):
                 continue
             change = self.changes.get((name, True)) or self.changes.get((name, False))
             for load in frame.lineage():
                 is_own = change is not None and load in change.authors
-                if not is_own and not all(Key.of(load).has(name, value) for value in unusual):
+                if not is_own and not self._is_keyed(load, name, unusual):
                     load.do_not_share(_advice(name))
+
+    def _is_keyed(self, load: Frame, name: str, values: list[str]) -> bool:
+        context = Key(load.context)
+        if not (rest := [value for value in values if not context.has(name, value)]) or self._is_reading_key:
+            return not rest
+        self._is_reading_key = True  # a field such as {user.id} may have expired, and then runs a query of its own
+        try:
+            key = Key.of(load)
+        except Exception:
+            return False
+        finally:
+            self._is_reading_key = False
+        return all(key.has(name, value) for value in rest)
 
     def _unusual(self, name: str, values: tuple[str, ...], schema: Schema | None) -> list[str]:
         """Those of a setting's values that a key has to have."""

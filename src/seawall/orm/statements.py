@@ -22,6 +22,7 @@ _TEMPORARY = re.compile(
     r"""(?:["`]?\w+["`]?\.)?["`]?([\w$]+)""",
     re.IGNORECASE,
 )
+_NAME_OR_QUERY = re.compile(r"'[\w.$]*'(?!')|'\s*(?:select|with)\b", re.IGNORECASE)
 _ASSIGNING = frozenset({"set", "reset", "discard", "use", "pragma", "attach", "detach"})
 _RUNS = frozenset({"insert", "update", "delete", "replace", "merge", "execute", "refresh", "create", "call"})
 
@@ -138,9 +139,24 @@ class Plans:
         found = self._effects.get(sql)
         if found is None:
             effects = self.schema.code.of(sql)
+            if (effects.locks or effects.sets or effects.changes_session_locks()) and verb_of(sql) in _DATA:
+                effects = self._without_prose(sql, effects)
             self._make_room(len(sql) + 200)
             found = self._effects[sql] = effects, is_select(sql) and not effects.writes
         return found
+
+    def _without_prose(self, sql: str, effects: Effects) -> Effects:
+        """A user's text that mentions a lock takes none. Of the constants, only names and queries matter."""
+        try:
+            tokens = list(walk(tokenize(sql, self._dialect, "")))
+        except Unclear:
+            return effects
+        pieces, position = [], 0
+        for token in tokens:
+            if sql[token.start] == "'" and not _NAME_OR_QUERY.match(sql, token.start):
+                pieces.append(sql[position : token.start])
+                position = token.end
+        return self.schema.code.of("''".join([*pieces, sql[position:]]))
 
     def _make_room(self, size: int) -> None:
         if self._size[0] > _REMEMBERED:

@@ -7,24 +7,19 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from seawall.core import scope
 from seawall.core.frames import Frame
 from seawall.core.scope import current
-from seawall.orm import loads, probes, rows, tenants
-from seawall.orm.assignments import Assignment, assignments
+from seawall.orm import loads, rows, tenants
 from seawall.orm.changes import Changes
-from seawall.orm.effects import ANY_SETTING, NONE, Effects, own_effects
+from seawall.orm.connection import Connection, running_load
+from seawall.orm.effects import ANY_SETTING, NONE
 from seawall.orm.knowledge import Layout
-from seawall.orm.link import Link, described
-from seawall.orm.locks import TAKES_LOCK, SessionLocks
+from seawall.orm.link import described
 from seawall.orm.reads import UNCLEAR, Read
 from seawall.orm.replay import Finished, Replay
-from seawall.orm.schema import EVERY_READ, SCHEMA, Schema
-from seawall.orm.settings import TRANSLATION, Settings
-from seawall.orm.statements import Control, chains, control, is_script, is_select, may_assign, may_steer, verb_of
-from seawall.orm.temporary import Temporary
-from seawall.orm.transaction import Transaction
-from seawall.orm.watcher import Watcher, read_unwatched
+from seawall.orm.schema import ANY_WRITE, EVERY_READ, SCHEMA
+from seawall.orm.statements import Control, chains, control, is_script, is_select, may_steer, verb_of
+from seawall.orm.watcher import read_unwatched
 from seawall.orm.writes import Insert, Sweep, Write
 from seawall.outbox import table as outbox
 from seawall.runtime.forks import ALIVE
@@ -33,54 +28,17 @@ _MOST_RECALLED = 200
 _MAY_COMMIT = (Control.MAY_COMMIT, Control.LOCK, Control.ALTER, Control.UNKNOWN)  # on MySQL
 _ABOUT_LAST_STATEMENT = re.compile(r"found_rows|row_count|warning_count", re.IGNORECASE)  # ours must not come between
 _OF_ANOTHER_CACHE = "Its loader reads a database that another Cache watches, whose invalidations would not reach it."
+_NO_TRIGGERS = (
+    "Its loader reads a table that is newer than the outbox's triggers, so other programs' writes to it would go "
+    "unnoticed. Run `seawall outbox --install --triggers` again."
+)
 
 Recalled = list[tuple[str, Any]]
 
 
-def _running() -> Frame | None:
-    return None if (here := current.get()) is None else here.running()
-
-
-class Tracker(Transaction):
+class Tracker(Connection):
     recalled: Recalled | None = None  # collects the reads, for a session that keeps their results
     _locks_tables = False  # it has used MySQL's LOCK TABLES, so a BEGIN might release them
-    _is_locking = False  # its transaction has taken a lock
-
-    def __init__(self, watcher: Watcher, link: Link) -> None:
-        self.settings = Settings(link, watcher.usual)
-        self._locks = SessionLocks()
-        self._temporary = Temporary(link)
-        super().__init__(watcher, link)
-
-    def connected(self, origin: object, *, unseen: bool) -> None:
-        """The connection is set up, and no caller has had it. With `unseen`, we may have missed statements."""
-        settings, self.known = self.settings, self.watcher.knowledge()
-        is_first = settings.usual.origin != origin
-        if not (
-            is_first or settings.changes or (unseen and ((schema := self._schema()) is None or schema.has_tenants))
-        ):
-            return
-        link, was_open = self.link, self.link.in_transaction()
-        if is_first:
-            settings.release()
-            settings.database = ""
-            settings.learn_usual(None if link.dialect == "sqlite" else self.known.current(link).schema, origin)
-        elif not settings.confirm_usual(self._schema()):
-            self.known.doubt_reads(link)  # those made with the first connection's settings
-        if not was_open and link.in_transaction():
-            link.roll_back()  # the driver began it for us, and the caller may want another isolation level
-
-    def end(self, *, rolled_back: bool = True) -> None:
-        self._is_locking = False
-        if self.settings.changes:
-            self.settings.end_transaction()
-        super().end(rolled_back=rolled_back)
-
-    def close(self) -> None:
-        """The connection is gone, with all that it held."""
-        self._locks.close()
-        self.settings.release()
-        self.end()
 
     def reads(self, sql: str | None, parameters: Any) -> bool:
         """Call it before each statement, with None for one that is sure to write. If it says no, call `execute`."""
@@ -123,39 +81,6 @@ class Tracker(Transaction):
             self._read_dirty()
         return True
 
-    def translated(self, schemas: tuple[str, ...]) -> None:
-        """The next statement names these schemas in place of its tables' own, by a choice of the caller's."""
-        change = self.settings.changes.get((TRANSLATION, False))
-        if change is None or change.values != schemas:
-            self._assign(Assignment(TRANSLATION, schemas, is_constant=False))
-        if (here := current.get()) is not None and (frame := here.dependent()) is not None:
-            self.settings.check(frame, {TRANSLATION: schemas}, None)
-
-    def _style(self, parameters: Any) -> str:
-        return "" if parameters is None else self.link.style
-
-    def _layout(self, *, ask: bool = False) -> Layout:
-        """The one for the database that the connection is in. With `ask`, our notes of that are not enough."""
-        known, settings = self.known, self.settings
-        if self.link.dialect == "mysql":
-            layout = None if settings.database is None else known.layouts.get(settings.database)
-            if ask or layout is None or known.engine.now() >= layout.until:
-                settings.ask_database()
-        layout = known.current(self.link, self._began, settings.database or "")
-        if settings.usual.values is None:  # the connection was in use before its engine was watched
-            settings.learn_usual(layout.schema, None)
-        return layout
-
-    def _schema(self) -> Schema | None:
-        layout = self.known.layouts.get(self.settings.database or "")
-        return None if layout is None else layout.schema
-
-    def _effects(self, sql: str) -> Effects:
-        """With no query, since the transaction may have failed."""
-        layout = self.known.layouts.get(self.settings.database or "")
-        effects = own_effects(sql.lower(), self.link.dialect) if layout is None else layout.glance(sql)[0]
-        return NONE if effects == NONE else effects
-
     def _serve(self, frame: Frame, layout: Layout, sql: str, parameters: Any) -> bool:
         """Make the load depend on the statement. False if that turns out not to be a read."""
         settings, values = self.settings, None
@@ -168,12 +93,16 @@ class Tracker(Transaction):
         plan = layout.get(sql, self._style(parameters))
         if type(plan) is not Read:
             return False
-        if plan is UNCLEAR:
+        if plan.lacks_triggers:
+            frame.do_not_share(_NO_TRIGGERS)
+        if ANY_WRITE in plan.fixed:  # it was not understood
             layout.doubt()
         elif plan.is_shared or settings.database:
             plan = tenants.placed(plan, settings.database or "", (values or {}).get("search_path", ()))
         if values is not None:
             settings.check(frame, values, layout.schema)
+        if self._locks.bypass is not None:
+            self._locks.verify(self.link, self.known.engine.now())
         if self._temporary.tables:
             self._temporary.check(frame, sql)
         if self._began is not None:
@@ -185,37 +114,10 @@ class Tracker(Transaction):
         loads.depend(frame, plan, parameters)
         return True
 
-    def _heed(self, sql: str, parameters: Any, effects: Effects) -> None:
-        """Note what a statement does to the connection."""
-        if (effects.locks or effects.changes_session_locks()) and (frame := _running()) is not None:
-            frame.do_not_share(TAKES_LOCK)
-        if effects.locks and self._is_open():
-            self._is_locking = True
-            self._heed_writes()
-        if effects.sets or may_assign(sql):
-            for made in assignments(sql, parameters, self.link.dialect, self._style(parameters), effects.sets):
-                if not made.is_local or self._is_open():
-                    self._assign(made)
-        self._temporary.heed(sql)
-
-    def _assign(self, made: Assignment) -> None:
-        cache = self.known.engine.settings
-        self.settings.note(made, self._schema(), cache, cache.contexts)
-
-    def _heed_state(self) -> None:
-        """Whoever uses the connection has its locks and its settings, whichever thread or task gave it those."""
-        if self._is_locking:
-            self._heed_writes()
-        if self._locks.bypass is not None:
-            scope.carry(self._locks.bypass)
-            if (frame := _running()) is not None:
-                frame.do_not_share()
-        self.settings.carry()
-
     def _read_dirty(self) -> None:
         if self.session is not None:
             self.session.wrote()
-        if (frame := _running()) is not None:
+        if (frame := running_load()) is not None:
             frame.do_not_share(
                 "Its loader reads at the isolation level READ UNCOMMITTED. "
                 "Give loaders connections at READ COMMITTED or above."
@@ -336,17 +238,6 @@ class Tracker(Transaction):
             if self.link.dialect == "mysql" and isinstance(write, Sweep) and not write.is_transactional():
                 self._send()  # no rollback takes a write to MyISAM back
         return Replay(cursor, returned) if columns else None
-
-    def _homes(self, write: Write) -> list[str]:
-        """The schemas that the written table may be in, where it has namesakes. See `tenants`."""
-        tables = write.sweep().tables
-        if write.qualifier is None or len(tables) != 1:
-            return []
-        if self.settings.database:
-            return [self.settings.database]
-        return (
-            tenants.homes(tables[0], write.qualifier, lambda: probes.search_path(self.link)) if tables[0].homes else []
-        )
 
     @contextlib.contextmanager
     def _controlled(self, kind: Control, script: str = "") -> Iterator[None]:

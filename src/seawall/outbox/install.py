@@ -18,7 +18,7 @@ def statements(link: Link, namespace: str | None, tables: Sequence[str] | None, 
     creation = [] if is_there else [outbox.definition(link.dialect)]
     if tables is None or namespace is None:
         return creation
-    triggers = Triggers(link, namespace)
+    triggers = Triggers(link, namespace, for_all=not tables)
     able = triggers.able(catalog.read(link))
     for name in tables:
         if name.lower() not in able:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from hashlib import blake2b
 
-from seawall.orm.catalog import OUTBOX
+from seawall.orm.catalog import FOR_ALL, OUTBOX
 from seawall.orm.dialects import PG_RELATIONS, PG_ROOT
 from seawall.orm.link import Link, quoted
 from seawall.orm.schema import Column, Schema, Table
@@ -69,7 +69,8 @@ class Triggers:
     table, and a new one stands before the old one goes, also where the schema cannot change in a transaction.
     """
 
-    def __init__(self, link: Link, namespace: str) -> None:
+    def __init__(self, link: Link, namespace: str, *, for_all: bool = False) -> None:
+        self._suffix = FOR_ALL * for_all
         self._link = link
         self._dialect = link.dialect
         self._namespace = namespace
@@ -170,7 +171,7 @@ class Triggers:
 
     def _titled(self, schema: str, table: str, definition: str) -> tuple[Key, str]:
         readable = re.sub(r"[^a-z0-9]+", "_", " ".join([table.lower()[:20], *definition.lower().split()[:2]]))
-        return (f"{self._prefix}{readable}_{_tag(definition)}", schema, table), definition
+        return (f"{self._prefix}{readable}_{_tag(definition)}{self._suffix}", schema, table), definition
 
     def _name(self, *parts: str) -> str:
         return ".".join(quoted(part, self._dialect) for part in parts)
