@@ -343,3 +343,19 @@ def test_an_endpoint_refuses_a_user_who_has_been_demoted(apps, plain):
         assert app.cache.stats().total.loads == 1
         app.write("UPDATE product SET active = false WHERE id = 1")
         assert client.get("/").status_code == 403
+
+
+@pytest.mark.parametrize("kind", ["postgresql"])
+def test_an_object_from_a_translated_schema(apps, own, style):
+    own.sql("CREATE SCHEMA acme", "CREATE TABLE acme.product (LIKE product INCLUDING ALL)")
+    own.sql("INSERT INTO acme.product (id, price) VALUES (1, 77)")
+    app = apps(own, style, cache={"vary": {"tenant": lambda: "acme"}})
+    function = price_of(app)
+
+    def work():
+        with app.Session(bind=app.engine.execution_options(schema_translate_map={None: "acme"})) as session:
+            return function(product(session, 1))
+
+    assert (app.run(work), app.run(work), app.loads) == (77, 77, 1)
+    app.write("UPDATE acme.product SET price = 0 WHERE id = 1")
+    assert app.run(work) == 0
