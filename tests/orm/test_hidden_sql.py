@@ -113,7 +113,7 @@ def test_a_temporary_table_is_its_connections_own_affair(app, monkeypatch, caplo
             connection.invalidate()
 
     readings, read = [], catalog.read
-    monkeypatch.setattr(catalog, "read", lambda link: readings.append(1) or read(link))
+    monkeypatch.setattr(catalog, "read", lambda *given: readings.append(1) or read(*given))
     app.run(work, 1)
     assert not readings
     app.run(work, 2)
@@ -127,10 +127,10 @@ def test_connections_share_one_reading_of_the_catalog(app, monkeypatch):
     app.cache.clear()
     readings, asking, read = [], [], catalog.read
 
-    def slowly(link):
+    def slowly(*given):
         readings.append(1)
         eventually(lambda: len(asking) == len(connections))
-        return read(link)
+        return read(*given)
 
     def ask(connection):
         with connection:

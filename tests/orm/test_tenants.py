@@ -114,7 +114,7 @@ WAYS = [
     ("postgresql", "SELECT enter(:t)", NOTES),
     ("postgresql", on_the_drivers_cursor("SET LOCAL app.tenant = {}"), NOTES),
     ("postgresql", "SELECT set_config('my.tenant', :t, false)", "SELECT current_setting('my.tenant')"),
-    ("mariadb", "USE {}", INVOICE),
+    ("mariadb", "USE {}", "SELECT SQL_CALC_FOUND_ROWS who AS row_count FROM invoice"),
     ("mariadb", on_the_drivers_cursor("USE {}"), INVOICE),
     ("mariadb", "SET @tenant_id = :t", "SELECT @tenant_id"),
 ]
@@ -290,7 +290,7 @@ def test_tenants_do_not_invalidate_each_other(apps, tenants, style, kind, monkey
     count = "UPDATE invoice SET n = n + 1 WHERE id = 1"
     write("acme", count), write("globex", count), reloads()
     readings, read = [], catalog.read
-    monkeypatch.setattr(catalog, "read", lambda link: readings.append(1) or read(link))
+    monkeypatch.setattr(catalog, "read", lambda *given: readings.append(1) or read(*given))
     write("acme", count)
     assert reloads() == ["acme row"]
     write("globex", count, enter=on_the_drivers_cursor(ENTER[kind]))
@@ -300,7 +300,21 @@ def test_tenants_do_not_invalidate_each_other(apps, tenants, style, kind, monkey
     write("globex", "INSERT INTO line (id) VALUES (2)", "UPDATE invoice SET n = n + 1")
     assert reloads() == ["globex row", "globex lines"] and not readings
     write("acme", count.replace("invoice", "globex.invoice"))
-    assert reloads() == ["globex row"] or kind == "mariadb"  # which takes another database's table for any table
+    assert reloads() == ["globex row"]
+
+
+@pytest.mark.parametrize("kind", list(ENTER))
+def test_tables_that_are_named_with_their_schema(apps, tenants, style, kind):
+    app = apps(tenants, style)
+    counts = app.query("n", lambda session, t: session.scalar(sa.text(f"SELECT n FROM {t}.invoice WHERE id = 1")))
+    joined = app.query("both", store.rows("SELECT n, price FROM acme.invoice i, product p WHERE i.id = 1 AND p.id = 1"))
+    app.loaded(counts, *TENANTS), app.ask(joined, 1)
+    app.write("UPDATE globex.invoice SET n = n + 1 WHERE id = 1")
+    assert app.loaded(counts, *TENANTS) == ["globex"]
+    visit(app, "acme", ENTER[kind], statements("UPDATE invoice SET n = n + 1 WHERE id = 1"))
+    assert app.loaded(counts, *TENANTS) == ["acme"]
+    app.run(app.engine.dispose), app.ask(joined, 1), app.write("UPDATE product SET price = price + 1 WHERE id = 1")
+    assert app.ask(joined, 1)[1] and not app.loaded(counts, *TENANTS)
 
 
 @on_postgresql

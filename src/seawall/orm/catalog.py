@@ -6,7 +6,7 @@ import re
 from collections import Counter
 
 from seawall.core.names import digest
-from seawall.orm.dialects import READERS, Facts
+from seawall.orm.dialects import Facts, facts_of
 from seawall.orm.effects import NONE, StoredCode
 from seawall.orm.link import Link
 from seawall.orm.schema import Column, Rank, Schema, Table, column_label, table_label
@@ -20,8 +20,9 @@ _WORD = re.compile(r"[\w$]+")
 _TYPES = {"integer": "integer", "flag": "integer", "string": "text", "prose": "text", "uuid": "uuid"}
 
 
-def read(link: Link) -> Schema:
-    facts = READERS[link.dialect](link)
+def read(link: Link, database: str = "") -> Schema:
+    """`database` is one of MySQL's other than the connection's own."""
+    facts = facts_of(link, database)
     schema = Schema({}, set(), _stored_code(link.dialect, facts), facts.exact, digest(facts.database, 6))
     schema.extensions = {name.lower() for (name,) in facts.extensions}
     copies = _add_tables(schema, facts)

@@ -13,17 +13,23 @@ from seawall.orm.effects import NONE, Effects, own_effects
 from seawall.orm.knowledge import Layout
 from seawall.orm.link import Link
 from seawall.orm.locks import TAKES_LOCK, SessionLocks
-from seawall.orm.schema import Schema
+from seawall.orm.reads import Read
+from seawall.orm.schema import ANY_WRITE, Schema
 from seawall.orm.settings import TRANSLATION, Settings
-from seawall.orm.statements import may_assign
+from seawall.orm.statements import Control, may_assign, named_database
 from seawall.orm.temporary import Temporary
 from seawall.orm.transaction import Transaction
 from seawall.orm.watcher import Watcher
-from seawall.orm.writes import Write
+from seawall.orm.writes import Sweep, Write
 
 
 def running_load() -> Frame | None:
     return None if (here := current.get()) is None else here.running()
+
+
+def _is_vague(plan: Read | Write | Control) -> bool:
+    """Whether it is about any table at all."""
+    return (isinstance(plan, Read) and ANY_WRITE in plan.fixed) or (isinstance(plan, Sweep) and not plan.tables)
 
 
 class Connection(Transaction):
@@ -39,9 +45,8 @@ class Connection(Transaction):
         """The connection is set up, and no caller has had it. With `unseen`, we may have missed statements."""
         settings, self.known = self.settings, self.watcher.knowledge()
         is_first = settings.usual.origin != origin
-        if not (
-            is_first or settings.changes or (unseen and ((schema := self._schema()) is None or schema.has_tenants))
-        ):
+        may_differ = settings.changes or (unseen and ((schema := self._schema()) is None or schema.has_tenants))
+        if not is_first and not may_differ:
             return
         link, was_open = self.link, self.link.in_transaction()
         if is_first:
@@ -88,6 +93,16 @@ class Connection(Transaction):
             settings.learn_usual(layout.schema, None)
         return layout
 
+    def _plan(self, layout: Layout, sql: str, style: str) -> tuple[Layout, Read | Write | Control, str]:
+        """A statement's plan, with the layout that it goes by, and that one's database if it is not the usual one."""
+        plan = layout.get(sql, style)
+        is_vague = self.link.dialect == "mysql" and _is_vague(plan) and layout.glance(sql)[0] is NONE
+        if is_vague and (named := named_database(sql)) and named.lower() not in layout.schema.qualifiers:
+            other = self.known.current(self.link, self._began, named)
+            if other.glance(sql)[0] is NONE and not _is_vague(better := other.get(sql, style, named)):
+                return other, better, named
+        return layout, plan, self.settings.database or ""
+
     def _schema(self) -> Schema | None:
         layout = self.known.layouts.get(self.settings.database or "")
         return None if layout is None else layout.schema
@@ -125,13 +140,11 @@ class Connection(Transaction):
                 frame.do_not_share()
         self.settings.carry()
 
-    def _homes(self, write: Write) -> list[str]:
+    def _homes(self, write: Write, database: str) -> list[str]:
         """The schemas that the written table may be in, where it has namesakes. See `tenants`."""
         tables = write.sweep().tables
-        if write.qualifier is None or len(tables) != 1:
+        if write.qualifier is None or len(tables) != 1 or not (database or tables[0].homes):
             return []
-        if self.settings.database:
-            return [self.settings.database]
-        return (
-            tenants.homes(tables[0], write.qualifier, lambda: probes.search_path(self.link)) if tables[0].homes else []
-        )
+        if database:
+            return [database]
+        return tenants.homes(tables[0], write.qualifier, lambda: probes.search_path(self.link))

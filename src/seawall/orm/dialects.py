@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -128,22 +128,26 @@ _MYSQL = (
 )
 
 
-def _mysql(link: Link) -> Facts:
-    tables, columns, indexes, references, triggers, routines, views = map(link.query, _MYSQL)
+def _mysql(link: Link, named: str = "") -> Facts:
+    """Those of the named database, or else of the connection's own."""
+    literal = f"_utf8mb4 X'{named.encode().hex()}'"
+
+    def query(sql: str) -> Rows:
+        return link.query(sql.replace("DATABASE()", literal) if named else sql)
+
+    tables, columns, indexes, references, triggers, routines, views = map(query, _MYSQL)
     tables = [([schema], *rest) for schema, *rest in tables]
-    unreadable = link.query(
+    unreadable = query(
         "SELECT DISTINCT table_name FROM information_schema.columns "
         "WHERE table_schema = DATABASE() AND locate('select', privileges) = 0"
     )
-    database, mode = link.query("SELECT coalesce(DATABASE(), ''), @@sql_mode")[0]
-    facts = Facts(tables, columns, indexes, references, triggers, routines, database, unreadable, "STRICT_" in mode)
-    facts.views = views
-    facts.has_neighbours = bool(
-        link.query(
-            "SELECT 1 FROM information_schema.schemata WHERE schema_name NOT IN "
-            "(coalesce(DATABASE(), ''), 'information_schema', 'mysql', 'performance_schema', 'sys') LIMIT 1"
-        )
+    neighbours = query(
+        "SELECT 1 FROM information_schema.schemata WHERE schema_name NOT IN "
+        "(coalesce(DATABASE(), ''), 'information_schema', 'mysql', 'performance_schema', 'sys') LIMIT 1"
     )
+    database, mode = query("SELECT coalesce(DATABASE(), ''), @@sql_mode")[0]
+    facts = Facts(tables, columns, indexes, references, triggers, routines, database, unreadable, "STRICT_" in mode)
+    facts.views, facts.has_neighbours = views, bool(neighbours)
     return facts
 
 
@@ -157,10 +161,9 @@ PG_ROOT = "(SELECT relname::text FROM pg_class WHERE oid = coalesce(pg_partition
 _PARSED_BODY = """(SELECT concat_ws(' ', 'select', CASE WHEN tree ~ ':relid ' THEN 'from' END,
         CASE WHEN tree ~ ':commandType [2-9]' THEN 'insert' END,
         CASE WHEN tree ~ ':hasForUpdate true' THEN 'for update' END,
-        (SELECT string_agg(coalesce(f.proname || '()', r.relname), ' ')
-            FROM regexp_matches(tree, ':(funcid|opfuncid|aggfnoid|relid) ([0-9]+)', 'g') m
-            LEFT JOIN pg_proc f ON m[1] <> 'relid' AND f.oid = m[2]::oid
-            LEFT JOIN pg_class r ON m[1] = 'relid' AND r.oid = m[2]::oid))
+        (SELECT string_agg(CASE m[1] WHEN 'relid' THEN m[2]::oid::regclass::text
+            ELSE m[2]::oid::regproc || '()' END, ' ')
+            FROM regexp_matches(tree, ':(funcid|opfuncid|aggfnoid|relid) ([0-9]+)', 'g') m))
     FROM (SELECT to_jsonb(p) ->> 'prosqlbody') body (tree))"""
 _POSTGRESQL = (
     # Rows are shared along inheritance. Partitions go by their root.
@@ -201,7 +204,8 @@ _POSTGRESQL = (
         p.pronargs - p.pronargdefaults <= 1 AND EXISTS (SELECT FROM pg_type WHERE oid = p.proargtypes[0]
             AND typtype IN ('c', 'd', 'p'))
     FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace JOIN pg_language l ON l.oid = p.prolang
-    WHERE {_OWN} AND l.lanname NOT IN ('c', 'internal') AND p.prorettype <> 'trigger'::regtype
+    WHERE p.oid >= {_FIRST_OWN_OID} AND {_OWN} AND l.lanname NOT IN ('c', 'internal')
+        AND p.prorettype <> 'trigger'::regtype
     UNION SELECT p.proname::text, f.proname || '()', false, false
     FROM pg_aggregate a JOIN pg_proc p ON p.oid = a.aggfnoid JOIN pg_proc f ON f.oid IN (a.aggtransfn, a.aggfinalfn)
     WHERE p.oid >= {_FIRST_OWN_OID}
@@ -260,4 +264,7 @@ def _postgresql(link: Link) -> Facts:
     return facts
 
 
-READERS: dict[str, Callable[[Link], Facts]] = {"sqlite": _sqlite, "mysql": _mysql, "postgresql": _postgresql}
+def facts_of(link: Link, database: str) -> Facts:
+    if link.dialect == "mysql":
+        return _mysql(link, database)
+    return _sqlite(link) if link.dialect == "sqlite" else _postgresql(link)

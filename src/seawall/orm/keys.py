@@ -35,6 +35,8 @@ class Key:
         self._parts = [(subject(name), _text(value), True) for name, value in context.items()]
         for name, value in fields:
             self._parts.append((subject(name), text := _text(value), False))
+            if isinstance(value, tuple):  # such as *args
+                self._parts += [("", _text(each), False) for each in value]
             # A whole name, as `get_or_load` is given one: "tenant:5:notes".
             self._parts += [(subject(label), piece, False) for label, piece in pairwise(["", *text.split(":")])]
 
@@ -52,7 +54,7 @@ class Key:
             if text == value and (name == about or not (is_custom(setting) or value.isdigit())):
                 return True
             # The schema tenant_42 stands for the tenant 42.
-            is_part = setting in SCHEMAS and text and "_" + re.sub(r"\W", "_", text) + "_" in pieces
+            is_part = name and setting in SCHEMAS and text and "_" + re.sub(r"\W", "_", text) + "_" in pieces
             if is_part and ((is_context and name not in ("language", "timezone")) or f"_{name}_" in pieces):
                 return True
         return False

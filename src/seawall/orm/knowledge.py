@@ -71,7 +71,7 @@ class Knowledge:
         self.wiring = wiring
         self.engine = wiring.engine
         self.era = next(_eras)  # changes whenever the schema may have
-        # By the database that MySQL's USE has chosen, and under "" for the one that connections begin in.
+        # By the name of a database of MySQL, and under "" for the one that connections begin in.
         self.layouts: dict[str, Layout] = {}
         self.has_met = False
         self.filters = Filters(wiring, places)
@@ -128,7 +128,7 @@ class Knowledge:
         if database:  # to hear of another fingerprint while we read
             self._announced.setdefault(_prefix(digest(database, 6)), "")
         era = self.era
-        places, schema = self.all_filters(link), catalog.read(link)
+        places, schema = self.all_filters(link), catalog.read(link, database)
         if (
             layout is not None
             and layout.era == era

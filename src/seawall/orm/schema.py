@@ -147,11 +147,14 @@ class Schema:
     tenants: set[str] = field(default_factory=set)  # the schemas with a table that another schema has too
     has_homes: bool = False  # the server has schemas, or databases that a connection can switch between
     expects_triggers: bool = False  # the outbox's were installed for every table
+    is_elsewhere: bool = False  # the connection is in another database, so a bare name is none of these tables
     has_tenants: bool = False  # what a query sees may well depend on who asks
     extensions: set[str] = field(default_factory=set)
 
     def find(self, path: list[str]) -> Table | None:
         """The ordinary table with this dotted name."""
+        if self.is_elsewhere and len(path) < 2:
+            return None
         table = self.tables.get(path[-1]) if path and self.qualifiers.issuperset(path[:-1]) else None
         return None if table is None or table.opaque else table
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from enum import Enum, auto
 
 from seawall.orm import reads, writes
@@ -23,6 +24,7 @@ _TEMPORARY = re.compile(
     re.IGNORECASE,
 )
 _NAME_OR_QUERY = re.compile(r"'[\w.$]*'(?!')|'\s*(?:select|with)\b", re.IGNORECASE)
+_FIRST_TABLE = re.compile(r"\b(?:from|into|update)\s+(?:`([^`%]+)`|([\w$]+))\.", re.IGNORECASE)
 _ASSIGNING = frozenset({"set", "reset", "discard", "use", "pragma", "attach", "detach"})
 _RUNS = frozenset({"insert", "update", "delete", "replace", "merge", "execute", "refresh", "create", "call"})
 
@@ -78,6 +80,13 @@ def is_script(sql: str) -> bool:
     return ";" in sql.rstrip("; \t\r\n")
 
 
+def named_database(sql: str) -> str:
+    """The database that a statement of MySQL seems to name for its first table, unless it is the server's own."""
+    match = _FIRST_TABLE.search(sql)
+    name = (match[1] or match[2] or "") if match else ""
+    return "" if name.lower() in ("information_schema", "mysql", "performance_schema", "sys") else name
+
+
 def may_assign(sql: str) -> bool:
     """Whether one of its statements may be there to change a setting of the connection."""
     return verb_of(sql) in _ASSIGNING or (is_script(sql) and any(verb_of(p) in _ASSIGNING for p in sql.split(";")))
@@ -130,7 +139,7 @@ class Plans:
     def __init__(self, schema: Schema, dialect: str) -> None:
         self.schema = schema
         self._dialect = dialect
-        self._plans: dict[tuple[str, str], Read | Write | Control] = {}
+        self._plans: dict[tuple[str, str, str], Read | Write | Control] = {}
         self._size = [0]  # shared with its copies, as are the dictionaries
         self._effects: dict[str, tuple[Effects, bool]] = {}
 
@@ -165,15 +174,17 @@ class Plans:
             self._size[0] = 0
         self._size[0] += size
 
-    def get(self, sql: str, style: str) -> Read | Write | Control:
-        plan = self._plans.get((sql, style))
+    def get(self, sql: str, style: str, named: str = "") -> Read | Write | Control:
+        """`named` is what the statement calls this database, if the connection is in another."""
+        plan = self._plans.get((sql, style, named))
         if plan is None:
-            plan = control(sql) or self._parse(sql, style)
+            schema = replace(self.schema, qualifiers={named.lower()}, is_elsewhere=True) if named else self.schema
+            plan = control(sql) or self._parse(sql, style, schema)
             self._make_room(len(sql) + 100 * sql.count(","))  # a plan keeps an object for each value
-            self._plans[sql, style] = plan
+            self._plans[sql, style, named] = plan
         return plan
 
-    def _parse(self, sql: str, style: str) -> Read | Write | Control:
+    def _parse(self, sql: str, style: str, schema: Schema) -> Read | Write | Control:
         effects, only_reads = self.glance(sql)
         try:
             tokens = tokenize(sql.rstrip("; \t\r\n"), self._dialect, style)
@@ -189,5 +200,5 @@ class Plans:
         if tokens[0].word in ("select", "values", "table") or (
             tokens[0].word in ("with", "(") and not any(writes.is_verb(flat, index) for index in range(len(flat)))
         ):
-            return reads.UNCLEAR if effects.reads else reads.plan(tokens, self.schema)
-        return writes.plan(sql, tokens, self.schema)
+            return reads.UNCLEAR if effects.reads else reads.plan(tokens, schema)
+        return writes.plan(sql, tokens, schema)

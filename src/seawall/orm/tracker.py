@@ -26,7 +26,10 @@ from seawall.runtime.forks import ALIVE
 
 _MOST_RECALLED = 200
 _MAY_COMMIT = (Control.MAY_COMMIT, Control.LOCK, Control.ALTER, Control.UNKNOWN)  # on MySQL
-_ABOUT_LAST_STATEMENT = re.compile(r"found_rows|row_count|warning_count", re.IGNORECASE)  # ours must not come between
+# A query of ours must not come between these and the statement that they ask about.
+_ABOUT_LAST_STATEMENT = re.compile(
+    r"\s*select\s+(?:(?:found_rows|row_count)\(\)|@@\w+_count)(?:\s+as\s+\w+)?[\s;]*", re.IGNORECASE
+)
 _OF_ANOTHER_CACHE = "Its loader reads a database that another Cache watches, whose invalidations would not reach it."
 _NO_TRIGGERS = (
     "Its loader reads a table that is newer than the outbox's triggers, so other programs' writes to it would go "
@@ -84,21 +87,21 @@ class Tracker(Connection):
     def _serve(self, frame: Frame, layout: Layout, sql: str, parameters: Any) -> bool:
         """Make the load depend on the statement. False if that turns out not to be a read."""
         settings, values = self.settings, None
-        if self.link.dialect != "mysql" or not _ABOUT_LAST_STATEMENT.search(sql):
-            database = settings.database
+        if self.link.dialect != "mysql" or not _ABOUT_LAST_STATEMENT.fullmatch(sql):
+            former = settings.database
             values = settings.ask(layout.schema, layout.glance(sql)[0].sees)
-            if settings.database != database:  # it was chosen on the driver's own cursor
+            if settings.database != former:  # it was chosen on the driver's own cursor
                 layout = self._layout()
                 values = settings.ask(layout.schema, layout.glance(sql)[0].sees)
-        plan = layout.get(sql, self._style(parameters))
+        layout, plan, database = self._plan(layout, sql, self._style(parameters))
         if type(plan) is not Read:
             return False
         if plan.lacks_triggers:
             frame.do_not_share(_NO_TRIGGERS)
         if ANY_WRITE in plan.fixed:  # it was not understood
             layout.doubt()
-        elif plan.is_shared or settings.database:
-            plan = tenants.placed(plan, settings.database or "", (values or {}).get("search_path", ()))
+        elif plan.is_shared or database:
+            plan = tenants.placed(plan, database, (values or {}).get("search_path", ()))
         if values is not None:
             settings.check(frame, values, layout.schema)
         if self._locks.bypass is not None:
@@ -163,11 +166,11 @@ class Tracker(Connection):
         if plan is None:
             layout = self._layout(ask="database" in self.settings.usual.changed)
             style = "" if sets and sets[0] is None else self.link.style
-            plan = layout.get(sql, style)
+            layout, plan, database = self._plan(layout, sql, style)
             if isinstance(plan, Write) and sets:
                 write = Sweep() if self._temporary.has_triggers() else plan
                 with self._alone() if self._commits_itself(sql) else contextlib.nullcontext():
-                    return self._write(layout, write, sets, style, cursor, run)
+                    return self._write(layout, write, self._homes(write, database), sets, style, cursor, run)
         if self.link.dialect == "sqlite" and verb_of(sql) in ("begin", "savepoint") and not self.link.in_transaction():
             self.known.current(self.link)  # a transaction that has read, if only the catalog, does not wait to write
         self.isolation.heed(sql, in_transaction=self._is_open())
@@ -210,7 +213,14 @@ class Tracker(Connection):
             raise
 
     def _write(
-        self, layout: Layout, write: Write, sets: Sequence[Any], style: str, cursor: Any, run: Callable[[], Any]
+        self,
+        layout: Layout,
+        write: Write,
+        homes: list[str],
+        sets: Sequence[Any],
+        style: str,
+        cursor: Any,
+        run: Callable[[], Any],
     ) -> Replay | None:
         self._era = layout.era if self._era is None else min(self._era, layout.era)
         self._go_by(layout.places)
@@ -218,7 +228,6 @@ class Tracker(Connection):
             self.known.warn_of_unplaced(layout)
         elif isinstance(write, Sweep) and not write.tables:
             layout.doubt()
-        homes = self._homes(write)
         old = rows.before(self.link, write, sets, style)
         may_have_written = len(sets) > 1 or isinstance(write, Sweep)  # if it fails; others are all or nothing
         try:
