@@ -373,6 +373,38 @@ def test_a_write_under_row_level_security_names_its_rows(apps, tenants):
     tenants.sql("UPDATE note SET id = 1 WHERE id = 3")
 
 
+@on_postgresql
+@pytest.mark.parametrize(
+    ("policies", "is_narrow"),
+    [
+        (["owner = current_setting('app.tenant')::int"], True),
+        (["nullif(current_setting('app.tenant', true), '') = owner::text"], True),
+        (["owner <= current_setting('app.tenant')::int + 1"], False),
+        (["owner <> current_setting('app.tenant')::int"], False),
+        (["owner = current_setting('app.tenant')::int", "owner = 2"], False),
+    ],
+)
+def test_a_policy_counts_as_a_condition(apps, tenants, policies, is_narrow):
+    tenants.sql(
+        "DROP TABLE IF EXISTS memo; CREATE TABLE memo (id INT PRIMARY KEY, owner INT); GRANT ALL ON memo TO PUBLIC",
+        "ALTER TABLE memo ENABLE ROW LEVEL SECURITY",
+        *(f"CREATE POLICY p{n} ON memo USING ({policy})" for n, policy in enumerate(policies)),
+    )
+    app, owner = member(apps, tenants, "def", cache=VARY), apps(tenants, cache=VARY)
+    own, every = reader(app, "SELECT count(*) FROM memo"), reader(owner, "SELECT count(id) FROM memo")
+
+    def count(process, function):
+        before, enter = process.loads, "SET LOCAL app.tenant = {}"
+        assert visit(process, 1, enter, function) == visit(process, 1, enter, function.plain)
+        return process.loads > before
+
+    assert count(app, own) and count(owner, every)
+    owner.write("INSERT INTO memo (id, owner) VALUES (1, 2)")
+    assert count(app, own) != is_narrow and count(owner, every)
+    owner.write("UPDATE memo SET owner = 1 WHERE id = 1")
+    assert count(app, own) and not count(app, own)
+
+
 @pytest.mark.parametrize(
     ("setting", "value", "context", "fields", "expected"),
     [

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 
 from seawall.core.names import digest
+from seawall.orm import policies
 from seawall.orm.dialects import Facts, facts_of
 from seawall.orm.effects import NONE, StoredCode
 from seawall.orm.link import Link
@@ -43,11 +44,16 @@ def read(link: Link, database: str = "") -> Schema:
     for name, body, title in facts.triggers:
         if name.lower() in schema.tables and not _OURS.match(title):
             _add_trigger(schema, schema.tables[name.lower()], body)
+    for name, oid, column, tree, settings in facts.policies:
+        if copies[name.lower()] == 1:
+            table = schema.tables[name.lower()]
+            table.confinement = policies.confinement(table, oid, column, tree, settings)
     _mark_unreported(schema, facts)
     # Tenants' databases of MySQL that are alike get one fingerprint, and so share their plans.
     tables = [row[1:] for row in facts.tables] if link.dialect == "mysql" else facts.tables
     parts = tables, facts.columns, facts.indexes, facts.references, facts.triggers, facts.routines, facts.defaults
-    described = [sorted(repr(tuple(row)) for row in rows) for rows in (*parts, facts.views, facts.policed)]
+    confined = [(t.name, t.confinement.column.name) for t in schema.tables.values() if t.confinement]
+    described = [sorted(repr(tuple(row)) for row in rows) for rows in (*parts, facts.views, facts.policed, confined)]
     schema.fingerprint = digest(repr(described), 9)
     return schema
 

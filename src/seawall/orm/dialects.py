@@ -28,6 +28,7 @@ class Facts:
     defaults: Rows = ()  # table, a function that one of its columns' defaults calls
     views: Rows = ()  # a view or a table with policies, and text that mentions what these use
     policed: Rows = ()  # a table with row-level security
+    policies: Rows = ()  # such a table, its id, the first column in its policies, their parse trees, their settings
     extensions: Rows = ()  # name
     of_extensions: Rows = ()  # a table that belongs to one
     has_neighbours: bool = False  # MySQL's USE could choose another database
@@ -226,17 +227,28 @@ _USES = f"""SELECT c.relname::text, coalesce(p.proname || '()', r.relname::text)
     WHERE coalesce(p.oid, r.oid) IS NOT NULL
 UNION SELECT c.relname::text, 'from' FROM {_TREES} WHERE class = 'pg_policy'::regclass AND strpos(tree, ':relid ') > 0
 UNION SELECT c.relname::text, 'for update' FROM {_TREES} WHERE strpos(tree, ':hasForUpdate true') > 0"""
+_CONSTANT = r":constvalue [0-9]+ . ([-0-9 ]+) ]"
 _SETTINGS_SEEN = f"""SELECT DISTINCT c.relname::text, ARRAY(SELECT m[1]
-        FROM regexp_matches(tree, ':constvalue [0-9]+ [[] ([-0-9 ]+) []]', 'g') m)
+        FROM regexp_matches(tree, '{_CONSTANT}', 'g') m)
     FROM {_TREES} WHERE strpos(tree, ':funcid ' || 'current_setting(text)'::regprocedure::oid || ' ') > 0
         OR strpos(tree, ':funcid ' || 'current_setting(text, bool)'::regprocedure::oid || ' ') > 0"""
 
 
-def _setting_calls(constants: list[str]) -> str:
+_POLICIES = """SELECT c.relname::text, c.oid::bigint, a.attname::text, tree FROM pg_class c,
+    LATERAL (SELECT string_agg(polqual::text, ' ') FROM pg_policy
+        WHERE polrelid = c.oid AND polpermissive AND polcmd IN ('r', '*')) policies (tree), pg_attribute a
+    WHERE c.relrowsecurity AND a.attrelid = c.oid AND a.attnum = substring(tree FROM ':varattno ([0-9]+)')::int
+        AND length(tree) < 4000 AND c.relname IN (SELECT relname FROM pg_class GROUP BY 1 HAVING count(*) = 1)"""
+
+
+def _setting_names(constants: list[str]) -> list[str]:
     """A parse tree gives each constant as its bytes, and a text starts with four that hold its length."""
     texts = (bytes(int(byte) % 256 for byte in constant.split()[4:]).decode("latin-1") for constant in constants)
-    names = [text for text in texts if re.fullmatch(r"[\w$]+(\.[\w$]+)+", text)]
-    return " ".join(f"current_setting('{name}')" for name in names) or "current_setting()"
+    return [text for text in texts if re.fullmatch(r"[\w$]+(\.[\w$]+)+", text)]
+
+
+def _setting_calls(constants: list[str]) -> str:
+    return " ".join(f"current_setting('{name}')" for name in _setting_names(constants)) or "current_setting()"
 
 
 def _postgresql(link: Link) -> Facts:
@@ -256,6 +268,7 @@ def _postgresql(link: Link) -> Facts:
     facts = Facts(tables, columns, indexes, references, triggers, routines, database, unreadable, defaults=defaults)
     facts.views = [*link.query(_USES), *((name, _setting_calls(found)) for name, found in link.query(_SETTINGS_SEEN))]
     facts.policed = link.query("SELECT DISTINCT relname::text FROM pg_class WHERE relrowsecurity")
+    facts.policies = [(*row, _setting_names(re.findall(_CONSTANT, row[3]))) for row in link.query(_POLICIES)]
     facts.of_extensions = link.query(
         "SELECT relname::text FROM pg_depend JOIN pg_class c ON c.oid = objid "
         "WHERE classid = 'pg_class'::regclass AND refclassid = 'pg_extension'::regclass AND deptype = 'e'"

@@ -88,6 +88,15 @@ class Column:
         return names
 
 
+@dataclass(frozen=True, slots=True)
+class Confinement:
+    """A policy that shows only the rows whose column equals a setting."""
+
+    oid: int  # of the table
+    column: Column
+    setting: str
+
+
 @dataclass(slots=True, eq=False)
 class Table:
     name: str
@@ -100,6 +109,7 @@ class Table:
     reaches_out: bool = False  # a foreign key changes a table of another schema along with it
     lacks_triggers: bool = False  # the other tables report to the outbox
     policed: bool = False  # it has row-level security
+    confinement: Confinement | None = None
     transactional: bool = True
     readable: bool = True  # this user may read and lock whole rows
     on_delete: set[str] = field(default_factory=set)  # tables that a foreign key changes along with it

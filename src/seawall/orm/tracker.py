@@ -9,7 +9,7 @@ from typing import Any
 
 from seawall.core.frames import Frame
 from seawall.core.scope import current
-from seawall.orm import loads, rows, tenants
+from seawall.orm import loads, policies, rows, tenants
 from seawall.orm.changes import Changes
 from seawall.orm.connection import Connection, running_load
 from seawall.orm.effects import ANY_SETTING, NONE
@@ -98,6 +98,8 @@ class Tracker(Connection):
             return False
         if plan.lacks_triggers:
             frame.do_not_share(_NO_TRIGGERS)
+        if values is not None and not layout.glance(sql)[0].sets:
+            plan = policies.confined(plan, self.link, values)
         if ANY_WRITE in plan.fixed:  # it was not understood
             layout.doubt()
         elif plan.is_shared or database:
