@@ -9,7 +9,7 @@ import time
 
 from bench.support import duration, table
 from seawall import Cache
-from tests.support.rigs import Single, settle
+from verify.servers.rigs import Single, settle
 
 READERS = (1, 4, 16, 64)
 HELD = 1000  # entries in each reader

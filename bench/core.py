@@ -17,7 +17,7 @@ from bench import peers, shop
 from bench.speed import HEADER, concurrent, contest, function, in_memory, in_redis, ours, row
 from bench.support import duration, race, rate, table, versus
 from seawall import Cache
-from tests.support.rigs import Single, eventually
+from verify.servers.rigs import Single, eventually
 
 SPAWN = multiprocessing.get_context("spawn")
 LIBRARIES = ("Seawall", "cachekit", "cashews")

@@ -12,7 +12,7 @@ from bench.speed import Item, item, row
 from bench.support import duration, table
 from seawall import Cache
 from seawall.tiers.solitary import Solitary
-from tests.support.rigs import Single, settle
+from verify.servers.rigs import Single, settle
 
 SHAPES = {
     "20 B text": lambda n: f"{n:020}",

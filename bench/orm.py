@@ -18,9 +18,9 @@ from seawall import Cache
 from seawall.core.frames import Frame
 from seawall.core.scope import Scope, entered
 from seawall.sqlalchemy import watch
-from tests.orm import store
-from tests.support.databases import SERVERS
-from tests.support.rigs import Single
+from verify.orm import store
+from verify.servers.databases import SERVERS
+from verify.servers.rigs import Single
 
 MANY = 200
 
@@ -36,14 +36,14 @@ class Item:
 
 def start_django(database, url, apps=(), **more):
     site = {"database": database, "seawall": {"URL": url, "NAMESPACE": "django"}}
-    os.environ.update(DJANGO_SETTINGS_MODULE="tests.orm.site.settings", SEAWALL_TEST_SITE=json.dumps(site))
+    os.environ.update(DJANGO_SETTINGS_MODULE="verify.orm.site.settings", SEAWALL_TEST_SITE=json.dumps(site))
     from django.conf import settings
 
     settings.INSTALLED_APPS += apps
     for name, value in more.items():
         setattr(settings, name, value)
     django.setup()
-    from tests.orm.site import models
+    from verify.orm.site import models
 
     models.create_tables()
     models.refill()

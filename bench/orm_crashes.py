@@ -8,11 +8,11 @@ import statistics
 import time
 
 from bench.support import duration, table
-from tests.orm import store
-from tests.orm.crasher import Crasher
-from tests.orm.test_outbox import Commands
-from tests.support.databases import SERVERS
-from tests.support.rigs import Single
+from verify.orm import store
+from verify.orm.commands import Commands
+from verify.orm.crasher import Crasher
+from verify.servers.databases import SERVERS
+from verify.servers.rigs import Single
 
 PATIENCE = 10.0
 

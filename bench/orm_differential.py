@@ -12,9 +12,9 @@ from collections import Counter
 from pathlib import Path
 
 from bench.support import table
-from tests.orm.differential import play
-from tests.support.databases import SERVERS
-from tests.support.rigs import Single
+from verify.orm.differential import play
+from verify.servers.databases import SERVERS
+from verify.servers.rigs import Single
 
 ROUND = 2500  # operations, after which the store gets its first rows back
 
@@ -27,8 +27,8 @@ def rounds(options):
 def with_sqlalchemy(options, database, rig, is_sample):
     from sqlalchemy.ext.automap import automap_base
 
-    from tests.orm import store
-    from tests.orm.sqlalchemy_world import World
+    from verify.orm import store
+    from verify.orm.sqlalchemy_world import World
 
     plain = None if is_sample else store.Store(database)
     total = Counter()
@@ -54,11 +54,11 @@ def with_django(options, database, rig, is_sample):
     import django
 
     site = {"database": database.django, "seawall": {"URL": f"{rig.url}?timeout=10", "NAMESPACE": "bench"}}
-    os.environ.update(DJANGO_SETTINGS_MODULE="tests.orm.site.settings", SEAWALL_TEST_SITE=json.dumps(site))
+    os.environ.update(DJANGO_SETTINGS_MODULE="verify.orm.site.settings", SEAWALL_TEST_SITE=json.dumps(site))
     django.setup()
     from seawall.django import cache
-    from tests.orm.django_world import World
-    from tests.orm.site import models
+    from verify.orm.django_world import World
+    from verify.orm.site import models
 
     if not is_sample:
         models.create_tables()
@@ -79,7 +79,7 @@ def inspected():
     from django.db import connection
     from django.db.models import Model
 
-    module = types.ModuleType("tests.orm.site.inspected")
+    module = types.ModuleType("verify.orm.site.inspected")
     look, cursor = connection.introspection, connection.cursor()
     tables = [name for name in look.table_names() if len(look.get_primary_key_columns(cursor, name)) == 1]
     call_command("inspectdb", *tables, stdout=(source := io.StringIO()))

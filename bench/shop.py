@@ -10,8 +10,8 @@ from collections import Counter, defaultdict
 import psycopg
 
 from bench.support import read_trace, table
-from tests.support.databases import PostgreSQL
-from tests.support.shop import running_shop
+from verify.servers.databases import PostgreSQL
+from verify.servers.shop import running_shop
 
 CONNECTIONS = 32
 FIRST_PRICE = 1_000_000  # above any that the shop starts with

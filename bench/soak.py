@@ -14,7 +14,7 @@ import psutil
 
 from bench.support import table
 from seawall import Cache, depends_on
-from tests.support.rigs import Single
+from verify.servers.rigs import Single
 
 ROUNDS_A_SECOND = 10
 SAMPLES = 10

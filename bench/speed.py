@@ -16,8 +16,8 @@ import pydantic
 from bench import peers
 from bench.support import duration, race, rate, repeated, table, versus
 from seawall import Cache, depends_on
-from tests.support.proxy import Proxy
-from tests.support.rigs import Cluster, Single, settle
+from verify.servers.proxy import Proxy
+from verify.servers.rigs import Cluster, Single, settle
 
 HEADER = ["", "Seawall", "fastest peer", "ratio"]
 _numbers = itertools.count()

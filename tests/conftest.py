@@ -6,9 +6,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from seawall import Cache
-from tests.support.rigs import RIGS, Single, settle
 from tests.support.staging import Source
-from tests.support.styles import AwaitingCache, Loop
+from tests.support.styles import AwaitingCache
+from verify.loop import Loop
+from verify.servers.rigs import RIGS, Single, settle
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=150, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from tests.support.databases import MariaDB, PostgreSQL
-from tests.support.rigs import eventually
-from tests.support.shop import ROOT, running_shop
+from verify.servers.databases import MariaDB, PostgreSQL
+from verify.servers.rigs import eventually
+from verify.servers.shop import ROOT, running_shop
 
 
 def test_with_no_options():

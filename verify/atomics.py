@@ -14,8 +14,8 @@ from concurrent.futures import ProcessPoolExecutor
 import redis
 
 from seawall import Cache, LockLost, OutOfBounds, Unreachable
-from tests.support.proxy import Proxy
-from tests.support.rigs import eventually
+from verify.servers.proxy import Proxy
+from verify.servers.rigs import eventually
 
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload([__name__])

@@ -12,9 +12,9 @@ from seawall import Cache, ConfigError
 from seawall.runtime.router import slot_of
 from seawall.testing import RedisServer, Sandbox
 from seawall.testing.server import free_port
-from tests.support.proxy import Proxy
-from tests.support.rigs import Cluster, Sentinel, eventually
 from tests.support.staging import start
+from verify.servers.proxy import Proxy
+from verify.servers.rigs import Cluster, Sentinel, eventually
 
 
 @pytest.fixture

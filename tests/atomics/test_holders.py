@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from tests.support.rigs import eventually
+from verify.servers.rigs import eventually
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from seawall import ConfigError, LockLost, LockTimeout, Unreachable
-from tests.support.proxy import Proxy
-from tests.support.rigs import eventually
+from verify.servers.proxy import Proxy
+from verify.servers.rigs import eventually
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seawall import ConfigError, RequestMismatch, Unreachable
-from tests.support.rigs import eventually
+from verify.servers.rigs import eventually
 
 both_modes = pytest.mark.parametrize("smooth", [False, True], ids=["fixed", "smooth"])
 

@@ -2,7 +2,7 @@ import pytest
 
 from seawall import LockLost, LockTimeout, OutOfBounds, RequestMismatch
 from seawall.atomics.redaction import redacted
-from tests.support.rigs import eventually
+from verify.servers.rigs import eventually
 
 TOKEN = "sk_live_4eC39HqLyjWDarjt"
 

@@ -18,8 +18,8 @@ from seawall import Cache, Conflict, RedisError, TooManyRequestIds, Unreachable
 from seawall.atomics import memory, store
 from seawall.runtime.router import slot_of
 from seawall.testing import Sandbox
-from tests.support.proxy import Proxy
-from tests.support.rigs import Cluster, eventually
+from verify.servers.proxy import Proxy
+from verify.servers.rigs import Cluster, eventually
 
 # The end of each one's key, and a call that writes to it.
 KINDS = {

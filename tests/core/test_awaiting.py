@@ -11,8 +11,8 @@ from starlette.background import BackgroundTask
 from seawall import Cache, ConfigError, SeawallError
 from seawall.core.scope import current
 from tests.core.test_invalidation import product_in
-from tests.support.rigs import Single, eventually
 from tests.support.staging import engine_of, key_of
+from verify.servers.rigs import Single, eventually
 
 
 @pytest.fixture

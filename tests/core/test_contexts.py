@@ -7,7 +7,7 @@ from contextvars import ContextVar
 import pytest
 
 from seawall import Cache, ConfigError, UnstableArgument
-from tests.support.rigs import eventually
+from verify.servers.rigs import eventually
 
 tenant = ContextVar("tenant")
 language = ContextVar("language", default="en")

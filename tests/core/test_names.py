@@ -25,8 +25,8 @@ from hypothesis import strategies as st
 
 from seawall import Cache, ConfigError, UnstableArgument
 from seawall.core.names import MAX_LENGTH
-from tests.support.rigs import eventually
 from tests.support.staging import Source, engine_of
+from verify.servers.rigs import eventually
 
 
 class Colour(enum.StrEnum):

@@ -9,8 +9,8 @@ import pytest
 
 from seawall import Cache, RecursiveLoad
 from tests.core.test_invalidation import product_in
-from tests.support.rigs import eventually, settle
 from tests.support.staging import key_of, results, start, until_waiting, until_waiting_elsewhere
+from verify.servers.rigs import eventually, settle
 
 
 @pytest.mark.parametrize("local_memory", ["1MB", 0])

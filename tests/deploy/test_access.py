@@ -16,8 +16,8 @@ from seawall.runtime.router import slot_of
 from seawall.testing import RedisServer
 from seawall.testing.server import free_port
 from tests.core.test_invalidation import product_in
-from tests.support.rigs import Cluster, Sentinel, Single, eventually
 from tests.support.staging import key_of, results, start, until_waiting_elsewhere
+from verify.servers.rigs import Cluster, Sentinel, Single, eventually
 
 PASSWORD = "hunter2/@?#+%"
 

@@ -8,8 +8,8 @@ from seawall.core.ports import READER_LEASE
 from seawall.runtime.layouts import Finder
 from seawall.runtime.url import parse
 from tests.core.test_invalidation import product_in
-from tests.support.rigs import Cluster, Sentinel, eventually
 from tests.support.staging import engine_of, key_of, start
+from verify.servers.rigs import Cluster, Sentinel, eventually
 
 
 def epoch_of(cache):

@@ -14,8 +14,8 @@ import pytest
 
 from seawall import Cache
 from seawall.testing.server import free_port
-from tests.support.rigs import eventually, settle
 from tests.support.staging import start, until_waiting_elsewhere
+from verify.servers.rigs import eventually, settle
 
 
 class Stage:

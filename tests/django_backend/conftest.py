@@ -6,7 +6,7 @@ from seawall.django import backend as backend_module
 from seawall.django import backend_settings
 from seawall.django.backend import SeawallCache
 from tests.conftest import check_invariants
-from tests.support.rigs import settle
+from verify.servers.rigs import settle
 
 
 @pytest.fixture(autouse=True)

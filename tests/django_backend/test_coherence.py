@@ -8,8 +8,8 @@ from seawall import Cache, Conflict, Unreachable
 from seawall.core.errors import Refused
 from seawall.core.steps import Send, at_once
 from seawall.django import backend_writes
-from tests.support.proxy import Proxy
-from tests.support.rigs import RIGS, eventually
+from verify.servers.proxy import Proxy
+from verify.servers.rigs import RIGS, eventually
 
 WRITES = {
     "set": (lambda cache: cache.set("k", 2), 2),

@@ -11,8 +11,8 @@ from seawall.django import backend_dependents
 from seawall.ops.attach import watcher_of
 from seawall.ops.observing import fleet
 from seawall.testing import Sandbox
-from tests.support.proxy import Proxy
-from tests.support.rigs import RIGS, eventually
+from verify.servers.proxy import Proxy
+from verify.servers.rigs import RIGS, eventually
 
 READS = {
     "get": lambda dj: dj.get("k"),

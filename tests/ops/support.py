@@ -4,7 +4,7 @@ import textwrap
 
 from seawall.ops.attach import watcher_of
 from seawall.ops.switching.switches import is_among
-from tests.support.rigs import eventually
+from verify.servers.rigs import eventually
 
 PRODUCT = "product:{id}"
 

@@ -5,8 +5,8 @@ import pytest
 from seawall import ConfigError
 from seawall.testing import Sandbox
 from tests.ops.support import PRODUCT, among, product_in, report, settle_checks, watcher
-from tests.support.rigs import eventually
 from tests.support.staging import Source
+from verify.servers.rigs import eventually
 
 IDS = range(60)
 

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.ops.support import PRODUCT, product_in, settle_checks, watcher
-from tests.support.rigs import eventually
 from tests.support.staging import start
+from verify.servers.rigs import eventually
 
 
 def verdicts(cache, function=PRODUCT):

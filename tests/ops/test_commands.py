@@ -8,8 +8,8 @@ import pytest
 from seawall.cli import main
 from seawall.testing.server import free_port
 from tests.ops.support import PRODUCT, product_in, report, settle_checks
-from tests.support.rigs import eventually
 from tests.support.staging import start
+from verify.servers.rigs import eventually
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from seawall import Cache
 from seawall.cli import main
 from seawall.ops.doctor import commands_in_use
 from seawall.testing.server import free_port
-from tests.support.proxy import Proxy
-from tests.support.rigs import RIGS, Single
+from verify.servers.proxy import Proxy
+from verify.servers.rigs import RIGS, Single
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from seawall.ops.observing.top_counts import TopCounts
 from seawall.ops.store import Report
 from seawall.testing import Sandbox
 from tests.ops.support import PRODUCT, Worker, product_in, report, run, watcher
-from tests.support.rigs import RIGS, eventually
+from verify.servers.rigs import RIGS, eventually
 
 
 def test_counts_add_up_across_workers_and_outlive_them(rig, cache, namespace):

@@ -4,8 +4,8 @@ import pytest
 
 from seawall import Cache, ConfigError, Overloaded, SeawallError, Unreachable, depends_on
 from tests.ops.support import PRODUCT, Worker, among, product_in
-from tests.support.rigs import eventually
 from tests.support.staging import Source, start
+from verify.servers.rigs import eventually
 
 
 def test_off_is_confirmed_like_an_invalidation(process, source):

@@ -9,8 +9,8 @@ from seawall import Cache
 from seawall.cli import main
 from seawall.web import WSGIPageCache
 from tests.ops.support import settle_checks
-from tests.support.rigs import eventually
-from tests.support.shop import running_shop
+from verify.servers.rigs import eventually
+from verify.servers.shop import running_shop
 
 
 def test_a_forgotten_invalidation_in_the_shop_is_found_and_named(own_rig, tmp_path, capsys):

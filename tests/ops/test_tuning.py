@@ -8,8 +8,8 @@ from seawall import Cache, ConfigError
 from seawall.ops.tuning.memory import container_memory
 from seawall.testing import Sandbox
 from tests.ops.support import PRODUCT, product_in, run, watcher
-from tests.support.rigs import eventually
 from tests.support.staging import Source
+from verify.servers.rigs import eventually
 
 MB = 2**20
 

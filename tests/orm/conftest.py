@@ -1,7 +1,7 @@
 import pytest
 
-from tests.orm import store
-from tests.support.databases import SERVERS
+from verify.orm import store
+from verify.servers.databases import SERVERS
 
 
 @pytest.fixture(scope="session")

@@ -22,11 +22,11 @@ from django.test.utils import CaptureQueriesContext  # noqa: E402
 from django.utils.safestring import mark_safe  # noqa: E402
 
 from seawall.django import cache, invalidate_on_commit  # noqa: E402
-from tests.orm.differential import play  # noqa: E402
-from tests.orm.django_world import World  # noqa: E402
-from tests.orm.site import models  # noqa: E402
-from tests.orm.site.models import Book, Product, Review  # noqa: E402
-from tests.support.rigs import eventually  # noqa: E402
+from verify.orm.differential import play  # noqa: E402
+from verify.orm.django_world import World  # noqa: E402
+from verify.orm.site import models  # noqa: E402
+from verify.orm.site.models import Book, Product, Review  # noqa: E402
+from verify.servers.rigs import eventually  # noqa: E402
 
 ALL = list(range(1, 7))
 loads = []

@@ -17,8 +17,8 @@ from django.utils.functional import SimpleLazyObject  # noqa: E402
 
 from seawall.django import cache  # noqa: E402
 from tests.orm.django_cases import elsewhere, tables  # noqa: E402, F401
-from tests.orm.site import models  # noqa: E402
-from tests.orm.site.models import Book, Category, Product, Review  # noqa: E402
+from verify.orm.site import models  # noqa: E402
+from verify.orm.site.models import Book, Category, Product, Review  # noqa: E402
 
 products = Product.objects
 

@@ -10,7 +10,7 @@ from seawall import Cache
 from seawall.sqlalchemy import watch
 from seawall.testing import Sandbox
 from tests.orm.marks import on_postgresql
-from tests.orm.store import Product, Review, price, rows
+from verify.orm.store import Product, Review, price, rows
 
 TRIGGERS = {
     "sqlite": ["CREATE TRIGGER t AFTER INSERT ON review BEGIN {}; END"],

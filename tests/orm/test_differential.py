@@ -1,9 +1,9 @@
 import pytest
 
 from seawall.orm.changes import Changes
-from tests.orm import store
-from tests.orm.differential import play
-from tests.orm.sqlalchemy_world import World
+from verify.orm import store
+from verify.orm.differential import play
+from verify.orm.sqlalchemy_world import World
 
 
 def differ(app, operations, seed):

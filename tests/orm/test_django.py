@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 
 def in_site(command, database, seawall):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
-    environment["DJANGO_SETTINGS_MODULE"] = "tests.orm.site.settings"
+    environment["DJANGO_SETTINGS_MODULE"] = "verify.orm.site.settings"
     environment["SEAWALL_TEST_SITE"] = json.dumps({"database": database, "seawall": seawall})
     return subprocess.run([sys.executable, *command], cwd=ROOT, env=environment, capture_output=True, text=True)
 

@@ -14,7 +14,7 @@ from sqlalchemy import orm
 from werkzeug.local import LocalProxy
 
 from tests.orm.marks import on_sqlite
-from tests.orm.store import Base, Book, Category, Product, Review
+from verify.orm.store import Base, Book, Category, Product, Review
 
 
 @dataclasses.dataclass(slots=True)

@@ -8,10 +8,10 @@ from seawall.orm import catalog
 from seawall.outbox import install
 from seawall.sqlalchemy import create_outbox, engines, watch
 from tests.orm.marks import blocking, on_mariadb, on_postgresql, on_sqlite
-from tests.orm.store import price, rows
 from tests.orm.test_isolation import statements
-from tests.support.rigs import eventually
 from tests.support.staging import results, start
+from verify.orm.store import price, rows
+from verify.servers.rigs import eventually
 
 RAISE = "UPDATE product SET price = price + 1 WHERE id = 1"
 FIRST = "SELECT price FROM product WHERE id = 1"

@@ -8,9 +8,9 @@ import sqlalchemy as sa
 
 from seawall import untracked
 from tests.orm.marks import blocking, on_mariadb, on_sqlite
-from tests.orm.store import Product, price, rows
 from tests.orm.test_transactions import in_new_session, with_session
-from tests.support.rigs import eventually
+from verify.orm.store import Product, price, rows
+from verify.servers.rigs import eventually
 
 DIRTY = "READ UNCOMMITTED"
 ZERO = "UPDATE product SET price = 0 WHERE id = 1"

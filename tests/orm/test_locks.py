@@ -4,9 +4,9 @@ import pytest
 import sqlalchemy as sa
 
 from tests.orm.marks import blocking, on_postgresql
-from tests.orm.store import Product, price, rows
 from tests.orm.test_isolation import AUTOCOMMIT, ZERO, statements
 from tests.support.staging import results, start
+from verify.orm.store import Product, price, rows
 
 ROW = "SELECT id FROM product WHERE id = 1"
 UNTIL_THE_END = [

@@ -1,7 +1,5 @@
 import json
 import signal
-import subprocess
-import sys
 
 import pytest
 import sqlalchemy as sa
@@ -9,35 +7,13 @@ import sqlalchemy as sa
 from seawall.cli import main
 from seawall.sqlalchemy import create_outbox, invalidate_on_commit
 from seawall.sqlalchemy.engines import opener
-from tests.orm.crasher import Crasher
 from tests.orm.marks import on_sqlite
-from tests.orm.store import Product, listing, price
-from tests.support.rigs import eventually
+from verify.orm.commands import Commands
+from verify.orm.crasher import Crasher
+from verify.orm.store import Product, listing, price
+from verify.servers.rigs import eventually
 
 ALL = list(range(1, 7))
-
-
-class Commands:
-    def __init__(self, store, rig, namespace):
-        self.store = store
-        self._where = ["--database", store.database.url, "--namespace", namespace]
-        self._relay = ["relay", *self._where, "--url", f"{rig.url}?timeout=10"]
-
-    def outbox(self, *arguments):
-        return main(["outbox", *self._where, *arguments])
-
-    def relay_once(self, *arguments):
-        return main([*self._relay, "--once", *arguments])
-
-    def start_relay(self):
-        relay = subprocess.Popen(
-            [sys.executable, "-m", "seawall", *self._relay], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-        )
-        assert "Relaying" in relay.stderr.readline()
-        return relay
-
-    def pending(self):
-        return self.store.sql("SELECT count(*) FROM seawall_outbox")[0][0]
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 
 from seawall.core.scope import current
 from tests.orm.marks import on_sqlite
-from tests.orm.store import Product, Review, Tag, price
+from verify.orm.store import Product, Review, Tag, price
 
 pytestmark = on_sqlite
 

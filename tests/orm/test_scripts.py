@@ -5,10 +5,10 @@ import sqlalchemy as sa
 
 from seawall.sqlalchemy import create_outbox
 from tests.orm.marks import blocking, on_mariadb
-from tests.orm.store import price
 from tests.orm.test_isolation import AUTOCOMMIT, ZERO, statements
-from tests.support.rigs import eventually
 from tests.support.staging import results, start
+from verify.orm.store import price
+from verify.servers.rigs import eventually
 
 SCRIPTS = {"connect_args": {"client_flag": 1 << 16 | 2}}  # as all drivers of MySQL but PyMySQL have it by default
 WAITING = "SELECT 1 FROM information_schema.processlist WHERE state = 'User lock'"

@@ -13,7 +13,7 @@ from seawall import Cache, ConfigError, Unreachable
 from seawall.orm import rows as written
 from seawall.sqlalchemy import ainvalidate_on_commit, create_outbox, invalidate_on_commit, watch
 from tests.orm.marks import blocking, on_sqlite
-from tests.orm.store import Book, Category, Product, Review, Tag, listing, price, rows
+from verify.orm.store import Book, Category, Product, Review, Tag, listing, price, rows
 
 ALL = range(1, 7)
 

@@ -14,10 +14,10 @@ from seawall.orm.assignments import assignments
 from seawall.orm.keys import Key
 from seawall.outbox import install
 from seawall.sqlalchemy import create_outbox, engines
-from tests.orm import store
 from tests.orm.marks import blocking, on_mariadb, on_postgresql, on_sqlite
 from tests.orm.test_isolation import statements
-from tests.support.rigs import eventually
+from verify.orm import store
+from verify.servers.rigs import eventually
 
 tenant = ContextVar("tenant", default=None)
 VARY = {"vary": {"tenant": tenant.get}}

@@ -11,9 +11,9 @@ from seawall import untracked
 from seawall.core.scope import current
 from seawall.sqlalchemy import invalidate_on_commit
 from tests.orm.marks import on_sqlite
-from tests.orm.store import Product, Review, listing, price
-from tests.support.rigs import eventually
 from tests.support.staging import results, start
+from verify.orm.store import Product, Review, listing, price
+from verify.servers.rigs import eventually
 
 
 def with_session(app, read=price):

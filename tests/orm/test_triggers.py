@@ -5,9 +5,9 @@ import sqlalchemy as sa
 
 from seawall.sqlalchemy import create_outbox
 from tests.orm.marks import on_mariadb, on_postgresql, on_sqlite
-from tests.orm.store import listing, price, rows
 from tests.orm.test_catalog import UNREADABLE
 from tests.orm.test_outbox import commands, settled  # noqa: F401
+from verify.orm.store import listing, price, rows
 
 
 @pytest.fixture

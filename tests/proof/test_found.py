@@ -1,7 +1,7 @@
 """Two orders of events that are too rare for the quick set of schedules, staged step by step."""
 
-from tests.support.rigs import eventually
 from tests.support.staging import engine_of
+from verify.servers.rigs import eventually
 
 
 def test_a_repeated_script_does_not_bring_a_stamp_back(own_rig, connect):

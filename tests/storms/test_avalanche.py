@@ -10,8 +10,8 @@ from seawall.core.backlog import Backlog
 from seawall.core.names import EVERYTHING
 from seawall.testing.server import free_port
 from tests.core.test_invalidation import product_in
-from tests.support.rigs import RIGS, Single, eventually
 from tests.support.staging import engine_of, key_of, results, start, until_waiting
+from verify.servers.rigs import RIGS, Single, eventually
 
 
 def lines(caplog, words):

@@ -12,8 +12,8 @@ from seawall.core.steps import Pause, Run, Wait
 from seawall.core.together import together
 from seawall.runtime.blocking import BlockingDriver
 from tests.core.test_invalidation import product_in
-from tests.support.rigs import eventually, settle
 from tests.support.staging import Source, key_of, results, start, until_waiting, until_waiting_elsewhere
+from verify.servers.rigs import eventually, settle
 
 
 class Table(Source):

@@ -6,8 +6,8 @@ import pytest
 
 from seawall import Cache, ConfigError, Overloaded
 from tests.core.test_invalidation import product_in
-from tests.support.rigs import eventually
 from tests.support.staging import engine_of, results, start, until_waiting, until_waiting_elsewhere
+from verify.servers.rigs import eventually
 
 
 def expiring(cache, source, **options):

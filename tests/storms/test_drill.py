@@ -15,7 +15,7 @@ from seawall.cli.commands import drill
 from seawall.drill import traffic
 from seawall.drill.outcomes import Outcome, Plan
 from seawall.drill.storms import STORMS
-from tests.support.rigs import eventually
+from verify.servers.rigs import eventually
 
 COMMAND = [sys.executable, "-m", "seawall", "drill"]
 

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from seawall import Cache, ConfigError
 from seawall.guards import bloom as replicas
-from tests.support.proxy import Proxy
-from tests.support.rigs import eventually, settle
 from tests.support.staging import Source, results, start
+from verify.servers.proxy import Proxy
+from verify.servers.rigs import eventually, settle
 
 ABSENT = 404
 

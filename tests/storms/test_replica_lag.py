@@ -4,8 +4,8 @@ import pytest
 
 from seawall import Cache
 from tests.core.test_invalidation import product_in
-from tests.support.rigs import eventually
 from tests.support.staging import key_of, start
+from verify.servers.rigs import eventually
 
 WAYS = {
     "key": lambda cache, product: product.invalidate(1),

@@ -9,7 +9,7 @@ import pytest
 from seawall import Cache, ConfigError, SeawallError, UnsupportedValue
 from seawall.testing import RedisServer, Sandbox
 from tests.core.test_invalidation import product_in
-from tests.support.rigs import eventually
+from verify.servers.rigs import eventually
 
 SUITE = """
 import pytest

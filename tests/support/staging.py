@@ -4,7 +4,7 @@ import concurrent.futures
 import contextvars
 import threading
 
-from tests.support.rigs import eventually
+from verify.servers.rigs import eventually
 
 PATIENCE = 30
 

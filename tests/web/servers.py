@@ -12,8 +12,8 @@ import sys
 from aiohttp import web
 
 from seawall.testing.server import free_port
-from tests.support.rigs import eventually
-from tests.support.styles import Loop
+from verify.loop import Loop
+from verify.servers.rigs import eventually
 
 
 class Origin:

@@ -7,8 +7,8 @@ import pytest
 
 from seawall import Cache
 from seawall.web import Route
-from tests.support.rigs import eventually
 from tests.web.support import Answer, Site
+from verify.servers.rigs import eventually
 
 tenant = contextvars.ContextVar("tenant")
 

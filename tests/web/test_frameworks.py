@@ -25,8 +25,8 @@ from starlette.testclient import TestClient
 from seawall import Cache
 from seawall.sqlalchemy import watch
 from seawall.web import ASGIPageCache, WSGIPageCache
-from tests.support.rigs import settle
 from tests.support.staging import engine_of
+from verify.servers.rigs import settle
 
 ROUTES = {"/products/*": "5m"}
 

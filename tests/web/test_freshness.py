@@ -8,9 +8,9 @@ import pytest
 from seawall import depends_on
 from seawall.testing import Sandbox
 from seawall.web import Route, page_name
-from tests.support.rigs import eventually
 from tests.support.staging import engine_of, results, start, until_waiting, until_waiting_elsewhere
 from tests.web.support import Answer, Site
+from verify.servers.rigs import eventually
 
 
 def failing(_):

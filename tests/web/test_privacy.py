@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.rigs import eventually
 from tests.support.staging import results, start, until_waiting
 from tests.web.support import Answer, Got, Site
+from verify.servers.rigs import eventually
 
 CREDENTIALS = [
     "Cookie",

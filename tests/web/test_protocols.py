@@ -11,8 +11,8 @@ from werkzeug.test import Client
 
 from seawall import Cache
 from seawall.web import ASGIPageCache, WSGIPageCache
-from tests.support.rigs import eventually
 from tests.support.staging import engine_of
+from verify.servers.rigs import eventually
 
 ROUTES = {"/products/*": "5m", "/shopping": "5m"}
 START, BODY = "http.response.start", "http.response.body"

@@ -19,8 +19,8 @@ from websockets.sync.client import connect
 
 from seawall.cli import main
 from seawall.testing.server import free_port
-from tests.support.rigs import eventually
 from tests.web.servers import Origin, allow_many_sockets, crowd, exchange, serving
+from verify.servers.rigs import eventually
 
 TOKEN = "0123456789abcdef"
 SETTINGS = """

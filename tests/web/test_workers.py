@@ -7,8 +7,8 @@ import pytest
 
 from seawall import Cache
 from seawall.testing.server import free_port
-from tests.support.rigs import eventually
 from tests.web.servers import allow_many_sockets, crowd, serving
+from verify.servers.rigs import eventually
 
 SERVERS = {
     "uvicorn": "uvicorn tests.web.workers_app:asgi --workers 2 --log-level error "

@@ -11,8 +11,8 @@ import redis
 
 from seawall.runtime.router import slot_of
 from seawall.tiers.keys import Keys
-from tests.support.rigs import eventually
 from verify.history.crew import FAR
+from verify.servers.rigs import eventually
 
 _KEYS = Keys("proof")
 _EVERYWHERE = (

@@ -12,12 +12,12 @@ from pathlib import Path
 import msgspec
 import redis
 
-from tests.support.proxy import Proxy
-from tests.support.rigs import Cluster, Sentinel, Single
 from verify.history.crew import Crew, Unsettled
 from verify.history.judge import Verdict, judge
 from verify.history.nemesis import Nemesis
 from verify.history.records import read_histories
+from verify.servers.proxy import Proxy
+from verify.servers.rigs import Cluster, Sentinel, Single
 
 # Only the nemesis decides on a failover, however busy the machine is.
 DEPLOYMENTS = {

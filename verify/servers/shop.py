@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 
 from seawall.testing.server import free_port
-from tests.support.rigs import eventually
+from verify.servers.rigs import eventually
 
 ROOT = Path(__file__).parent.parent.parent
 

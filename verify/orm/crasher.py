@@ -1,6 +1,6 @@
 """Writers that are killed between their commit and its invalidation.
 
-`python -m tests.orm.crasher DATABASE REDIS NAMESPACE OUTBOX` reads lines of "id price". For each it forks a writer,
+`python -m verify.orm.crasher DATABASE REDIS NAMESPACE OUTBOX` reads lines of "id price". For each it forks a writer,
 waits for its death by SIGKILL, and prints a line.
 """
 

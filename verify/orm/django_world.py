@@ -8,7 +8,7 @@ from django.core.exceptions import ObjectDoesNotExist
 from django.db import DataError, IntegrityError, connection, connections, transaction
 from django.db.models import Count, Exists, F, IntegerField, OuterRef, Q
 
-from tests.orm.differential import variants
+from verify.orm.differential import variants
 
 _FEW = 6
 

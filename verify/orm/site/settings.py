@@ -12,7 +12,7 @@ DATABASES = {"default": _given["database"], "unwatched": dict(_given["database"]
 if "sqlite" in DATABASES["default"]["ENGINE"]:
     for _database in DATABASES.values():
         _database["OPTIONS"] = {"init_command": "PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF"}
-INSTALLED_APPS = ["seawall.django", "tests.orm.site"]
+INSTALLED_APPS = ["seawall.django", "verify.orm.site"]
 SEAWALL = {"DATABASES": ["default"], **_given["seawall"]}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 SECRET_KEY = "for tests"

@@ -18,7 +18,7 @@ from sqlalchemy.util import await_only, greenlet_spawn
 
 from seawall import Cache
 from seawall.sqlalchemy import watch
-from tests.support.rigs import settle
+from verify.servers.rigs import settle
 
 EXACT = sa.String(20).with_variant(mysql.VARCHAR(20, collation="utf8mb4_bin"), "mysql")
 CASE_BLIND = sa.String(20).with_variant(sa.String(20, collation="NOCASE"), "sqlite")  # MariaDB's default is

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from tests.support.styles import Loop
+from verify.loop import Loop
 
 
 class Proxy:

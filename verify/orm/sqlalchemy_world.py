@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
-from tests.orm.differential import variants
+from verify.orm.differential import variants
 
 _FEW = 6
 
