@@ -74,6 +74,7 @@ class Wiring:
         self._parts: dict[object, Any] = {}
         self._successor: dict[None, Wiring] = {}
         self._started = False
+        self._roles: dict[str, threading.Thread] = {}
         self._keeper: threading.Thread | None = None
         self.on_function: list[Callable[[Function], None]] = []  # told of each function, before its first call
         engine.on_queued = self._see_delivered
@@ -104,12 +105,16 @@ class Wiring:
                 return
             self._started = True  # first: under gevent, starting a thread may let other greenlets in here
             try:
-                if self.scout is not None:
-                    self._threads.append(self.blocking.spawn(self.scout.watch(self.closing), "scout"))
-                    self._threads.append(self.blocking.spawn(workers.follow(self.engine, self.closing), "follower"))
-                self._keeper = self.blocking.spawn(self._keep(), "keeper")
-            except RuntimeError:  # the interpreter is exiting, and starts no more threads
-                if self.scout is not None and not self._threads:
+                self._start_once("keeper", self._keep)
+                if (scout := self.scout) is not None:
+                    self._start_once("follower", lambda: workers.follow(self.engine, self.closing))
+                    self._start_once("scout", lambda: scout.watch(self.closing))  # last: calls ask until it runs
+            except BaseException as error:
+                if type(error) is not RuntimeError:
+                    self._started = False
+                    raise
+                # The interpreter is exiting, and starts no more threads.
+                if self.scout is not None and "scout" not in self._roles:
                     self.blocking.run(self.scout.survey(thorough=True))
                     self.closing.fire()
                 return
@@ -118,6 +123,20 @@ class Wiring:
         if (multiprocessing := sys.modules.get("multiprocessing.util")) is not None:
             # Its children skip `atexit`.
             multiprocessing.Finalize(self, _close, args=(weakref.ref(self),), exitpriority=0)
+
+    def _start_once(self, role: str, job: Callable[[], Steps[None]]) -> None:
+        """An interrupted start may or may not have made its thread, so of two for one role the second ends at once."""
+
+        def alone() -> Steps[None]:
+            thread = threading.current_thread()
+            if self._roles.setdefault(role, thread) is thread:
+                yield from job()
+
+        thread = self._roles.get(role) or self._roles.setdefault(role, self.blocking.spawn(alone(), role))
+        if role == "keeper":
+            self._keeper = thread
+        else:
+            self._threads.append(thread)
 
     def spawn(self, job: Steps[None], role: str) -> None:
         """Run a job on a thread of its own. It must end once `closing` has fired."""

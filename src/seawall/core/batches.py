@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from seawall.core.frames import Frame
+from seawall.core.interruptions import is_callers_own
 from seawall.core.policy import NO_FALLBACK
 from seawall.core.steps import Pause, Send, Signal, Steps, Wait
 
@@ -34,14 +35,24 @@ class BatchLoader:
     others: Callable[[tuple[Any, ...]], object]  # what else must be alike for two calls to share a batch
 
 
-class _Batch:
-    def __init__(self) -> None:
+class Batch:
+    def __init__(self, gathering: dict[Any, Any], group: object) -> None:
+        self._gathering = gathering
+        self._group = group
         self.members: list[tuple[Call, Frame]] = []
         self.keys: dict[Any, str] = {}  # by item
         self.done = Signal()
         self.frame: Frame | None = None
         self.values: Mapping[Any, Any] | None = None
         self.error: Exception | None = None
+
+    def stop_gathering(self) -> None:
+        if self._gathering.get(self._group) is self:
+            del self._gathering[self._group]
+
+    def close(self) -> None:
+        self.stop_gathering()
+        self.done.fire()
 
 
 def approach(call: Call, lookup: Steps[Any]) -> Steps[Any]:
@@ -70,6 +81,7 @@ def approach(call: Call, lookup: Steps[Any]) -> Steps[Any]:
     except StopIteration as stop:
         return stop.value
     finally:
+        lookup.close()
         outcome = None  # or a traceback and this frame would keep each other alive
         if trip is not None:
             under_way.discard(trip)
@@ -81,20 +93,22 @@ def load(call: Call, frame: Frame, loader: BatchLoader, run: Callable[..., Steps
     item = call.arguments[loader.position]
     # A call that bypasses the cache may see uncommitted rows: neither it nor others may use the other's session.
     while not (call.is_single and call.scope is not None and call.scope.skips(call.engine.settings)):
-        group, batch = _join(call, frame, loader)
+        batch = _join(call, frame, loader)
         if leads := len(batch.members) == 1:
             try:
-                yield from _gather(call, group)
+                yield from _gather(call, batch)
                 if call.is_single and len(batch.members) == 1:
                     break
                 yield from _lead(call, batch, loader, run)
             finally:
-                batch.done.fire()
+                batch.close()
         else:
             yield Wait([batch.done], call.deadline if call.is_single else math.inf)  # else the load is its caller's own
         if batch.frame is not None and (batch.values is not None or batch.error is not None):
             own = batch.frame.own[item] if batch.frame.own else []
             if call.is_single and not leads and _is_unfit(batch.frame, own, frame):
+                break
+            if call.is_single and not leads and batch.error is not None and is_callers_own(batch.error):
                 break
             frame.absorb(batch.frame)
             frame.late.update(own)
@@ -120,7 +134,7 @@ def _is_unfit(shared: Frame, own: list[str], member: Frame) -> bool:
     return shared.born < member.born and shared.engine.ledger.changed([*shared.names(), *own], shared.born)
 
 
-def _join(call: Call, frame: Frame, loader: BatchLoader) -> tuple[object, _Batch]:
+def _join(call: Call, frame: Frame, loader: BatchLoader) -> Batch:
     assert call.batches is not None
     item = call.arguments[loader.position]
     try:
@@ -139,25 +153,24 @@ def _join(call: Call, frame: Frame, loader: BatchLoader) -> tuple[object, _Batch
     while (batch := call.batches.get((kind, lane))) is not None and batch.keys.get(item, call.key) != call.key:
         lane += 1
     if batch is None:
-        batch = call.batches[kind, lane] = _Batch()
+        batch = call.batches[kind, lane] = call.batch = Batch(call.batches, (kind, lane))
     batch.keys[item] = call.key
     batch.members.append((call, frame))
-    return (kind, lane), batch
+    return batch
 
 
-def _gather(call: Call, group: object) -> Steps[None]:
+def _gather(call: Call, batch: Batch) -> Steps[None]:
     assert call.batches is not None
-    try:
-        yield Pause()
-        until = call.engine.now() + STRAGGLERS
-        for trip in list(call.batches.get(call.function, ())):
-            if not trip.fired:
-                yield Wait([trip], until)
-    finally:
-        del call.batches[group]
+    yield Pause()
+    until, under_way = call.engine.now() + STRAGGLERS, call.batches.get(call.function, set())
+    for trip in list(under_way):
+        if not trip.fired:
+            yield Wait([trip], until)
+        under_way.discard(trip)  # no later batch waits for one that has outlasted this
+    batch.stop_gathering()
 
 
-def _lead(call: Call, batch: _Batch, loader: BatchLoader, run: Callable[..., Steps[Any]]) -> Steps[None]:
+def _lead(call: Call, batch: Batch, loader: BatchLoader, run: Callable[..., Steps[Any]]) -> Steps[None]:
     frames, items = [own for _, own in batch.members], batch.keys
     frame = batch.frame = Frame(call.engine, frames[0].parent, frozenset(items.values()))
     frame.is_batch, frame.items = True, items

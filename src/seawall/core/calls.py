@@ -21,9 +21,10 @@ from seawall.core.scope import Scope, tidy
 from seawall.core.steps import Steps
 
 if TYPE_CHECKING:
-    from seawall.core.batches import BatchLoader
+    from seawall.core.batches import Batch, BatchLoader
     from seawall.core.engine import Engine
-    from seawall.core.ports import Guard, Limit
+    from seawall.core.flights import Flight
+    from seawall.core.ports import Guard, Limit, Permit
 
 
 ABSENT: Any = object()  # what a short cut returns when it has no answer
@@ -147,6 +148,11 @@ class Call:
     batches: dict[Any, Any] | None = None  # where its load gathers with others
     is_detached = False  # its caller has returned
     is_single = False  # not part of a `many`, so with nobody to merge with it uses the plain loader
+    # What it has to let go of, however it ends.
+    flight: Flight | None = None  # that it leads
+    permit: Permit | None = None
+    batch: Batch | None = None  # that it leads
+    gave_way = 0  # how many loads that it waited for ended with their own caller's deadline
     context: tuple[Any, ...] = ()  # the values of the recipe's `vary`
     suffix = ""  # what they add to the name
     _tags: list[str] | None = None

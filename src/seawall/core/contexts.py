@@ -13,6 +13,7 @@ from typing import Any
 
 from seawall.core.arguments import SIMPLE, Intricate, spell
 from seawall.core.errors import ConfigError, UnstableArgument
+from seawall.core.interruptions import raise_if_interruption
 from seawall.core.kinds import Unsupported
 from seawall.core.names import digest
 from seawall.core.policy import text_list
@@ -73,7 +74,8 @@ class Vary:
         """Whether this thread or task is in the context that gave the suffix."""
         try:
             return not self.names or self.suffix(self.read()) == suffix
-        except Exception:
+        except Exception as error:
+            raise_if_interruption(error)
             return False
 
     def for_background(self, suffix: str) -> contextvars.Context | None:
@@ -104,7 +106,8 @@ class Vary:
 def _read_if_set(function: Callable[[], object]) -> object:
     try:
         return function()
-    except Exception:
+    except Exception as error:
+        raise_if_interruption(error)
         return _UNSET
 
 

@@ -37,6 +37,7 @@ class Flight:
         self.born = call.engine.ledger.tick
         self.landed = Signal()
         self.lent = Signal()  # a load that holds a permit waits for this one
+        call.flight = self
 
     def is_stranded(self) -> bool:
         """Whether its event loop has stopped, as one does between two `run_until_complete`, or for good."""
@@ -61,7 +62,11 @@ class Flights:
 
     def join(self, call: Call) -> Flight:
         """The flight that will answer `call`. The caller has to lead it if it is the flight's own `call`."""
-        if _is_loading(call) or (self._passes and self._passes.get(call.key, 0) > self._engine.now()):
+        if (
+            _is_loading(call)
+            or call.gave_way > 1
+            or (self._passes and self._passes.get(call.key, 0) > self._engine.now())
+        ):
             return Flight(call)
         with self._engine.lock:
             flight = self.flying.get(call.key)
@@ -75,9 +80,12 @@ class Flights:
         with self._engine.lock:
             if self.flying.get(flight.call.key) is flight:
                 del self.flying[flight.call.key]
+        self._engine.ledger.pins.pop(flight, None)
         self.leased.discard(flight)
         self.in_background.discard(flight)
         flight.landed.fire()
+        if flight.call.flight is flight:
+            flight.call.flight = None
 
     def mark_pass(self, key: str) -> None:
         """The key's values cannot be shared, so its callers load side by side instead of one after another."""

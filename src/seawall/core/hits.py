@@ -12,6 +12,7 @@ from seawall.core.engine import log
 from seawall.core.entry import Entry
 from seawall.core.flights import Flight
 from seawall.core.frames import Frame
+from seawall.core.interruptions import is_callers_own
 from seawall.core.kinds import Unsupported
 from seawall.core.policy import is_far_from_due, refresh_time
 from seawall.core.ports import Guard
@@ -90,6 +91,9 @@ def from_flight(call: Call, flight: Flight, arrival: int) -> Steps[None]:
     """Take another caller's result, unless it may have been invalidated before this caller arrived."""
     if flight.frame is not None and flight.frame.spoiled:
         return  # not even its error, which may come from uncommitted rows
+    if flight.error is not None and call.held is None and is_callers_own(flight.error):
+        call.gave_way += 1  # it shares one more load, and after that makes its own
+        return
     born = flight.born if flight.frame is None else flight.frame.born
     if (flight.entry is None and flight.error is None) or (arrival > born and flight.is_outdated()):
         return

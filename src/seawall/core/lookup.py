@@ -17,6 +17,7 @@ from seawall.core.calls import ABSENT, Call
 from seawall.core.engine import log
 from seawall.core.errors import RedisError
 from seawall.core.flights import Flight
+from seawall.core.interruptions import is_callers_own, raise_if_interruption
 from seawall.core.policy import backoff
 from seawall.core.ports import Claim
 from seawall.core.steps import Signal, Spawn, Steps, Wait, or_else
@@ -83,27 +84,32 @@ def miss(call: Call) -> Steps[None]:
     arrival = None
     if call.scope is not None and (caller := call.scope.running()) is not None and caller.function is not None:
         caller.function.callees.add(call.function)
-    while not call.answered:
-        if call.held is not None and engine.flights.is_resting(call.key) and hits.from_held(call):
-            return
-        flight = engine.flights.join(call)
-        if flight.call is call:
-            yield from _take_off(call, flight)
-        elif not hits.from_held(call):
-            if arrival is None:
-                # A waiter may take only what was still good when it arrived, so the ledger must reach that far.
-                if not call.trusted and not call.cut_off and (failure := (yield from engine.reader.renew())):
-                    engine.fail(call, failure)
-                arrival = engine.ledger.tick
-                if flight.is_outdated():
-                    continue
-            if call.scope is not None and (outer := call.scope.running()) is not None and outer.may_lend():
-                flight.lent.fire()  # or it might queue for the very permit that we hold
-            yield Wait([flight.landed], patience := _patience(call))
-            if flight.landed.fired:
-                yield from hits.from_flight(call, flight, arrival)
-            elif patience < call.deadline or not (yield from source.give_up(call)):
-                yield from lead(call, Flight(call))
+    try:
+        while not call.answered:
+            if call.held is not None and engine.flights.is_resting(call.key) and hits.from_held(call):
+                return
+            flight = engine.flights.join(call)
+            if flight.call is call:
+                yield from _take_off(call, flight)
+            elif not hits.from_held(call):
+                if arrival is None:
+                    # A waiter may take only what was still good when it arrived, so the ledger must reach that far.
+                    if not call.trusted and not call.cut_off and (failure := (yield from engine.reader.renew())):
+                        engine.fail(call, failure)
+                    arrival = engine.ledger.tick
+                    if flight.is_outdated():
+                        continue
+                if call.scope is not None and (outer := call.scope.running()) is not None and outer.may_lend():
+                    flight.lent.fire()  # or it might queue for the very permit that we hold
+                yield Wait([flight.landed], patience := _patience(call))
+                if flight.landed.fired:
+                    yield from hits.from_flight(call, flight, arrival)
+                elif patience < call.deadline or not (yield from source.give_up(call)):
+                    yield from lead(call, Flight(call))
+    except BaseException:
+        if call.flight is not None:
+            engine.flights.land(call.flight)
+        raise
     if call.sampled and call.value is not None and call.function.guard is not None:
         yield from call.function.guard.refute(call.name)
 
@@ -118,12 +124,11 @@ def lead(call: Call, flight: Flight) -> Steps[None]:
     except GeneratorExit:
         raise
     except BaseException as error:
-        yield from fills.release(flight, passed=isinstance(error, Exception))
+        yield from fills.release(flight, passed=isinstance(error, Exception) and not is_callers_own(error))
         raise
     else:
         yield from fills.release(flight, passed=flight.frame is not None)
     finally:
-        del engine.ledger.pins[flight]
         engine.flights.land(flight)
 
 
@@ -192,6 +197,7 @@ def _load(call: Call, flight: Flight, claim: Claim) -> Steps[None]:
         flight.frame = None
         yield from source.give_up(call, or_raise=True)
     except Exception as error:
+        raise_if_interruption(error)
         flight.error, flight.traceback = error, error.__traceback__
         yield from hits.despite(call, error, frame)
     else:
@@ -215,6 +221,7 @@ def _take_off(call: Call, flight: Flight) -> Steps[None]:
         flights.in_background.add(flight)
         flight.call, flight.thread = call.detached(), 0
         yield Spawn(or_else(_in_background(flight), lambda: flights.land(flight)), context)
+        call.flight = None
 
 
 def _in_background(flight: Flight) -> Steps[None]:

@@ -160,6 +160,10 @@ class Watcher(Protocol):
 
 
 class Limit(Protocol):
+    def permit(self) -> Permit: ...
+
+
+class Permit(Protocol):
     def acquire(self, until: float, *, blocking: bool, lent: Sequence[Signal]) -> Steps[bool]: ...
 
     def release(self) -> None: ...

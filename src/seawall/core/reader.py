@@ -108,8 +108,12 @@ class Reader:
                 return False
             if self._engine.host is not None:
                 self._engine.host.record(position, names)
-            self.position = position
-            self.void(names)
+            try:
+                self.position = position
+                self.void(names)
+            except BaseException:
+                self.void(names)  # the event will not come again
+                raise
         return True
 
     def restart(self, epoch: bytes = b"", position: int = 0) -> None:
@@ -118,8 +122,12 @@ class Reader:
             self.surrender()
             if self._engine.host is not None:
                 self._engine.host.restart(position)
-            self.epoch, self.position = epoch, position
-            self.void([EVERYTHING])
+            try:
+                self.epoch, self.position = epoch, position
+                self.void([EVERYTHING])
+            except BaseException:
+                self.void([EVERYTHING])
+                raise
 
     def surrender(self) -> None:
         with self._engine.lock:

@@ -35,19 +35,25 @@ def load(call: Call, frame: Frame) -> Steps[Any]:
         if call.batches is not None and call.recipe.batch is not None:
             return (yield from batches.load(call, frame, call.recipe.batch, run))
         return (yield from run(call, frame, call.recipe.load, call.arguments, 1))
+    except BaseException:
+        frame.ended = call.engine.now()
+        if call.permit is not None:
+            call.permit.release()
+        if call.batch is not None:
+            call.batch.close()
+        raise
     finally:
         frame.ended = call.engine.now()
 
 
 def run(call: Call, frame: Frame, loader: Callable[..., Any], arguments: tuple[Any, ...], items: int) -> Steps[Any]:
     engine, counts = call.engine, call.function.counts
-    limit = None
+    is_unshared = call.offline or call.gave_way > 1 or engine.shared.is_recovering()
     # A nested load runs under its parent's permit: waiting for one of its own could deadlock.
-    if not frame.has_permit:
-        limit = call.function.limit or (engine.limit if call.offline or engine.shared.is_recovering() else None)
-    if limit is not None:
+    if not frame.has_permit and (limit := call.function.limit or (engine.limit if is_unshared else None)):
+        call.permit = limit.permit()
         until = 0.0 if call.held is not None else call.deadline
-        if not (yield from limit.acquire(until, blocking=call.blocking, lent=frame.lent)):
+        if not (yield from call.permit.acquire(until, blocking=call.blocking, lent=frame.lent)):
             raise NoTurn
         frame.has_permit = True
     started = frame.started = engine.now()
@@ -72,8 +78,8 @@ def run(call: Call, frame: Frame, loader: Callable[..., Any], arguments: tuple[A
     finally:
         frame.ended = engine.now()
         counts.load_seconds += frame.ended - started
-        if limit is not None:
-            limit.release()
+        if call.permit is not None:
+            call.permit.release()
 
 
 def _after_hooks(frame: Frame, loader: Callable[..., Any], *arguments: Any) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from seawall.core.interruptions import is_interruption
 from seawall.core.steps import Pause, Send, Step, Steps, Wait
 
 
@@ -25,10 +26,29 @@ def together(jobs: Sequence[Steps[Any]], now: Callable[[], float]) -> Steps[list
         except StopIteration as stop:
             results[index] = stop.value
         except BaseException as failure:
-            failures.append(failure)
+            failures.insert(0 if is_interruption(failure) else len(failures), failure)
 
-    for index in range(len(jobs)):
-        advance(index)
+    try:
+        for index in range(len(jobs)):
+            advance(index)
+        yield from _in_lock_step(asking, advance, failures, now)
+    except BaseException:
+        _close(jobs)
+        raise
+    if failures:
+        _close(jobs)  # an interruption may have passed one by
+        raise failures[0]
+    return results
+
+
+def _close(jobs: Sequence[Steps[Any]]) -> None:
+    for job in jobs:
+        job.close()
+
+
+def _in_lock_step(
+    asking: dict[int, Step], advance: Callable[..., None], failures: list[BaseException], now: Callable[[], float]
+) -> Steps[None]:
     while asking:
         time = now()
         sends: dict[int, Send] = {}
@@ -68,16 +88,11 @@ def together(jobs: Sequence[Steps[Any]], now: Callable[[], float]) -> Steps[list
                 signals = [signal for wait in waits.values() for signal in wait.signals]
                 yield Wait(signals, min(wait.until for wait in waits.values()))
         except GeneratorExit:
-            for job in jobs:
-                job.close()
             raise
         except BaseException as interruption:
             failures.insert(0, interruption)
             for index in list(asking):
                 advance(index, error=interruption)
-    if failures:
-        raise failures[0]
-    return results
 
 
 def _merged(sends: list[Send]) -> Steps[list[list[list[Any]]]]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from seawall.core.advice import advice_for
 from seawall.core.errors import UnsupportedValue
+from seawall.core.interruptions import raise_if_interruption
 from seawall.core.kinds import Unsupported
 from seawall.core.packing import MAX_SIZE, TOO_LARGE, TooBig, pack, unpack
 from seawall.core.records import is_orm_row, qualified
@@ -48,6 +49,7 @@ class Codec:
             if hmac.compare_digest(data[1:33], self._signature(data[33:], key)):
                 return pickle.loads(data[33:])  # noqa: S301
         except Exception as error:
+            raise_if_interruption(error)
             raise Unreadable from error
         raise Unreadable
 
@@ -74,6 +76,7 @@ class Codec:
         except RecursionError:
             raise TooBig("it is nested too deeply") from None
         except Exception as error:
+            raise_if_interruption(error)
             raise UnsupportedValue(f"a {what} cannot be pickled ({error}). Return the data that it holds.") from error
         return _PICKLE + self._signature(buffer.getvalue(), key) + buffer.getvalue()
 

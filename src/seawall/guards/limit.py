@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Sequence
 
 from seawall.core.steps import Signal, Steps, Wait
@@ -11,51 +11,61 @@ from seawall.core.steps import Signal, Steps, Wait
 
 class LoadLimit:
     def __init__(self, permits: int) -> None:
-        self._free = permits
+        self._permits = permits
         self._lock = threading.RLock()
-        self._waiting: OrderedDict[Signal, int] = OrderedDict()
-        self._held: Counter[int] = Counter()  # by thread
+        # Each with its thread.
+        self._waiting: OrderedDict[Permit, int] = OrderedDict()
+        self._held: dict[Permit, int] = {}
+
+    def permit(self) -> Permit:
+        return Permit(self)
+
+    def _ask(self, permit: Permit, *, blocking: bool) -> bool:
+        thread = threading.get_ident()
+        with self._lock:
+            # Tasks of this thread cannot finish, or take a turn, while a blocking call waits on their loop.
+            if len(self._held) < self._permits or (
+                blocking and (thread in self._held.values() or thread in self._waiting.values())
+            ):
+                self._held[permit] = thread
+                return True
+            self._waiting[permit] = thread
+            return False
+
+    def _stop_waiting(self, permit: Permit, *, borrows: bool) -> bool:
+        with self._lock:
+            if (thread := self._waiting.pop(permit, None)) is not None and borrows:
+                self._held[permit] = thread
+            return permit in self._held
+
+    def _release(self, permit: Permit) -> None:
+        with self._lock:
+            self._waiting.pop(permit, None)
+            self._held.pop(permit, None)
+            while self._waiting:
+                first = next(iter(self._waiting))
+                if len(self._held) >= self._permits and first not in self._held:
+                    break
+                self._held[first] = self._waiting[first]
+                first.granted.fire()
+                del self._waiting[first]
+
+
+class Permit:
+    """One load's place in a limit. It may be released at any time, and more than once."""
+
+    __slots__ = ("_limit", "granted")
+
+    def __init__(self, limit: LoadLimit) -> None:
+        self._limit = limit
+        self.granted = Signal()
 
     def acquire(self, until: float, *, blocking: bool, lent: Sequence[Signal] = ()) -> Steps[bool]:
         """False if no turn came in time. One of `lent` fires when a permit's holder waits for this very load."""
-        thread, turn = threading.get_ident(), Signal()
-        with self._lock:
-            # Tasks of this thread cannot finish, or take a turn, while a blocking call waits on their loop.
-            if self._free > 0 or (blocking and (self._held[thread] or thread in self._waiting.values())):
-                self._take(thread)
-                return True
-            self._waiting[turn] = thread
-        try:
-            yield Wait([turn, *lent], until)
-        except BaseException:
-            if self._withdraw(turn):
-                self.release()
-            raise
-        with self._lock:
-            if self._withdraw(turn):
-                return True
-            if borrows := any(signal.fired for signal in lent):
-                self._take(thread)
-            return borrows
+        if self._limit._ask(self, blocking=blocking):
+            return True
+        yield Wait([self.granted, *lent], until)
+        return self._limit._stop_waiting(self, borrows=any(signal.fired for signal in lent))
 
     def release(self) -> None:
-        thread = threading.get_ident()
-        with self._lock:
-            self._held[thread] -= 1
-            if self._held[thread] <= 0:
-                del self._held[thread]
-            self._free += 1
-            if self._free > 0 and self._waiting:
-                turn, thread = self._waiting.popitem(last=False)
-                self._take(thread)
-                turn.fire()
-
-    def _take(self, thread: int) -> None:
-        self._free -= 1
-        self._held[thread] += 1
-
-    def _withdraw(self, turn: Signal) -> bool:
-        """Stop waiting. True if the permit had already been handed over."""
-        with self._lock:
-            self._waiting.pop(turn, None)
-            return turn.fired
+        self._limit._release(self)

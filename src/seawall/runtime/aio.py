@@ -85,12 +85,14 @@ class AsyncDriver:
                     else:
                         await asyncio.sleep(0)
                 except GeneratorExit:
-                    job.close()
                     raise
                 except BaseException as raised:
                     error = raised
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
+        except BaseException:
+            job.close()  # in case it was this loop that was closed or interrupted
+            raise
         finally:
             error = None  # or the traceback and this frame would keep each other alive
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from seawall.core.engine import log
 from seawall.core.errors import Unreachable
+from seawall.core.interruptions import raise_if_interruption
 from seawall.core.scope import current, leave
 from seawall.core.steps import Run, Send, Spawn, Steps, Wait
 from seawall.runtime.forks import ALIVE
@@ -57,9 +58,10 @@ class BlockingDriver:
                     error = raised
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
-        except RuntimeError as wrapper:
-            # A generator turns a StopIteration that passes through it into this, but the loader raised the original.
-            if isinstance(thrown, StopIteration) and wrapper.__cause__ is thrown:
+        except BaseException as failure:
+            job.close()  # in case it was this loop that was interrupted
+            # A generator turns a StopIteration that passes through it into a RuntimeError.
+            if isinstance(thrown, StopIteration) and type(failure) is RuntimeError and failure.__cause__ is thrown:
                 raise thrown from None
             raise
         finally:
@@ -129,14 +131,14 @@ class BlockingDriver:
         try:
             connection: Connection = node.pool.take()
         except OSError as error:
-            return node.failed(error, sent=False)
+            return _failure(node, error, sent=False)
         try:
             connection.send(commands, node.timeout + blocks)
         except BaseException as error:
             node.pool.give(connection, reusable=False)
             if not isinstance(error, OSError):
                 raise
-            return node.failed(error, sent=True)
+            return _failure(node, error, sent=True)
         return connection
 
     def _finish(self, node: Node, connection: Connection | Unreachable, count: int) -> list[Any]:
@@ -146,7 +148,7 @@ class BlockingDriver:
         try:
             replies = connection.receive(count)
         except OSError as error:
-            return [node.failed(error, sent=True)] * count
+            return [_failure(node, error, sent=True)] * count
         finally:
             # After any interruption a reply may still be on its way, and must not reach the next caller.
             node.pool.give(connection, reusable=replies is not None)
@@ -168,3 +170,8 @@ class BlockingDriver:
         finally:
             for signal in step.signals:
                 signal.wakers.discard(wake)
+
+
+def _failure(node: Node, error: OSError, *, sent: bool) -> Unreachable:
+    raise_if_interruption(error)  # a signal handler's TimeoutError is an OSError too
+    return node.failed(error, sent=sent)

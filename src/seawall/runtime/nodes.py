@@ -11,7 +11,14 @@ import hiredis
 from seawall.core.errors import RedisError, Refused, TimedOut, Unreachable
 from seawall.runtime.url import Address, Endpoint, Login, show
 
-pack: Callable[[tuple[bytes | str | int | float, ...]], bytes] = hiredis.pack_command  # type: ignore[assignment]
+_NUMBERS = (int, float)
+_pack_text: Callable[[tuple[bytes | str, ...]], bytes] = hiredis.pack_command  # type: ignore[assignment]
+
+
+def pack(command: tuple[bytes | str | int | float, ...]) -> bytes:
+    """hiredis prints a number without checking for an error, so a signal or a full stack there would crash Python."""
+    return _pack_text(tuple([f"{part}" if isinstance(part, _NUMBERS) else part for part in command]))
+
 
 INFO = pack(("INFO",))  # with no sections: Redis 6 takes only one, and must still tell us its version
 _IDENTITY = pack(("INFO", "server", "replication"))

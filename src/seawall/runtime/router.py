@@ -85,7 +85,11 @@ class Router:
         node.failure, node.ready = Unreachable(str(failure)), False  # later commands are not even sent
         if not was_out:
             node.era += 1
-            self.survey_wanted.fire()
+            try:
+                self.survey_wanted.fire()
+            except BaseException:
+                self.survey_wanted.fire()  # only a survey brings the node back
+                raise
             if isinstance(failure, TimedOut) and node.pool is not None:
                 node.pool.interrupt()  # each signal restarts a socket's timeout, so under a profiler it never comes
         if not self._out:

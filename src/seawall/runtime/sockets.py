@@ -7,19 +7,26 @@ import queue
 import socket
 import struct
 import sys
+import time
+import weakref
 from typing import Any
 
 from seawall.core.errors import Unreachable
 from seawall.runtime.nodes import NOT_YET, Node, keep_alive, new_parser
 
 MOST_CONNECTIONS = 64  # per node; a connection is held for one round trip only
+_POLL = 0.05  # a place can also come free with no `give`
 
 
 class Connection:
+    socket: socket.socket
+
     def __init__(self, node: Node) -> None:
         self.era = node.era
         self._parser = new_parser()
         self._timeout = 0.0
+
+    def open(self, node: Node) -> None:
         if isinstance(node.address, str):
             self.socket = socket.socket(socket.AF_UNIX)
         else:
@@ -71,50 +78,44 @@ class Connection:
 
 
 class Pool:
+    """It counts connections by weak references, so one that an interrupted caller never gives back frees its place."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
         self._idle: list[Connection] = []
-        self._open: set[Connection] = set()
+        self._open: set[weakref.ref[Connection]] = set()
         self._closed = False
-        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
-        for _ in range(MOST_CONNECTIONS):
-            self._permits.put(None)
+        self._waiting = 0
+        self._given_back: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def take(self) -> Connection:
-        try:
-            self._permits.get(True, self._node.timeout)
-        except queue.Empty:
-            raise TimeoutError from None
-        try:
-            while True:
-                try:
-                    connection = self._idle.pop()
-                except IndexError:
-                    break
+        deadline = None
+        while True:
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                if (opened := self._open_one()) is not None:
+                    return opened
+                deadline = deadline or time.monotonic() + self._node.timeout
+                self._wait(deadline)
+            else:
                 if connection.era == self._node.era:
                     return connection
                 self._discard(connection)
-            if self._closed:
-                raise Unreachable("the cache is closed")
-            connection = Connection(self._node)
-        except BaseException:
-            self._permits.put(None)
-            raise
-        self._open.add(connection)
-        return connection
 
     def give(self, connection: Connection, *, reusable: bool) -> None:
         if reusable:
             self._idle.append(connection)
         else:
             self._discard(connection)
-        self._permits.put(None)
+        if self._waiting and self._waiting > self._given_back.qsize():
+            self._given_back.put(None)
         if self._closed:
             self.close()
 
     def interrupt(self) -> None:
         """Wake the threads that wait for a reply."""
-        for connection in self._open.copy().difference(self._idle):
+        for connection in self._connected().difference(self._idle):
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(connection.socket, socket.SHUT_RDWR)
 
@@ -126,9 +127,39 @@ class Pool:
 
     def disown(self) -> None:
         """In a forked child: let go of the sockets, which stay open for the parent."""
-        for connection in self._open.copy():
+        for connection in self._connected():
             self._discard(connection)
 
+    def _open_one(self) -> Connection | None:
+        if self._closed:
+            raise Unreachable("the cache is closed")
+        if len(self._open) >= MOST_CONNECTIONS:
+            return None
+        connection = Connection(self._node)
+        self._open.add(place := weakref.ref(connection, self._open.discard))
+        try:
+            if len(self._open) > MOST_CONNECTIONS:  # another thread took the last place meanwhile
+                return None
+            connection.open(self._node)
+        except BaseException:
+            self._open.discard(place)
+            raise
+        return connection
+
+    def _wait(self, deadline: float) -> None:
+        if (left := deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        self._waiting += 1
+        try:
+            self._given_back.get(True, min(left, _POLL))
+        except queue.Empty:
+            pass
+        finally:
+            self._waiting -= 1
+
+    def _connected(self) -> set[Connection]:
+        return {each for place in self._open.copy() if (each := place()) is not None and hasattr(each, "socket")}
+
     def _discard(self, connection: Connection) -> None:
-        self._open.discard(connection)
+        self._open.discard(weakref.ref(connection))
         connection.socket.close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import os
 from collections import deque
 from typing import Any
 
@@ -11,11 +12,15 @@ from seawall.core.errors import Unreachable
 from seawall.runtime.nodes import NOT_YET, Node, keep_alive, new_parser
 
 _AT_ONCE = 32  # requests; Redis then works on these while the loop makes the next
+_BUFFER = 64 * 1024
+# Stands at the start of the buffer while all that was received has been handled. A KeyboardInterrupt can make the loop
+# drop what it has just read, and each later reply would then go to the wrong request.
+_HANDLED = os.urandom(16)
 
 Reply = asyncio.Future[list[Any]]
 
 
-class Stream(asyncio.Protocol):
+class Stream(asyncio.BufferedProtocol):
     """Replies are matched to requests by order, so a cancelled task's reply is read and thrown away.
 
     A request leaves at once if the line is idle. Otherwise the requests of one loop turn leave together.
@@ -27,6 +32,8 @@ class Stream(asyncio.Protocol):
         self._node = node
         self._loop = loop
         self._parser = new_parser()
+        self._buffer = bytearray(_HANDLED.ljust(_BUFFER))
+        self._view = memoryview(self._buffer)
         self._transport: asyncio.Transport | None = None
         self._greeted = False
         self._unsent: list[bytes] = []
@@ -47,19 +54,23 @@ class Stream(asyncio.Protocol):
             twins.append(reply)
             return reply
         waiters = [reply]
-        if self._waiting or not self._greeted:
-            if not self._unsent and self._greeted:
-                self._loop.call_soon(self._flush, context=self._context)
-            self._unsent.append(commands)
-            if shareable:
-                self._twins[commands] = waiters
-            self._waiting.append((count, waiters))
-            if len(self._unsent) >= _AT_ONCE and self._greeted:
-                self._flush()
-        else:
-            self._waiting.append((count, waiters))
-            self._write(commands)
-            self._heard = self._loop.time()
+        try:
+            if self._waiting or not self._greeted:
+                if not self._unsent and self._greeted:
+                    self._loop.call_soon(self._flush, context=self._context)
+                self._unsent.append(commands)
+                if shareable:
+                    self._twins[commands] = waiters
+                self._waiting.append((count, waiters))
+                if len(self._unsent) >= _AT_ONCE and self._greeted:
+                    self._flush()
+            else:
+                self._waiting.append((count, waiters))
+                self._write(commands)
+                self._heard = self._loop.time()
+        except BaseException:
+            self.close()  # requests and replies may be out of step
+            raise
         return reply
 
     def retire(self) -> None:
@@ -77,26 +88,34 @@ class Stream(asyncio.Protocol):
             self._transport.abort()
         error = error or Unreachable("the connection was closed", outcome_unknown=self._greeted)
         while self._waiting:
-            count, waiters = self._waiting.popleft()
+            count, waiters = self._waiting[0]
             _settle(waiters, [error] * count)
+            self._waiting.popleft()
 
     def abandon(self) -> None:
         """Free the socket of a loop that was closed without shutting down."""
         if (sock := getattr(self._transport, "_sock", None)) is not None:
             sock.close()
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        if not self._buffer.startswith(_HANDLED):
+            self.connection_lost(ConnectionError("a reply was lost to an interruption"))
+        return self._view
+
+    def buffer_updated(self, nbytes: int) -> None:
         parser, waiting, replies = self._parser, self._waiting, self._replies
         self._heard = self._loop.time()
-        parser.feed(data)
+        parser.feed(self._buffer, 0, nbytes)
         try:
             while waiting and (reply := parser.gets()) is not NOT_YET:
                 replies.append(reply)
                 if len(replies) == waiting[0][0]:
-                    _settle(waiting.popleft()[1], replies)
+                    _settle(waiting[0][1], replies)
+                    waiting.popleft()
                     replies = self._replies = []
         except ConnectionError as error:
             self.connection_lost(error)
+        self._view[:16] = _HANDLED
         if self._retired and not waiting:
             self.close()
 
@@ -135,12 +154,16 @@ class Stream(asyncio.Protocol):
             self._flush()
 
     def _flush(self) -> None:
-        if self._unsent and not self.closed:
-            if len(self._unsent) == len(self._waiting):  # nothing else is due, so the wait starts now
-                self._heard = self._loop.time()
-            self._write(b"".join(self._unsent))
-        self._unsent.clear()
-        self._twins.clear()
+        try:
+            if self._unsent and not self.closed:
+                if len(self._unsent) == len(self._waiting):  # nothing else is due, so the wait starts now
+                    self._heard = self._loop.time()
+                self._write(b"".join(self._unsent))
+            self._unsent.clear()
+            self._twins.clear()
+        except BaseException:
+            self.close()  # requests and replies may be out of step
+            raise
 
     def _write(self, commands: bytes) -> None:
         if self._transport is not None and not self._transport.is_closing():
@@ -156,6 +179,8 @@ class Stream(asyncio.Protocol):
         self._watchdog = None
         if not self._waiting:
             return
+        if self._unsent and self._greeted:  # its flush was interrupted
+            self._flush()
         if (left := self._heard + self._node.timeout - self._loop.time()) > 0:
             self._watch(left)
         elif not last_chance:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 from seawall.core.entry import Entry
 from seawall.core.names import EVERYTHING
@@ -16,6 +17,23 @@ _MISSING_SHARE = 0.1
 _SWEPT_AT_ONCE = 256
 
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _all_or_nothing(method: Method) -> Method:
+    """Empty the tier if the change is interrupted: an entry that is half inserted might never be invalidated."""
+
+    @functools.wraps(method)
+    def change(local: Local, *arguments: Any, **named: Any) -> Any:
+        try:
+            return method(local, *arguments, **named)
+        except BaseException:
+            local.clear()
+            raise
+
+    return cast(Method, change)
+
+
 class Local:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -25,7 +43,7 @@ class Local:
         self._missing = S3Fifo(int(capacity * _MISSING_SHARE))
         # Most names have one dependent, which then stands alone: a set would double the cost of an entry.
         self._dependents: dict[str, Entry | set[Entry]] = {}
-        self._functions: set[str] = set()
+        self._functions: set[Any] = set()
         # Invalidated, but too many to remove at once.
         self._doomed: list[set[Entry]] = []
 
@@ -42,17 +60,18 @@ class Local:
             return None
         return entry
 
+    @_all_or_nothing
     def put(self, entry: Entry, *, missing: bool) -> None:
         if (old := self._entries.get(entry.key)) is not None:
-            self.drop(old)
+            self._drop(old)
         queue = self._missing if missing else self._values
         entry.size = _ENTRY + 2 * len(entry.key) + len(entry.payload) + _DEPENDENCY * len(entry.needs)
         entry.hits = entry.spent = 0
         entry.types, entry.place = None, -1
         if entry.size > queue.capacity // 2:
             return
+        self._functions.add(entry.function)
         self._entries[entry.key] = entry
-        self._functions.add(entry.function.name)
         for name in entry.names():
             group = self._dependents.setdefault(name, entry)
             if isinstance(group, set):
@@ -63,16 +82,33 @@ class Local:
         queue.add(entry)
         self._make_room()
 
+    @_all_or_nothing
     def resize(self, entry: Entry, growth: int) -> None:
         if self._entries.get(entry.key) is entry:
             queue = self._queue(entry)
             queue.resize(entry, growth)
             entry.function.local_bytes += growth
             if entry.size > queue.capacity // 2:
-                self.drop(entry)
+                self._drop(entry)
             self._make_room()
 
-    def drop(self, entry: Entry, *, remember: bool = True) -> None:
+    @_all_or_nothing
+    def drop(self, entry: Entry) -> None:
+        self._drop(entry)
+
+    def clear(self) -> None:
+        """Start afresh, whatever state the tier is in."""
+        for entry in self._entries.values():
+            entry.until = 0.0
+            if entry.place >= 0:
+                entry.function.engine.watcher.dropped(entry)
+        for function in self._functions:
+            function.index.clear()
+            function.local_bytes = 0
+        self._entries, self._dependents, self._doomed = {}, {}, []
+        self._values, self._missing = S3Fifo(self._values.capacity), S3Fifo(self._missing.capacity)
+
+    def _drop(self, entry: Entry, *, remember: bool = True) -> None:
         if self._entries.get(entry.key) is not entry:
             return
         entry.until = 0.0
@@ -91,24 +127,26 @@ class Local:
             if group is entry or (group is not None and not group):
                 del self._dependents[name]
 
+    @_all_or_nothing
     def invalidate(self, names: Iterable[str]) -> None:
         for name in names:
             if name == EVERYTHING:
-                self.invalidate(self._functions)
+                self.invalidate([function.name for function in self._functions])
             elif isinstance(group := self._dependents.pop(name, None), Entry):
-                self.drop(group)
+                self._drop(group)
             elif group is not None and len(group) > _SWEPT_AT_ONCE:
                 self._doomed.append(group)
             elif group is not None:
                 for entry in group:
-                    self.drop(entry)
+                    self._drop(entry)
 
+    @_all_or_nothing
     def sweep(self) -> bool:
         if not self._doomed:
             return True
         group = self._doomed[-1]
         for _ in range(min(len(group), _SWEPT_AT_ONCE)):
-            self.drop(group.pop(), remember=False)  # a table for so many would pause as it grew
+            self._drop(group.pop(), remember=False)  # a table for so many would pause as it grew
         if not group:
             self._doomed.pop()
         return not self._doomed
@@ -121,6 +159,7 @@ class Local:
         found = group if isinstance(group, set) else () if group is None else (group,)
         return [entry for entry in found if entry.name == name and self.get(entry.key) is entry]
 
+    @_all_or_nothing
     def set_capacity(self, capacity: int) -> None:
         self.capacity = self._values.capacity = capacity
         self._missing.capacity = int(capacity * _MISSING_SHARE)
@@ -132,7 +171,7 @@ class Local:
     def _make_room(self) -> None:
         if self._missing.size > self._missing.capacity:
             for entry in self._missing.victims(self._missing.capacity):
-                self.drop(entry)
+                self._drop(entry)
         if self.size > self.capacity:
             for entry in self._values.victims(self.capacity - self._missing.size):
-                self.drop(entry)
+                self._drop(entry)

@@ -42,18 +42,19 @@ class LocalHits:
             place = entry.place = self._vacant.pop()
             self._entries[place], self._notes[place] = entry, note
         else:
-            entry.place = len(self._entries)
-            self._entries.append(entry)
-            self._counted.append(0)
-            self._notes.append(note)
+            place = len(self._entries)
+            self._counted += (0,)  # not `append`: a signal's handler can raise after any call
+            self._notes += (note,)
+            self._entries += (entry,)
+            entry.place = place
 
     def remove(self, entry: Entry) -> None:
         """Call it under the lock."""
         place = entry.place
         self._count(place)
         self._entries[place], self._counted[place], self._notes[place] = _VACANT, 0, None
-        self._vacant.append(place)
         entry.place = -1
+        self._vacant.append(place)
 
     def total(self, entry: Entry) -> int:
         """All the hits that it has had. Call it under the lock."""

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from seawall.core.calls import Call, Function
 from seawall.core.engine import log
 from seawall.core.entry import Entry
+from seawall.core.interruptions import raise_if_interruption
 from seawall.core.policy import chance
 from seawall.core.steps import Steps
 from seawall.ops.observing.reports import Event
@@ -168,5 +169,6 @@ def _same(call: Call, fresh: Any) -> bool:
         if encode(call.value, call.key) == encode(fresh, call.key):
             return True
         return type(call.value) is type(fresh) and (call.value == fresh) is True
-    except Exception:
+    except Exception as error:
+        raise_if_interruption(error)
         return False

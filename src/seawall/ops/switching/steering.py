@@ -10,6 +10,7 @@ from seawall.core import source
 from seawall.core.batches import NoTurn
 from seawall.core.calls import Call, Function
 from seawall.core.frames import Frame
+from seawall.core.interruptions import raise_if_interruption
 from seawall.core.ports import READER_LEASE
 from seawall.core.steps import Steps
 from seawall.core.together import together
@@ -123,6 +124,7 @@ class Steering:
         try:
             value = yield from source.load(twin, frame)
         except Exception as error:
+            raise_if_interruption(error)
             if is_sample:  # the caller asked for no load, and has its value
                 call.answered = True
                 return
