@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from seawall.core.errors import ConfigError
 from seawall.core.names import Template, function_name, parse
+from seawall.core.policy import text_list
 from seawall.core.steps import Steps, Wait
 from seawall.core.units import Duration, seconds
 from seawall.guards.bloom import BloomGuard, Design, Replica
@@ -30,6 +31,7 @@ class Bloom:
         capacity: int,
         error_rate: float,
         rebuild_every: Duration,
+        shared_by: Sequence[str],
     ) -> None:
         parameters = list(dict.fromkeys(field.partition(".")[0] for field in parse(pattern)[1]))
         if not parameters:
@@ -41,6 +43,8 @@ class Bloom:
         if not isinstance(error_rate, float) or not _LEAST_ERROR_RATE <= error_rate <= 0.5:
             raise ConfigError(f"error_rate={error_rate!r} must be from {_LEAST_ERROR_RATE:f} to 0.5, such as 0.001.")
         self._holder = holder
+        # A language or a time zone changes how a row is shown, but not whether it exists.
+        self._shared_by = {*text_list(shared_by, "shared_by"), *(holder.settings.request_contexts - {"tenant"})}
         self._design = Design(
             function_name(f"bloom {pattern}"),
             Template(pattern, parameters, "the Bloom filter"),

@@ -25,7 +25,7 @@ from seawall.core.values import Codec
 from seawall.methods import ClassMethod, Method
 from seawall.named import Named, alias_of
 from seawall.ops.api import Operations
-from seawall.recipes import Registry, make_recipe
+from seawall.recipes import Registry, is_in_class, make_recipe, receiver_of
 from seawall.runtime import url as urls
 from seawall.signatures import ABSENT, Signature, returns_coroutine
 from seawall.tiers.host import SMALLEST
@@ -179,16 +179,15 @@ class Cache(Atomics, Operations):
             if not callable(function) or isinstance(function, type):
                 raise ConfigError(f"cached goes directly above a def, and was given a {type(function).__name__}.")
             signature = Signature(function)
-            recipe = make_recipe(function, signature, key, policy, ignored, contexts)
-            cached = Cached(self, function, signature, recipe, ignored, most_loads, guard)
+            receiver = receiver_of(target, signature)
+            recipe = make_recipe(function, signature, key, policy, ignored, contexts, receiver)
+            cached = Cached(self, function, signature, recipe, ignored, most_loads, guard, receiver)
             if isinstance(target, classmethod) and cached.receiver != "cls":
                 raise ConfigError("The first parameter of a cached classmethod must be named cls.")
             self._registry.claim(recipe, function)
             if isinstance(target, staticmethod):
                 return staticmethod(cached.hit)
-            owner = getattr(function, "__qualname__", "").rpartition(".")[0]
-            in_class = bool(owner) and not owner.endswith("<locals>")
-            if cached.receiver is None or not in_class:
+            if receiver is None or not (is_in_class(function) or isinstance(target, classmethod)):
                 return cached.hit
             return Method(cached) if cached.receiver == "self" else ClassMethod(cached)
 
@@ -261,6 +260,7 @@ class Cache(Atomics, Operations):
         capacity: int,
         error_rate: float = 0.001,
         rebuild_every: Duration = "1h",
+        shared_by: Sequence[str] = (),
     ) -> Bloom:
         """A filter of the ids that exist, to pass as `guard=`. After an insert, invalidate the new row's name.
 
@@ -270,10 +270,11 @@ class Cache(Atomics, Operations):
             capacity: How many ids to expect. The filter grows if there are more.
             error_rate: The share of missing ids that it lets through.
             rebuild_every: How often one process reads the source again, which forgets deleted rows.
+            shared_by: The contexts of `vary` in all of which these are the ids. For any other, it rejects nothing.
         """
         from seawall.bloom import Bloom
 
-        bloom = Bloom(self._holder, pattern, source, capacity, error_rate, rebuild_every)
+        bloom = Bloom(self._holder, pattern, source, capacity, error_rate, rebuild_every, shared_by)
         self._holder.settings.guards.append(pattern)
         return bloom
 

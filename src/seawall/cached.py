@@ -18,8 +18,9 @@ from seawall.core.names import Template, function_name
 from seawall.core.scope import current
 from seawall.core.skim import may_skim_redis, skim_host, skim_redis
 from seawall.core.steps import Steps
+from seawall.guards.bloom import concealed
 from seawall.guards.limit import LoadLimit
-from seawall.recipes import label, make_batch_loader, receiver_of
+from seawall.recipes import label, make_batch_loader
 from seawall.runtime.forks import ALIVE
 from seawall.signatures import ABSENT, Signature, hit_globals, returns_coroutine
 from seawall.wiring import Wiring
@@ -73,15 +74,17 @@ class Cached(Site):
         ignore: Sequence[str],
         most_loads: int | None,
         bloom: Bloom | None,
+        receiver: str | None,
     ) -> None:
         # A function that is decorated anew in each request must not leave its state behind each time.
-        token = recipe.template.text, recipe.policy.version, recipe.tagging, recipe.vary.names, most_loads, *ignore
+        variant = recipe.template.text, recipe.code, recipe.policy.version, recipe.tagging, recipe.vary.names
+        token = *variant, most_loads, *ignore
         super().__init__(cache, recipe.template.text, most_loads, None if bloom else token, recipe.vary)
         self.recipe = recipe
         self._label = label(plain)
         self._signature = signature
         self._ignore = frozenset(ignore)
-        self.receiver = receiver_of(signature)
+        self.receiver = receiver
         self._bloom = bloom
         self._pattern = None if bloom is None else Template(bloom._design.pattern.text, signature.names, self._label)
 
@@ -122,12 +125,19 @@ class Cached(Site):
         return self._run("warm", self._warm(self._spread(items, shared)))
 
     def batch(self, loader: Callable[..., Any]) -> Callable[..., Any]:
-        self.recipe.batch = make_batch_loader(loader, self.recipe, self._signature)
+        self.recipe.batch = make_batch_loader(loader, self.recipe, self._signature, self.receiver)
         return loader
 
     def _build(self, wiring: Wiring) -> Function:
         function = super()._build(wiring)
-        if self._bloom is not None and self._pattern is not None:
+        wiring.engine.learn_hiding(t.prefix for t in (self.recipe.template, *self.recipe.tags) if t.is_secret)
+        if self._bloom is not None and (apart := sorted({*self.recipe.vary.names} - self._bloom._shared_by)):
+            wiring.engine.warn_once(
+                f"guard {self.name}",
+                f"The guard of {self._label} lets every call through, as the function varies by {apart[0]!r} and a "
+                f"filter has one set of ids. If its source gives those of all, write bloom(..., shared_by={apart}).",
+            )
+        elif self._bloom is not None and self._pattern is not None:
             function.guard = guard = self._bloom._guard(wiring, self._pattern)
             self.globals["_sw_rejects"] = guard.shortcut(function)
         return function
@@ -213,6 +223,8 @@ class Cached(Site):
         """What to invalidate for a call. Its row may be new, and the guard hears only names of its own pattern."""
         template, pattern = self.recipe.template, self._pattern
         guarded = pattern.render(pattern.values(arguments))[0] if pattern else ""
+        if pattern and pattern.hides(arguments):
+            guarded = concealed(pattern, guarded)
         return [self.recipe.identify(arguments)[0], *filter(None, [template.loose(arguments), guarded])]
 
     def _readings(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, ...]]:

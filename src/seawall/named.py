@@ -61,7 +61,7 @@ class Named(Site):
         wiring, function = self.bind()
         call = Call(function, recipe, (name, loader), current.get())
         call.blocking = blocking
-        call.tags().extend(names)
+        call.add_tags(names)
         return wiring, call
 
 

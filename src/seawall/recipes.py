@@ -7,11 +7,12 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from seawall.core.arguments import spell
+from seawall.core import definitions
+from seawall.core.arguments import class_of, spell
 from seawall.core.batches import BatchLoader
 from seawall.core.calls import Recipe
 from seawall.core.contexts import Vary
-from seawall.core.errors import ConfigError
+from seawall.core.errors import ConfigError, UnstableArgument
 from seawall.core.names import Template
 from seawall.core.policy import Policy
 from seawall.core.records import qualified
@@ -26,9 +27,16 @@ def is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def receiver_of(signature: Signature) -> str | None:
-    """The name of the first parameter, if it makes the function a method."""
-    return signature.names[0] if signature.names[:1] in (["self"], ["cls"]) else None
+def is_in_class(function: Any) -> bool:
+    owner = getattr(function, "__qualname__", "").rpartition(".")[0]
+    return bool(owner) and not owner.endswith("<locals>")
+
+
+def receiver_of(target: Any, signature: Signature) -> str | None:
+    """The name of the first parameter, if it makes the function a method. Elsewhere `cls` is an ordinary word."""
+    first = next(iter(signature.names), None)
+    is_method = isinstance(target, classmethod) or (is_in_class(target) and not isinstance(target, staticmethod))
+    return first if first == "self" or (first == "cls" and is_method) else None
 
 
 def make_recipe(
@@ -38,6 +46,7 @@ def make_recipe(
     policy: Policy,
     ignore: Sequence[str],
     vary: Vary,
+    receiver: str | None,
 ) -> Recipe:
     owner, parameters = label(function), signature.names
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -55,7 +64,6 @@ def make_recipe(
         key = ":".join([qualified(function), *(f"{{{name}}}" for name in parameters if name not in ignore)])
     template = Template(key, parameters, owner)
     template.require_separators()
-    receiver = receiver_of(signature)
     for name in parameters:
         if (
             name == "self"
@@ -73,6 +81,7 @@ def make_recipe(
                 f"The key {key!r} leaves out {name!r}, so calls of {owner} that differ in it would share a value. "
                 f"Add {{{name}}} to the key, or write ignore=[{name!r}] if the result does not depend on it."
             )
+    is_unkeyed_cls = receiver == "cls" and "cls" not in (*template.parameters, *ignore)
     apply = signature.compile_apply()
     load = function if signature.is_positional() else functools.partial(apply, function)
     return Recipe(
@@ -82,20 +91,33 @@ def make_recipe(
         apply,
         [Template(tag, parameters, owner) for tag in policy.tags],
         # Subclasses inherit the method, and may well give other results.
-        None if receiver is None else class_of,
+        None if receiver is None else _checked_class(owner) if is_unkeyed_cls else class_of,
         blocking=not is_async(function),
         tagging=policy.tagging(),
         vary=vary,
+        code=definitions.of_function(function),
     )
 
 
-def class_of(receiver: Any) -> type:
-    return receiver if isinstance(receiver, type) else type(receiver)
+def _checked_class(owner: str) -> Callable[[Any], type]:
+    """For a function in a class's body, which a `staticmethod` above `cached` may yet make a plain one."""
+
+    def checked(cls: Any) -> type:
+        if not isinstance(cls, type):
+            raise UnstableArgument(
+                f"'cls' of {owner} is a {type(cls).__name__}, and no class, so calls that differ in it would share "
+                "a value. Add {cls} to the key."
+            )
+        return cls
+
+    return checked
 
 
-def make_batch_loader(loader: Callable[..., Any], recipe: Recipe, signature: Signature) -> BatchLoader:
+def make_batch_loader(
+    loader: Callable[..., Any], recipe: Recipe, signature: Signature, receiver: str | None
+) -> BatchLoader:
     """The loader takes the items first, then by name those of the function's other parameters that it needs."""
-    owner, receiver = label(loader), receiver_of(signature)
+    owner = label(loader)
     if is_async(loader) == recipe.blocking:
         raise ConfigError(f"{owner} must be {'a plain def' if recipe.blocking else 'async'}, like its function.")
     own = list(signature_of(loader).parameters)

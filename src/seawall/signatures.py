@@ -12,7 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from seawall.core.arguments import OWN_KEY, Intricate, fingerprint
+from seawall.core.arguments import OWN_KEY, Intricate, class_of, fingerprint
 from seawall.core.calls import ABSENT as ABSENT
 from seawall.core.contexts import Vary
 from seawall.core.kinds import Unsupported
@@ -56,6 +56,7 @@ def hit_globals(vary: Vary) -> dict[str, Any]:
         "_sw_unindexed": (KeyError, TypeError, AttributeError, Intricate, Unsupported),
         "_sw_print": fingerprint,
         "_sw_printing": False,
+        "_sw_class": class_of,
         "_sw_own": OWN_KEY,
         "_sw_vary": vary,
         **{f"_sw_read{i}": function for i, function in enumerate(vary.functions)},
@@ -107,10 +108,11 @@ class Signature:
         """
         owner = {"self": ["_sw_type(self)"], "cls": ["cls"], None: []}[receiver]
         contexts = [f"_sw_c{i}" for i in range(len(scope["_sw_vary"].names))]
-        rest = [*(f"({c} if _sw_type({c}) in _sw_own else _sw_print({c}))" for c in contexts), *owner]
+        keys = [f"({c} if _sw_type({c}) in _sw_own else _sw_print({c}))" for c in contexts]
+        exact_owner = [f"_sw_class({receiver})"] if receiver else []
         prints = [f"_sw_print({field})" for field in fields]
         # Until an argument has needed a fingerprint, the hit does not pay for them.
-        alias = f"({_key([*prints, *rest])} if _sw_printing else {_key([*fields, *rest])})"
+        alias = f"({_key([*prints, *keys, *exact_owner])} if _sw_printing else {_key([*fields, *keys, *owner])})"
         fields = [*fields, *contexts]
         expected = ["_sw_entry.types"] if len(fields) == 1 else [f"_sw_t{i}" for i in range(len(fields))]
         source = _HIT.format(

@@ -51,7 +51,7 @@ def test_each_context_has_its_own_value_and_an_invalidation_reaches_all(process,
     assert ask(lambda: other(1), "a", "b") == ["a2", "b2"]
 
 
-def test_get_or_load_varies(memory, styled):
+def test_get_or_load_varies(styled):
     cache = styled(Cache("memory://", namespace="n", vary=VARY))
     for options in {}, {"version": 2}, {"tags": ["t"]}:
         for _ in range(3):
@@ -128,3 +128,19 @@ def test_an_unknown_or_unstable_context_is_named():
         cache.cached(ttl=60, vary=["tenant"])
     with pytest.raises(UnstableArgument, match=r"vary\['user'\] gave a object"):
         cache.get_or_load("k", int, ttl=60)
+
+
+@pytest.mark.parametrize("shared_by", [[], ["language", "tenant"]], ids=["apart", "shared"])
+def test_a_guard_rejects_only_in_contexts_that_share_its_ids(shared_by, caplog):
+    with Cache("memory://", namespace="n", vary=VARY) as cache, within("a"):
+        known = cache.bloom("row:{id}", source=lambda: [1], capacity=100, shared_by=shared_by)
+        row = cache.cached("row:{id}", ttl=60, guard=known)(lambda id: "found")
+        assert known.wait_ready()
+        assert row(2) == (None if shared_by else "found")
+        assert ("shared_by=['language', 'tenant']" in caplog.text) == (not shared_by)
+
+
+def test_explain_shows_a_names_copies_in_every_context():
+    with Cache("memory://", namespace="n", vary=VARY) as cache:
+        ask(cache.cached("title", ttl=60)(lambda: 1), "a", "b")
+        assert len(cache.explain("title").copies) == 2

@@ -324,7 +324,7 @@ def test_a_pickle_is_loaded_only_under_its_own_secret_and_name(rig, process, mon
     client = rig.at("")
     client.copy(key_of(cache, "thing"), key_of(cache, "moved"))
     client.copy(key_of(cache, "thing"), key_of(cache, "spare"))
-    monkeypatch.setattr(pickle, "loads", pytest.fail)
+    monkeypatch.setattr(pickle, "load", pytest.fail)
     for name, secret in ("moved", SECRET), ("thing", SECRET + "?"), ("thing", None):
         reader = process(secret=secret)
         assert reader.get_or_load(name, lambda: "loaded", ttl="5m") == "loaded"
@@ -333,7 +333,7 @@ def test_a_pickle_is_loaded_only_under_its_own_secret_and_name(rig, process, mon
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda d: b"", lambda d: d[:-1], lambda d: d[:-1] + b"X", lambda d: b"\x02" + d[1:], lambda d: b"junk"]
+    "damage", [lambda d: b"", lambda d: d[:-1], lambda d: d[:-1] + b"X", lambda d: b"\x7f" + d[1:], lambda d: b"junk"]
 )
 def test_a_corrupt_entry_is_a_counted_miss_and_is_replaced(rig, process, damage):
     cache = process(local_memory=0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import typing
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from datetime import UTC, date, datetime, time, timedelta
@@ -17,6 +18,7 @@ from zoneinfo import ZoneInfo
 
 from seawall.core.kinds import ATOMS
 from seawall.core.records import identity, kind_of, qualified
+from seawall.core.secrets import secret_fields, shows_password, sounds_secret
 
 MAX_NESTING = 32
 MAX_PARTS = 1_000_000
@@ -53,6 +55,21 @@ def spell(value: Any) -> tuple[str, str]:
     else:
         text = _Spelling(exact=False).of(value, 0)
     return text, _Spelling(exact=True).of(value, 0)
+
+
+def holds_secret(value: Any) -> bool:
+    """Whether its text would show a secret. Call it only for a value that can be spelt."""
+    cls = type(value)
+    if cls is str:
+        return shows_password(value)
+    if cls in OWN_KEY or cls in ATOMS or isinstance(value, _NAMED):
+        return False
+    if isinstance(value, dict) and any(sounds_secret(key) for key in value if type(key) is str):
+        return True
+    if cls is list:
+        return any(map(holds_secret, value))
+    kind = kind_of(value)
+    return kind.is_secret or bool(kind.label and secret_fields(value)) or any(map(holds_secret, kind.split(value)))
 
 
 def loosely(value: Any) -> str:
@@ -97,6 +114,8 @@ def fingerprint(value: Any, parts_left: int = 10_000) -> Hashable:
         return value
     else:
         parts = kind_of(value).split(value)
+        if (parameters := type_arguments(value)) is not None:
+            return _MARK, parameters, fingerprint(parts, parts_left)
     if len(parts) > parts_left:
         raise Intricate
     types = tuple(map(type, parts))
@@ -104,6 +123,16 @@ def fingerprint(value: Any, parts_left: int = 10_000) -> Hashable:
         return _MARK, types, tuple(parts)
     share = parts_left // (len(parts) + 1)
     return _MARK, types, tuple([fingerprint(part, share) for part in parts])
+
+
+def type_arguments(value: object) -> Any:
+    """For an instance that was made as `Box[int](...)`, that generic class with its arguments."""
+    return getattr(value, "__orig_class__", None) if isinstance(value, typing.Generic) else None
+
+
+def class_of(receiver: Any) -> Any:
+    """The class behind a method's `self` or `cls`."""
+    return receiver if isinstance(receiver, type) else type_arguments(receiver) or type(receiver)
 
 
 def weight(key: object) -> int:
@@ -143,7 +172,8 @@ class _Spelling:
             parts.sort()
         if cls is list:
             return f"[{','.join(parts)}]"
-        return f"{'' if cls is tuple else identity(cls) if self._exact else cls.__name__}({','.join(parts)})"
+        kind = "" if cls is tuple else identity(type_arguments(value) or cls) if self._exact else cls.__name__
+        return f"{kind}({','.join(parts)})"
 
     def _parts(self, value: Any) -> list[Any]:
         parts, cls = kind_of(value).split(value), type(value)

@@ -127,6 +127,10 @@ def load(call: Call, frame: Frame, loader: BatchLoader, run: Callable[..., Steps
     return (yield from run(call, frame, call.recipe.load, call.arguments, 1))
 
 
+def _shown(call: Call, item: object) -> str:
+    return "a secret" if call.recipe.template.hides(call.arguments) else repr(item)
+
+
 def _is_unfit(shared: Frame, own: list[str], member: Frame) -> bool:
     """Whether the leader's session showed what another caller must not see: uncommitted rows, or an old snapshot."""
     if shared.spoiled:
@@ -140,7 +144,9 @@ def _join(call: Call, frame: Frame, loader: BatchLoader) -> Batch:
     try:
         hash(item)
     except TypeError:
-        raise TypeError(f"{loader.name} returns a mapping, so its items must be hashable, unlike {item!r}.") from None
+        raise TypeError(
+            f"{loader.name} returns a mapping, so its items must be hashable, unlike {_shown(call, item)}."
+        ) from None
     # A database finds the row 1 by "1" too, and would return it under one key for both.
     kind = (
         call.function,
@@ -186,8 +192,8 @@ def _lead(call: Call, batch: Batch, loader: BatchLoader, run: Callable[..., Step
         for key in values:
             if key not in items:
                 raise ValueError(
-                    f"{loader.name} returned the key {key!r} ({type(key).__name__}), which was not asked for. "
-                    f"Key the mapping by the items as they were given, such as {next(iter(items))!r}."
+                    f"{loader.name} returned the key {_shown(call, key)} ({type(key).__name__}), which was not asked "
+                    f"for. Key the mapping by the items as they were given, such as {_shown(call, next(iter(items)))}."
                 )
     except Exception as error:
         batch.error = error

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import is_
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
 
 from seawall.core.arguments import Intricate, fingerprint
 from seawall.core.contexts import NO_CONTEXT, Vary
@@ -14,7 +14,7 @@ from seawall.core.counts import Counts
 from seawall.core.entry import Entry
 from seawall.core.frames import Frame
 from seawall.core.kinds import Unsupported
-from seawall.core.names import Template, bounded, digest
+from seawall.core.names import HIDING, Template, bounded, digest, hidden, hidden_twins
 from seawall.core.policy import Policy
 from seawall.core.records import identity
 from seawall.core.scope import Scope, tidy
@@ -83,7 +83,7 @@ class Recipe:
     load: Callable[..., Any]  # takes every argument by position
     apply: Callable[..., Any]  # calls its first argument with the rest, as the function itself would be called
     tags: Sequence[Template] = ()
-    receiver: Callable[[Any], type] | None = None  # for methods: the class behind the first argument
+    receiver: Callable[[Any], Any] | None = None  # for methods: the class behind the first argument
     batch: BatchLoader | None = None
     blocking: bool = True
     qualifiers: tuple[Any, ...] = ()  # where recipes share an index: what follows the name in an alias
@@ -91,6 +91,7 @@ class Recipe:
     # Part of the variant: once a deploy has added a tag, an entry that was stored without it must not be served.
     tagging: tuple[str, ...] = ()
     vary: Vary = NO_CONTEXT
+    code: str = ""  # the digest of the function's own code
     variants: dict[tuple[type, ...], str] = field(default_factory=dict)
 
     def identify(self, arguments: tuple[Any, ...]) -> tuple[str, str, str]:
@@ -99,12 +100,24 @@ class Recipe:
         quick, types = template.sketch(*arguments)
         owner = () if self.receiver is None else (self.receiver(arguments[0]),)
         if quick is not None and (variant := self.variants.get(types + owner)) is not None:
+            if template.may_hide(quick):
+                quick = template.conceal(quick, arguments)
             return quick, quick, variant
         name, written, shape = template.render(template.values(arguments))
-        parts = template.text, self.policy.version, shape, self.vary.names, *map(identity, owner), *self.tagging
+        parts = (
+            template.text,
+            self.policy.version,
+            shape,
+            self.code,
+            self.vary.names,
+            *map(identity, owner),
+            *self.tagging,
+        )
         variant = digest(repr(parts), 12)
         if quick is not None and len(self.variants) < _MOST_VARIANTS:
             self.variants[types + owner] = variant
+        if template.hides(arguments):
+            return hidden(template.prefix, name), hidden(template.prefix, written), variant
         return name, written, variant
 
     def alias(self, arguments: tuple[Any, ...], context: tuple[Any, ...]) -> tuple[Any, Any] | None:
@@ -121,6 +134,8 @@ class Recipe:
         types = tuple(map(type, values + context))
         if self.receiver is not None:
             keys += (self.receiver(arguments[0]),)
+            if isinstance(arguments[0], Generic):
+                self.on_fingerprint()  # its class alone does not tell `Repository[User]()` from `Repository[Order]()`
         return keys[0] if len(keys) == 1 else keys, types[0] if len(types) == 1 else types
 
 
@@ -210,7 +225,21 @@ class Call:
                 loose = "" if template.fixed else template.loose(self.arguments)
                 if loose and loose != self.plain_name and loose not in self._tags:
                     self._tags.append(loose)
+            if "#" in self.plain_name or self.recipe.tags:
+                self._note_hidden()
+            if prefixes := self.engine.hiding:
+                self._tags += hidden_twins(prefixes, [self.plain_name, *self._tags])
         return self._tags
+
+    def add_tags(self, names: Sequence[str]) -> None:
+        self.tags().extend([*names, *hidden_twins(self.engine.hiding, names)])
+
+    def _note_hidden(self) -> None:
+        assert self._tags is not None
+        for template in self.recipe.template, *self.recipe.tags:
+            if not template.fixed and template.hides(self.arguments):
+                self._tags.append(HIDING + template.prefix)
+                self.engine.learn_hiding([template.prefix])
 
     def detached(self) -> Call:
         """A twin that is part of no caller's context, and keeps its arguments if the caller goes on to change them."""

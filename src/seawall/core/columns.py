@@ -65,7 +65,7 @@ def split(values: list[Any], types: set[type]) -> Form | None:
     rows = values if cls is tuple else list(map(kind.split, values))
     if len(set(map(len, rows))) > 1 or not rows[0]:
         return None
-    return Form(_PARTS, [kind.label or kind.code], transposed(rows))
+    return Form(_PARTS, [kind.strict_label or kind.code], transposed(rows))
 
 
 def _mixed(values: list[Any]) -> Form | None:

@@ -103,6 +103,11 @@ class Vary:
         return CONTEXT_MARK + digest(repr(spelt), 12)
 
 
+def is_named(name: str, plain: str) -> bool:
+    """Whether `name` is the plain name, or that name in some context."""
+    return name == plain or (name.startswith(plain + CONTEXT_MARK) and len(name) == len(plain) + 17)
+
+
 def _read_if_set(function: Callable[[], object]) -> object:
     try:
         return function()

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from operator import call
-from sys import getsizeof
+from sys import getsizeof, modules
 from typing import Any, TypeAlias
 
 from seawall.core.columns import FEWEST, transposed
-from seawall.core.kinds import ATOMS, Unsupported
+from seawall.core.kinds import ATOMS, Home, Kind, Unsupported
 from seawall.core.packing import MAX_NESTING
 from seawall.core.records import kind_of
 
@@ -27,6 +27,7 @@ class Plan:
     def __init__(self, value: object) -> None:
         self.size = 0  # bytes held by the value and the plan
         self._keys: set[int] = set()
+        self.homes: set[Home] = set()  # of its records' classes
         self.copy = self._plan(value, 0)
 
     def _plan(self, value: Any, depth: int) -> Copier | None:
@@ -43,7 +44,7 @@ class Plan:
             self.size += sum(getsizeof(key) for key in value if id(key) not in self._keys)
             self._keys.update(map(id, value))
             return self._container(value, self._mutable(value.items(), depth))
-        kind = kind_of(value)
+        kind = self._kind_of(value)
         parts = kind.split(value)
         before = self.size
         mutable = self._mutable(enumerate(parts), depth)
@@ -62,11 +63,17 @@ class Plan:
         self.size += _CLOSURE + getsizeof(parts)
         return lambda: join(copy_parts())
 
+    def _kind_of(self, value: Any) -> Kind:
+        kind = kind_of(value)
+        if kind.home is not None:
+            self.homes.add(kind.home)
+        return kind
+
     def _records(self, rows: list[Any], depth: int) -> Copier | None:
         """Many mutable records of one class are copied a field at a time, as in `columns`."""
         if len(rows) < FEWEST or len(types := set(map(type, rows))) > 1 or types <= _LEAVES or list in types:
             return None
-        if (kind := kind_of(rows[0])).frozen or (join_all := kind.join_all) is None:
+        if (kind := self._kind_of(rows[0])).frozen or (join_all := kind.join_all) is None:
             return None
         fields = transposed(map(kind.split, rows))
         copiers = [self._container(field, self._mutable(enumerate(field), depth + 1)) for field in fields]
@@ -92,6 +99,26 @@ class Plan:
             copiers = [copier for _, copier in mutable]
             return lambda: list(map(call, copiers))
         return patching(shallow, mutable)
+
+
+class Redefined(KeyError):
+    """A class of the value has been defined anew. To the local hit, that is as if its index lacked the entry."""
+
+
+def while_defined(homes: set[Home], value: Any, copy: Copier | None) -> Copier | None:
+    """The copier, made to raise `Redefined` once a reload has replaced one of these classes."""
+    for module, name, cls in homes:
+        copy = _while_defined(module, name, cls, value, copy)
+    return copy
+
+
+def _while_defined(module: str, name: str, cls: object, value: Any, copy: Copier | None) -> Copier:
+    def checked() -> Any:
+        if modules[module].__dict__[name] is not cls:
+            raise Redefined
+        return value if copy is None else copy()
+
+    return checked
 
 
 def patching(shallow: Copier, mutable: list[tuple[Any, Copier]]) -> Copier:

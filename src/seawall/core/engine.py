@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -70,7 +70,12 @@ class Engine:
         self.backlog = Backlog()
         self.bells: dict[str, Signal] = {}  # rung from other processes, through the follower
         self.on_queued: Callable[[], object] = tuple  # sees to it that something will deliver the backlog
+        self.hiding = frozenset[str]()  # the prefixes that we know to have hidden names
         self._warned: set[str] = set()
+
+    def learn_hiding(self, prefixes: Iterable[str]) -> None:
+        with self.lock:
+            self.hiding = self.hiding.union(prefixes)
 
     def fail(self, call: Call, error: RedisError) -> None:
         """Take a call off Redis. Outages are logged where they are detected; refusals are logged here."""

@@ -9,7 +9,7 @@ import lz4.block
 import msgspec
 from xxhash import xxh3_64_digest
 
-FORMAT = 1
+FORMAT = 2
 _COMPRESSED = 0x80
 _COMPRESS_FROM = 8192  # below this, the transfer that it saves takes less time than it does
 _LARGEST = 64 << 20

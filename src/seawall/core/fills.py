@@ -11,6 +11,7 @@ from seawall.core.entry import UNSTAMPED, Entry
 from seawall.core.errors import RedisError, Refused, UnsupportedValue
 from seawall.core.flights import Flight
 from seawall.core.frames import Frame
+from seawall.core.names import hidden_twins
 from seawall.core.packing import TooBig
 from seawall.core.ports import Claim
 from seawall.core.steps import Steps
@@ -49,6 +50,7 @@ def _entry(call: Call, claim: Claim, frame: Frame, value: Any) -> Entry | None:
     if frame.spoiled or (policy.store_if is not None and not policy.store_if(value)):
         return None
     frame.late.update(policy.tags_of(value))
+    frame.late.update(hidden_twins(call.engine.hiding, frame.late))
     try:
         payload = call.engine.codec.encode(value, call.key)
         if len(frame.needs) + len(frame.late) > MAX_DEPENDENCIES and len(set(frame.names())) > MAX_DEPENDENCIES:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 from seawall.core.arguments import weight
 from seawall.core.calls import ABSENT, Call
-from seawall.core.copies import Plan
+from seawall.core.copies import Plan, Redefined, while_defined
 from seawall.core.engine import log
 from seawall.core.entry import Entry
 from seawall.core.flights import Flight
@@ -17,7 +18,7 @@ from seawall.core.kinds import Unsupported
 from seawall.core.policy import is_far_from_due, refresh_time
 from seawall.core.ports import Guard
 from seawall.core.steps import Steps
-from seawall.core.values import NONE, Unreadable
+from seawall.core.values import NONE, Codec, Unreadable
 
 _USUAL_ALIAS = 64  # bytes, which are part of every entry's size
 
@@ -34,13 +35,13 @@ def from_local(call: Call) -> bool:
     alive = now < entry.expires + entry.grace
     if alive and not is_fresh(call, entry, now, born):
         return False
-    if not alive or not _open(call, entry):
+    if not alive or not _open(call, entry) or (value := value_of(call, entry)) is ABSENT:
         with engine.lock:
             engine.local.drop(entry)
     else:
         entry.hits += 1
         call.is_local = True
-        call.answer(value_of(call, entry), entry)
+        call.answer(value, entry)
     return call.answered
 
 
@@ -200,7 +201,10 @@ def _outage_ttl(call: Call) -> float:
 def value_of(call: Call, entry: Entry) -> Any:
     """The caller's own copy of the value. `ABSENT` if it cannot be rebuilt, as from a pickle that does not load."""
     if not (payload := entry.payload):
-        return entry.value if entry.copy is None else entry.copy()
+        try:
+            return entry.value if entry.copy is None else entry.copy()
+        except KeyError:  # `Redefined`, or the class or its module is gone
+            return ABSENT
     try:
         return call.engine.codec.decode(payload, call.key)
     except Unreadable as error:
@@ -214,6 +218,13 @@ def value_of(call: Call, entry: Entry) -> Any:
         return ABSENT
 
 
+def _decoded_again(codec: Codec, payload: bytes, key: str) -> Any:
+    try:
+        return codec.decode(payload, key)
+    except Unreadable:  # it was readable before
+        raise Redefined from None
+
+
 def _open(call: Call, entry: Entry) -> bool:
     """Make a local entry ready for fast hits. That waits for its first hit, which many entries never get."""
     engine, size = call.engine, None
@@ -225,9 +236,9 @@ def _open(call: Call, entry: Entry) -> bool:
             plan = Plan(value)
             if plan.size > engine.local.capacity // 4:
                 raise Unsupported(value)
-            entry.value, entry.copy, size = value, plan.copy, plan.size
+            entry.value, entry.copy, size = value, while_defined(plan.homes, value, plan.copy), plan.size
         except Unsupported:  # a pickle, or a value that fits only as bytes
-            entry.value, entry.copy, size = None, lambda: codec.decode(payload, key), len(payload)
+            entry.value, entry.copy, size = None, functools.partial(_decoded_again, codec, payload, key), len(payload)
     elif entry.types is not None and call.function.index.get(entry.alias) is entry:
         return True
     alias = call.recipe.alias(call.arguments, call.context)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from seawall.core.engine import Engine, log
 from seawall.core.errors import RedisError
+from seawall.core.names import hidden_twins
 from seawall.core.ports import READER_LEASE, Ticket
 from seawall.core.steps import Signal, Steps, Wait
 
@@ -87,8 +88,14 @@ def deliver_backlog(engine: Engine) -> Steps[None]:
 
 
 def _announce(engine: Engine, names: Sequence[str], topic: str) -> Steps[Ticket]:
-    ticket = yield from engine.shared.announce(names, topic)
-    yield from apply_own(engine, ticket, names)
+    known = engine.hiding
+    sent = [*names, *hidden_twins(known, names)] if known else names
+    ticket = yield from engine.shared.announce(sent, topic)
+    yield from apply_own(engine, ticket, sent)
+    if not known.issuperset(ticket.hiding):
+        engine.learn_hiding(ticket.hiding)
+        if hidden_twins(set(ticket.hiding) - known, names):
+            yield from invalidate(engine, names, wait=bool(topic))
     return ticket
 
 
@@ -105,6 +112,6 @@ def queue(engine: Engine, names: Sequence[str]) -> bool:
     with engine.lock:
         is_first = not engine.backlog.names
         engine.backlog.add(names)
-        engine.reader.void(names)
+        engine.reader.void([*names, *hidden_twins(engine.hiding, names)])
     engine.on_queued()
     return is_first

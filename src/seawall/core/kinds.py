@@ -14,14 +14,15 @@ from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
 from itertools import chain
-from operator import index
+from operator import index, methodcaller
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 RECORD = 0
+_NOTHING: dict[str, object] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,22 @@ class Kind:
     frozen: bool = True  # nothing about it can change, unless one of its parts can
     label: str = ""  # records only: the class and its fields
     join_all: Callable[[list[list[Any]]], list[Any]] | None = None  # `join` for many: a list per part
+    # A cached value goes by this label, which changes with the fields' types. Data that users store must outlive that.
+    strict_label: str = ""
+    home: Home | None = None  # where its class is defined
+    is_secret: bool = False
+
+
+class Home(NamedTuple):
+    """A module's name for a class, or for the class that it is nested in."""
+
+    module: str
+    name: str
+    cls: object
+
+    def is_replaced(self) -> bool:
+        """Whether the name stands for another class by now, as it does after a reload or in a notebook."""
+        return getattr(sys.modules.get(self.module), "__dict__", _NOTHING).get(self.name, self.cls) is not self.cls
 
 
 class Unsupported(Exception):
@@ -86,9 +103,13 @@ def _datetime(p: Sequence[Any]) -> datetime:
     return datetime(p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], fold=p[8])
 
 
-def _foreign(code: int, place: str, part: Callable[[Any], Any]) -> tuple[str, Kind]:
+def _foreign(code: int, place: str, part: Callable[[Any], Any], *, is_secret: bool = False) -> tuple[str, Kind]:
     module, _, name = place.rpartition(".")
-    return place, Kind(code, lambda value: [part(value)], lambda parts: vars(sys.modules[module])[name](parts[0]))
+
+    def join(parts: list[Any]) -> Any:
+        return vars(sys.modules[module])[name](parts[0])
+
+    return place, Kind(code, lambda value: [part(value)], join, is_secret=is_secret)
 
 
 KINDS: dict[type, Kind] = {
@@ -140,6 +161,9 @@ FOREIGN = dict(
         _foreign(34, "asyncpg.pgproto.pgproto.UUID", str),
         _foreign(35, "django.utils.safestring.SafeString", str.__str__),
         _foreign(36, "markupsafe.Markup", str.__str__),
+        _foreign(37, "pydantic.types.SecretStr", methodcaller("get_secret_value"), is_secret=True),
+        _foreign(38, "pydantic.types.SecretBytes", methodcaller("get_secret_value"), is_secret=True),
+        _foreign(39, "starlette.datastructures.Secret", str, is_secret=True),
         # All dates are of these classes in a test that freezes time.
         ("freezegun.api.FakeDate", KINDS[date]),
         ("freezegun.api.FakeDatetime", KINDS[datetime]),

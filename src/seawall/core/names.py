@@ -11,10 +11,11 @@ from string import Formatter
 from typing import Any
 
 from seawall.core.advice import advice_for
-from seawall.core.arguments import MAX_NESTING, MAX_PARTS, SIMPLE, Intricate, loosely, spell
+from seawall.core.arguments import MAX_NESTING, MAX_PARTS, SIMPLE, Intricate, holds_secret, loosely, spell
 from seawall.core.errors import ConfigError, UnstableArgument
 from seawall.core.kinds import Unsupported
 from seawall.core.records import qualified
+from seawall.core.secrets import secret_fields, sounds_secret
 
 MAX_LENGTH = 200
 KEPT_PREFIX = 150
@@ -25,6 +26,8 @@ INTERNAL = "\x00"
 EVERYTHING = INTERNAL
 # A name that starts with this is a message to every process. Nothing depends on it.
 NOTICE = INTERNAL * 2
+# An entry with a hidden name depends on this and its prefix. Taking that stamp shows the prefix to every writer.
+HIDING = INTERNAL + "\x01"
 
 Sketch = Callable[..., tuple[str | None, tuple[type, ...]]]
 
@@ -57,6 +60,21 @@ def bounded(text: str) -> str:
     if len(text) <= MAX_LENGTH and not text.startswith(INTERNAL) and (text.isascii() or _encodes(text)):
         return text
     return f"{text[:KEPT_PREFIX].lstrip(INTERNAL).encode(errors='replace').decode()}#{digest(text, 24)}"
+
+
+def hidden(prefix: str, name: str) -> str:
+    """What stands for a name that would show a secret: its template's first literal text, and a hash of it."""
+    return f"{prefix}#{digest(name, 24)}"
+
+
+def hidden_twins(prefixes: Iterable[str], names: Iterable[str]) -> list[str]:
+    """The hidden names that these may mean, if they were written by hand. `prefixes` are those of such templates."""
+    return [
+        hidden(prefix, name)
+        for prefix in prefixes
+        for name in names
+        if name.startswith(prefix) and not name.startswith((INTERNAL, f"{prefix}#"))
+    ]
 
 
 def _encodes(text: str) -> bool:
@@ -101,6 +119,12 @@ class Template:
         self.sketch = self._compile_sketch(parameters, self.fields)
         positions = [f"v{i}" for i in range(len(self.fields))]
         self._sketch_values = self._compile_sketch(positions, positions)
+        self.prefix = bounded(self.literals[0])[:KEPT_PREFIX]
+        self.is_secret = any(sounds_secret(part) for field in self.fields for part in field.split("."))
+        # For each attribute on the way to a field: what has it, and its name.
+        steps = [field.rsplit(".", n) for field in self.fields for n in range(1, field.count(".") + 1)]
+        self._attributes = [(eval(f"lambda {','.join(parameters)}: {step[0]}"), step[1]) for step in steps]  # noqa: S307
+        self._may_hide_simple = self.is_secret or bool(steps)
         picks = "".join(f"{field}," for field in self.fields)
         self._pick: Callable[..., tuple[Any, ...]] = eval(f"lambda {','.join(parameters)}: ({picks})")  # noqa: S307
 
@@ -117,6 +141,19 @@ class Template:
             return self._pick(*arguments)
         except AttributeError as error:
             raise UnstableArgument(f"The template {self.text!r} of {self._owner} cannot be filled: {error}.") from error
+
+    def hides(self, arguments: tuple[Any, ...]) -> bool:
+        """Whether the name for these arguments would show a secret."""
+        if self.is_secret or any(name in secret_fields(get(*arguments)) for get, name in self._attributes):
+            return True
+        return any(map(holds_secret, self.values(arguments)))
+
+    def may_hide(self, quick: str) -> bool:
+        """False if a name from `sketch` is sure to show no secret."""
+        return self._may_hide_simple or "://" in quick
+
+    def conceal(self, name: str, arguments: tuple[Any, ...]) -> str:
+        return hidden(self.prefix, name) if name and self.hides(arguments) else name
 
     def quick(self, values: tuple[Any, ...]) -> str | None:
         """The name that `sketch` gives, for the fields' values."""
@@ -150,12 +187,14 @@ class Template:
 
     def tag(self, arguments: tuple[Any, ...]) -> str:
         """A tag is not escaped: two that read the same only share their invalidations."""
-        return self.sketch(*arguments)[0] or self.render(self.values(arguments))[1]
+        return self.conceal(self.sketch(*arguments)[0] or self.render(self.values(arguments))[1], arguments)
 
     def loose(self, arguments: tuple[Any, ...]) -> str:
         """The tag that calls with equal arguments share. It is empty if these have only one spelling."""
         values = self.values(arguments)
-        return "" if SIMPLE.issuperset(map(type, values)) else bounded(self._format % tuple(map(loosely, values)))
+        if SIMPLE.issuperset(map(type, values)):
+            return ""
+        return self.conceal(bounded(self._format % tuple(map(loosely, values))), arguments)
 
     def _spell(self, field: str, value: object) -> tuple[str, str]:
         parameter, advice = field.partition(".")[0], None

@@ -29,21 +29,22 @@ class TooBig(Exception):
     """The value is past a limit. Its caller still gets it, but it is not kept."""
 
 
-def pack(value: object, *, by_column: bool) -> bytes:
+def pack(value: object, *, lasting: bool) -> bytes:
     """Raises `Unsupported` or `TooBig`."""
     try:
-        return _write(_Lowering(ATOMS, by_column).lower(value, 0))
+        return _write(_Lowering(ATOMS, lasting).lower(value, 0))
     except (OverflowError, UnicodeEncodeError):
         # Rare enough that looking at every int and str the first time would not pay.
-        return _write(_Lowering(_WIDE, by_column).lower(value, 0))
+        return _write(_Lowering(_WIDE, lasting).lower(value, 0))
 
 
 class _Lowering:
     """Turns a value into one that msgspec writes without changing any type."""
 
-    def __init__(self, plain: frozenset[type], by_column: bool) -> None:
+    def __init__(self, plain: frozenset[type], lasting: bool) -> None:
+        self._lasting = lasting
         self._plain = plain
-        self._fewest = columns.FEWEST if by_column else MAX_PARTS + 1
+        self._fewest = MAX_PARTS + 1 if lasting else columns.FEWEST
         # One list may stand in a value many times, so a small value can have a huge stored form.
         self._parts_left = MAX_PARTS
         self._length_left = MAX_SIZE
@@ -69,7 +70,8 @@ class _Lowering:
         if kind is _MOMENT and cls in KINDS and value.tzinfo is UTC and not value.fold:
             return value  # MessagePack's own timestamp
         parts = self._members(kind.split(value), depth, by_column=cls in _SIZED)
-        return Ext(kind.code, _write([*parts, kind.label] if kind.label else parts))
+        label = kind.label if self._lasting else kind.strict_label
+        return Ext(kind.code, _write([*parts, label] if label else parts))
 
     def _members(self, values: list[Any], depth: int, *, by_column: bool = True, counted: bool = False) -> Any:
         """What is read back as this list, which is inside a value at that depth: if possible, the list itself."""

@@ -57,6 +57,7 @@ class Ticket:
     position: int
     awaited: bool  # other processes hold a lease, and the bell will ring when they have acknowledged
     unsettled: float  # seconds for which leases that Redis has forgotten may still run
+    hiding: Sequence[str] = ()  # the prefixes that have hidden names
 
 
 class SharedTier(Protocol):

@@ -12,6 +12,7 @@ import enum
 import functools
 import os
 import sys
+import typing
 import weakref
 from itertools import repeat
 from pathlib import Path
@@ -21,7 +22,8 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_hexdigest
 
-from seawall.core.kinds import FOREIGN, KINDS, RECORD, Kind, Unsupported, each
+from seawall.core import definitions
+from seawall.core.kinds import FOREIGN, KINDS, RECORD, Home, Kind, Unsupported, each
 
 _MOST_CLASSES = 10_000  # so that classes made per request cannot pile up
 _GENERIC = " of "
@@ -37,7 +39,7 @@ def kind_of(value: object) -> Kind:
     """How to take `value` apart. Raises `Unsupported`."""
     cls = type(value)
     kind = _kinds.get(cls)
-    if kind is None:
+    if kind is None or (kind.home is not None and kind.home.is_replaced()):
         kind = None if is_orm_row(value) else FOREIGN.get(qualified(cls)) or _describe(cls, value)
         if kind is None:
             raise Unsupported(value)
@@ -48,10 +50,14 @@ def kind_of(value: object) -> Kind:
 def kind_labelled(label: str) -> Kind:
     """The record that a stored label stands for. Raises `LookupError`."""
     if (known := _classes.get(label)) is not None:
-        return _kinds[known]
-    cls = _imported(label.partition("|")[0])
-    if isinstance(cls, type) and (kind := _describe(cls, None)) is not None and label in _labels(kind):
-        return _register(cls, kind)
+        kind = _kinds[known]
+        if kind.home is None or not kind.home.is_replaced():
+            return kind
+    cls = imported(label.partition("|")[0])
+    if isinstance(cls, type) and (found := _describe(cls, None)) is not None:
+        kind = _register(cls, found)
+        if label in _labels(kind):
+            return kind
     raise LookupError(label)
 
 
@@ -64,12 +70,29 @@ def qualified(thing: Any) -> str:
     return f"{_module_name(thing.__module__)}.{thing.__qualname__}"
 
 
-def identity(cls: type) -> str:
-    """Text that no other class has. All that one factory makes have one name, so theirs holds in this process only."""
+def place_of(cls: type) -> str:
+    """What `imported` finds the class by."""
+    return f"{_module_name(cls.__module__)}:{cls.__qualname__}"
+
+
+def identity(cls: Any) -> str:
+    """Text that no other class has, nor another definition of this one. It may be a generic class with its arguments.
+
+    All that one factory makes have one name, so theirs holds in this process only.
+    """
+    if not isinstance(cls, type):
+        origin = typing.get_origin(cls)
+        arguments = ",".join(map(identity, typing.get_args(cls)))
+        return f"{identity(origin)}[{arguments}]" if origin else definitions.stable_text(cls)
     if (known := _identities.get(cls)) is not None:
         return known
-    is_named = cls.__module__ == "builtins" or _imported(f"{_module_name(cls.__module__)}:{cls.__qualname__}") is cls
-    return _identities.setdefault(cls, qualified(cls) + ("" if is_named else os.urandom(8).hex()))
+    if (generic := getattr(cls, "__pydantic_generic_metadata__", None)) and generic["origin"]:
+        known = f"{identity(generic['origin'])}[{','.join(map(identity, generic['args']))}]"
+    elif cls.__module__ == "builtins" or cls in KINDS:
+        known = qualified(cls)
+    else:
+        known = qualified(cls) + (definitions.behaviour(cls) if imported(place_of(cls)) is cls else os.urandom(8).hex())
+    return _identities.setdefault(cls, known)
 
 
 def _module_name(module: str) -> str:
@@ -81,7 +104,7 @@ def _module_name(module: str) -> str:
     return str(spec.name) if spec else Path(getattr(main, "__file__", "__main__")).stem
 
 
-def _imported(place: str) -> object:
+def imported(place: str) -> object:
     module, _, path = place.partition(":")
     found = sys.modules["__main__"] if module == _module_name("__main__") else sys.modules.get(module)
     for name in path.split("."):
@@ -95,18 +118,23 @@ def _register(cls: type, kind: Kind) -> Kind:
         _classes.clear()
         _kinds.clear()
         _kinds.update(KINDS)
-    if _classes.get(kind.label, cls) is not cls and _imported(kind.label.partition("|")[0]) is not cls:
-        # A second class made by the same code must not be mistaken for the first.
-        kind = dataclasses.replace(kind, label=kind.label + os.urandom(8).hex())
-    _kinds[cls] = kind
     if kind.label:
-        _classes.update(dict.fromkeys(_labels(kind), cls))
+        label, home, namesake = kind.label, None, imported(place_of(cls))
+        if namesake is cls:
+            outermost = cls.__qualname__.partition(".")[0]
+            home = Home(cls.__module__, outermost, getattr(sys.modules.get(cls.__module__), outermost, None))
+        elif _classes.get(label, cls) is not cls or (isinstance(namesake, type) and _GENERIC not in label):
+            # A second class made by the same code, or one that a reload has replaced, must not pass for the other.
+            label += os.urandom(8).hex()
+        kind = dataclasses.replace(kind, label=label, strict_label=f"{label}~{definitions.layout(cls)[:8]}", home=home)
+    _kinds[cls] = kind
+    _classes.update(dict.fromkeys(_labels(kind), cls))
     return kind
 
 
 def _labels(kind: Kind) -> set[str]:
     """Atomic values from release 0.1 name a generic class without its arguments."""
-    return {kind.label, kind.label.partition(_GENERIC)[0]}
+    return {kind.label, kind.strict_label, kind.label.partition(_GENERIC)[0]} - {""}
 
 
 def _describe(cls: Any, sample: object) -> Kind | None:
@@ -148,7 +176,7 @@ def _members(cls: Any) -> list[str]:
 
 
 def _label(cls: type, fields: list[str]) -> str:
-    return f"{_module_name(cls.__module__)}:{cls.__qualname__}|{xxh3_64_hexdigest(' '.join(fields).encode())[:8]}"
+    return f"{place_of(cls)}|{xxh3_64_hexdigest(' '.join(fields).encode())[:8]}"
 
 
 def _named_tuple(cls: Any) -> Kind:

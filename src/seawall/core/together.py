@@ -20,30 +20,26 @@ def together(jobs: Sequence[Steps[Any]], now: Callable[[], float]) -> Steps[list
     asking: dict[int, Step] = {}
 
     def advance(index: int, outcome: Any = None, error: BaseException | None = None) -> None:
-        asking.pop(index, None)
         try:
+            asking.pop(index, None)
             asking[index] = jobs[index].send(outcome) if error is None else jobs[index].throw(error)
         except StopIteration as stop:
             results[index] = stop.value
         except BaseException as failure:
             failures.insert(0 if is_interruption(failure) else len(failures), failure)
+            jobs[index].close()  # it is still alive if it was this function that was interrupted
 
     try:
         for index in range(len(jobs)):
             advance(index)
         yield from _in_lock_step(asking, advance, failures, now)
     except BaseException:
-        _close(jobs)
+        for job in jobs:
+            job.close()
         raise
     if failures:
-        _close(jobs)  # an interruption may have passed one by
         raise failures[0]
     return results
-
-
-def _close(jobs: Sequence[Steps[Any]]) -> None:
-    for job in jobs:
-        job.close()
 
 
 def _in_lock_step(

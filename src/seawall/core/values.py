@@ -10,14 +10,18 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import msgpack
+
+from seawall.core import definitions
 from seawall.core.advice import advice_for
 from seawall.core.errors import UnsupportedValue
 from seawall.core.interruptions import raise_if_interruption
 from seawall.core.kinds import Unsupported
 from seawall.core.packing import MAX_SIZE, TOO_LARGE, TooBig, pack, unpack
-from seawall.core.records import is_orm_row, qualified
+from seawall.core.records import imported, is_orm_row, place_of, qualified
 
 NONE = b"\xc0"  # how None is stored
+_NO_CLASSES = msgpack.encode({})
 _PICKLE = b"\xc1"  # the one byte that MessagePack never uses
 
 
@@ -31,11 +35,14 @@ class Codec:
         self._secret = secret
 
     def encode(self, value: object, key: str, *, lasting: bool = False) -> bytes:
-        """A `lasting` value is data, which every release must read. It takes no columns, so that those can change."""
+        """A `lasting` value is data, which every release and every later form of its classes must read.
+
+        So it takes no columns, and goes by the names of its classes and fields alone.
+        """
         try:
-            data = pack(value, by_column=not lasting)
+            data = pack(value, lasting=lasting)
         except Unsupported as unsupported:
-            data = self._pickled(value, unsupported.value, key)
+            data = self._pickled(value, unsupported.value, key, lasting)
         except RecursionError:
             raise TooBig("it is nested too deeply") from None
         if len(data) > MAX_SIZE:
@@ -47,7 +54,7 @@ class Codec:
             if data[0] != 0xC1:
                 return unpack(data)
             if hmac.compare_digest(data[1:33], self._signature(data[33:], key)):
-                return pickle.loads(data[33:])  # noqa: S301
+                return _unpickled(data[33:])
         except Exception as error:
             raise_if_interruption(error)
             raise Unreadable from error
@@ -59,7 +66,7 @@ class Codec:
         place = hashlib.sha256(f"{self._namespace}:{key}".encode()).digest()
         return hmac.digest(self._secret, place + pickled, "sha256")
 
-    def _pickled(self, value: object, culprit: object, key: str) -> bytes:
+    def _pickled(self, value: object, culprit: object, key: str, lasting: bool) -> bytes:
         _refuse_live(culprit)
         what = qualified(type(culprit))
         if self._secret is None:
@@ -70,7 +77,10 @@ class Codec:
             raise UnsupportedValue(f"a {what} cannot be stored exactly. {advice}") from None
         buffer = io.BytesIO()
         try:
-            _Pickler(buffer, protocol=5).dump(value)
+            pickler = _Pickler(buffer)
+            pickler.dump(value)
+            if not lasting:
+                buffer.write(msgpack.encode({place_of(cls): definitions.layout(cls) for cls in pickler.classes}))
         except UnsupportedValue:
             raise
         except RecursionError:
@@ -82,9 +92,25 @@ class Codec:
 
 
 class _Pickler(pickle.Pickler):
+    def __init__(self, buffer: io.BytesIO) -> None:
+        super().__init__(buffer, protocol=5)
+        self.classes: set[type] = set()
+
     def reducer_override(self, value: object) -> Any:
         _refuse_live(value)
+        if isinstance(value, type):
+            self.classes.add(value)
         return NotImplemented
+
+
+def _unpickled(data: bytes) -> Any:
+    """Pickle knows a class by its name alone, so the layouts of a cached value's classes follow it."""
+    stream = io.BytesIO(data)
+    value = pickle.load(stream)  # noqa: S301
+    for place, layout in msgpack.decode(stream.read() or _NO_CLASSES).items():
+        if isinstance(cls := imported(place), type) and definitions.layout(cls) != layout:
+            raise TypeError(f"the class {place} has changed")
+    return value
 
 
 def _refuse_live(value: object) -> None:

@@ -21,7 +21,7 @@ from seawall.core.arguments import SIMPLE
 from seawall.core.calls import Function
 from seawall.core.engine import Engine, log
 from seawall.core.invalidation import invalidate
-from seawall.core.names import EVERYTHING, INTERNAL, KEPT_PREFIX, MAX_LENGTH, Template
+from seawall.core.names import EVERYTHING, INTERNAL, KEPT_PREFIX, MAX_LENGTH, Template, hidden
 from seawall.core.steps import Signal, Steps
 
 _OVERFULL = 1.05  # of its capacity; the error rate has then risen by a third
@@ -95,6 +95,11 @@ def _folded(name: str) -> bytes:
     if not name.isascii():
         name = "".join([c for c in normalize("NFKD", name.casefold()) if not combining(c)]).translate(_STROKED)
     return name.lower().replace(" ", "").encode()
+
+
+def concealed(pattern: Template, name: str) -> str:
+    """What tells a filter of a new row whose id is a secret."""
+    return hidden(pattern.prefix, _folded(name).decode())
 
 
 def _int_format(pattern: Template) -> bytes:
@@ -190,12 +195,15 @@ class BloomGuard:
         prefix, suffix, position = pattern.literals[0], pattern.literals[-1], 0
         # Most guards have one whole argument after a prefix. Its name is then made here, with no call.
         is_plain = len(pattern.fields) == 1 and pattern.fields[0] in pattern.parameters and prefix[:1] > INTERNAL
+        is_plain &= not pattern.is_secret
         # A type that a filter has compared, by its facts: the filter itself must be freed once it is replaced.
         compared: tuple[Facts | None, type | None, bool] = None, None, False
 
         def rejects(arguments: tuple[Any, ...]) -> bool:
             nonlocal compared, position
-            if now() >= gate[0] or scope() is not None or function.is_steered or replica.rejections >= SAMPLE_EVERY:
+            if now() >= gate[0] or function.is_steered or replica.rejections >= SAMPLE_EVERY:
+                return False
+            if (here := scope()) is not None and not here.is_quiet():
                 return False
             current, (facts, kind, is_folded) = replica.filter, compared
             if current is None:
@@ -203,7 +211,9 @@ class BloomGuard:
             if current.facts is facts and type(id := arguments[position]) is kind:
                 try:
                     name = f"{prefix}{id}{suffix}"
-                    if len(name) > MAX_LENGTH or (name.encode() if is_folded else _folded(name)) in current.bits:
+                    if len(name) > MAX_LENGTH or (kind is str and "://" in name):
+                        return False
+                    if (name.encode() if is_folded else _folded(name)) in current.bits:
                         return False
                 except ValueError:  # an int too long to print, or text that is no valid Unicode
                     return False
@@ -224,9 +234,11 @@ class BloomGuard:
         current, pattern = self._replica.filter, self._pattern
         if current is None or not self._compares(current.facts, values := pattern.values(arguments)):
             return False
-        if (name := pattern.quick(values)) is not None:
+        if (name := pattern.quick(values)) is not None and not pattern.may_hide(name):
             return _folded(name) not in current.bits
-        return not any(_folded(name) in current.bits for name in pattern.render(values)[:2])
+        names = list(pattern.render(values)[:2])
+        names += [concealed(pattern, name) for name in names]
+        return not any(_folded(name) in current.bits for name in names)
 
     def wants_sample(self) -> bool:
         replica = self._replica
@@ -234,7 +246,11 @@ class BloomGuard:
         return not replica.rejections
 
     def names(self, arguments: tuple[Any, ...]) -> list[str]:
-        return [*self._pattern.render(self._pattern.values(arguments))[:2], self._replica.design.name]
+        pattern = self._pattern
+        names = list(pattern.render(pattern.values(arguments))[:2])
+        if pattern.hides(arguments):
+            names = [each for name in names for each in (hidden(pattern.prefix, name), concealed(pattern, name))]
+        return [*names, self._replica.design.name]
 
     def refute(self, name: str) -> Steps[None]:
         log.warning("%r exists, but its Bloom filter lacked it, and is rebuilt. Invalidate each name you insert.", name)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
+from seawall.core.contexts import is_named
 from seawall.core.entry import Entry
 from seawall.core.names import EVERYTHING
 from seawall.tiers.eviction import S3Fifo
@@ -152,12 +153,12 @@ class Local:
         return not self._doomed
 
     def named(self, name: str) -> list[Entry]:
-        """The entries of one name: one for each variant."""
+        """The entries of one name: one for each variant and context."""
         group = self._dependents.get(name)
         if isinstance(group, set) and len(group) > 10_000:  # a tag, or a name with too many dependents to look through
             return []
         found = group if isinstance(group, set) else () if group is None else (group,)
-        return [entry for entry in found if entry.name == name and self.get(entry.key) is entry]
+        return [entry for entry in found if is_named(entry.name, name) and self.get(entry.key) is entry]
 
     @_all_or_nothing
     def set_capacity(self, capacity: int) -> None:

@@ -14,7 +14,7 @@ from seawall.core.calls import Call
 from seawall.core.engine import Engine
 from seawall.core.entry import Entry
 from seawall.core.errors import Unreachable
-from seawall.core.names import INTERNAL, NOTICE, VARIANT
+from seawall.core.names import HIDING, INTERNAL, NOTICE, VARIANT
 from seawall.core.ports import FILL_LEASE, READER_LEASE, Claim, News, Signed, Ticket
 from seawall.core.steps import Steps
 from seawall.core.units import milliseconds
@@ -179,8 +179,9 @@ class RedisTier:
         yield from self.router.send(inboxes[:1], [_RING(inboxes, topic)])
 
 
-def ticket_of(epoch: bytes, position: int, awaited: int, unsettled: int) -> Ticket:
-    return Ticket(epoch, position, bool(awaited), unsettled / 1000)
+def ticket_of(epoch: bytes, position: int, awaited: int, unsettled: int, hiding: bytes | None = None) -> Ticket:
+    prefixes = hiding.decode().split(f":{HIDING[1:]}")[1:] if hiding else ()
+    return Ticket(epoch, position, bool(awaited), unsettled / 1000, prefixes)
 
 
 def _stamp_read(keys: Keys, name: str) -> tuple[bytes, bytes]:

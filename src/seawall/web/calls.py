@@ -101,7 +101,7 @@ class PageCall(Call):
         self._expected_life = rule.ttl + max(rule.while_revalidating, rule.if_error)
         super().__init__(site.bind()[1], _recipe(site.vary, self._expected_life, False), (name, render), current.get())
         self._request, self._headers = request, headers
-        self.tags().extend(request.target.tags)
+        self.add_tags(request.target.tags)
 
     def hold(self, entry: Entry, since: int) -> None:
         """The core serves what a call holds to all who would wait, which HTTP allows only for some stale pages."""

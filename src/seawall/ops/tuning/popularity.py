@@ -38,7 +38,9 @@ class Popularity:
         self.add = self._counts.add
 
     def mark(self, call: Call) -> bytes | None:
-        """The call's arguments, as they are recorded."""
+        """The call's arguments, as they are recorded. Secrets are not."""
+        if call.recipe.template.hides(call.arguments):
+            return None
         try:
             data = call.engine.codec.encode(call.arguments, self._function)
         except (UnsupportedValue, TooBig):

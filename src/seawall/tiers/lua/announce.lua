@@ -11,6 +11,7 @@ local epoch, position, settled = current()
 if not epoch then return redis.error_reply('NOEPOCH the namespace has no state') end
 local lag, now = tonumber(ARGV[6]), now_ms()
 local ticket = announce(epoch, position, settled, now)
+ticket[5] = redis.call('HGET', functions, 'hiding')
 
 for i = 6, #KEYS do erase(KEYS[i], lag) end
 for i = 7, #ARGV do
