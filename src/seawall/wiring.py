@@ -74,7 +74,7 @@ class Wiring:
         self._parts: dict[object, Any] = {}
         self._successor: dict[None, Wiring] = {}
         self._started = False
-        self._roles: dict[str, threading.Thread] = {}
+        self._roles: dict[str, object] = {}
         self._keeper: threading.Thread | None = None
         self.on_function: list[Callable[[Function], None]] = []  # told of each function, before its first call
         engine.on_queued = self._see_delivered
@@ -114,7 +114,7 @@ class Wiring:
                     self._started = False
                     raise
                 # The interpreter is exiting, and starts no more threads.
-                if self.scout is not None and "scout" not in self._roles:
+                if self.scout is not None and len(self._threads) < 2:
                     self.blocking.run(self.scout.survey(thorough=True))
                     self.closing.fire()
                 return
@@ -128,13 +128,12 @@ class Wiring:
         """An interrupted start may or may not have made its thread, so of two for one role the second ends at once."""
 
         def alone() -> Steps[None]:
-            thread = threading.current_thread()
-            if self._roles.setdefault(role, thread) is thread:
+            if self._roles.setdefault(role, alone) is alone:
                 yield from job()
 
-        thread = self._roles.get(role) or self._roles.setdefault(role, self.blocking.spawn(alone(), role))
+        thread = self.blocking.spawn(alone(), role)
         if role == "keeper":
-            self._keeper = thread
+            self._keeper = self._keeper or thread
         else:
             self._threads.append(thread)
 

@@ -290,7 +290,7 @@ from tests.deploy.service import cache
 pool = cache._holder.wiring.redis.router.only.pool
 while len(pool._idle) == len(pool._open):  # until the follower waits for a reply
     gevent.sleep(0)
-sockets = [connection.socket for connection in pool._open]
+sockets = [connection.socket for connection in pool._connected()]
 if os.fork():
     os.wait()
     print(bool(cache.invalidate("row")))

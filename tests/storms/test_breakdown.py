@@ -263,7 +263,7 @@ def test_past_the_load_limit_calls_queue_in_order(memory, source):
     assert source.reads == list(range(7))
     holds[1].release()
     results(calls)
-    assert limit._free == 2
+    assert not limit._held
 
 
 @pytest.mark.parametrize("fallback", [{}, {"fallback": "later"}])
