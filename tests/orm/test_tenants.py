@@ -243,6 +243,27 @@ def test_a_schema_that_is_created_after_the_first_connection(apps, own, caplog):
     assert app.loaded(app.query("who", store.rows(INVOICE)), 1, 1) == [1] and not caplog.text
 
 
+@pytest.mark.parametrize(("kind", "enter"), [("postgresql", "SET LOCAL search_path = {}"), ("mariadb", "USE {}")])
+def test_an_object_that_was_read_in_an_earlier_transaction(apps, tenants, style, enter):
+    class Invoice:
+        pass
+
+    columns = sa.Column("id", sa.Integer, primary_key=True), sa.Column("who", sa.String)
+    sa.orm.registry().map_imperatively(Invoice, sa.Table("invoice", sa.MetaData(), *columns))
+
+    def request(app, who, name):
+        tenant.set(name)
+        with app.Session(expire_on_commit=False) as session:
+            statements(enter.format(name))(session)
+            invoice = session.get(Invoice, 1)
+            session.commit()
+            return who(invoice)
+
+    for app, loads in (apps(tenants, style), 4), (apps(tenants, style, cache=VARY), 2):
+        who = app.cached("who:{invoice.id}")(lambda invoice: invoice.who)
+        assert [app.run(request, app, who, name) for name in TENANTS * 2] == [*TENANTS * 2] and app.loads == loads
+
+
 @on_postgresql
 def test_a_key_field_that_has_expired(apps, tenants, style):
     app = apps(tenants, style)

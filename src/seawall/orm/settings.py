@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
 
@@ -188,6 +188,15 @@ class Settings:
                 is_own = change is not None and load in change.authors
                 if not is_own and not self._is_keyed(load, name, unusual):
                     load.do_not_share(_advice(name))
+
+    def check_origin(self, frame: Frame, homes: Collection[str]) -> None:
+        """The load was given rows that were read earlier, from one of these schemas. Its key must name one."""
+        if setting := min(self.usual.changed & SCHEMAS, default=""):
+            for load in frame.lineage():
+                texts = [str(value).lower() for value in load.keyed]
+                likely = (home for home in homes if any(text in home for text in texts))
+                if not any(self._is_keyed(load, setting, [home]) for home in likely):
+                    load.do_not_share(_advice(setting))
 
     def _is_keyed(self, load: Frame, name: str, values: list[str]) -> bool:
         context = Key(load.context)

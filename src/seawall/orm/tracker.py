@@ -18,6 +18,7 @@ from seawall.orm.link import described
 from seawall.orm.reads import UNCLEAR, Read
 from seawall.orm.replay import Finished, Replay
 from seawall.orm.schema import ANY_WRITE, EVERY_READ, SCHEMA
+from seawall.orm.settings import TRANSLATION
 from seawall.orm.statements import Control, chains, control, is_script, is_select, may_steer, verb_of
 from seawall.orm.watcher import read_unwatched
 from seawall.orm.writes import Insert, Sweep, Write
@@ -134,6 +135,9 @@ class Tracker(Connection):
         if layout is None or len(recalled) > _MOST_RECALLED or "database" in self.settings.usual.changed:
             loads.depend(frame, UNCLEAR, None)
             sees = frozenset({ANY_SETTING})
+            homes = [name.lower() for name in list(self.known.layouts) if name]
+            if (homes := homes or list(layout.schema.tenants if layout else ())) or layout is None:
+                self.settings.check_origin(frame, homes)
         else:
             sees = frozenset()
             for sql, parameters in recalled:
@@ -142,6 +146,9 @@ class Tracker(Connection):
                 # The search path may have been another one then.
                 loads.depend(frame, tenants.placed(read, "", ()) if read.is_shared else read, parameters)
                 sees |= layout.glance(sql)[0].sees
+                for table, qualifier in read.tables if read.is_shared else ():
+                    if table.homes and (not qualifier or TRANSLATION in self.settings.usual.changed):
+                        self.settings.check_origin(frame, [qualifier] if qualifier else table.homes)
         if self.settings.changes:
             self.settings.check(frame, self.settings.noted(sees), self._schema())
 
