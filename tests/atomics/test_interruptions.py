@@ -4,9 +4,9 @@ import asyncio
 import itertools
 
 import pytest
-from tests.support.interrupts import at_every_point
 
 from tests.support.interrupted_calls import interrupted as interrupted
+from tests.support.interrupts import at_every_point
 from verify.servers.rigs import eventually
 
 # Python itself drops an exception that is raised as it finalises a generator.

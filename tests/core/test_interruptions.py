@@ -12,8 +12,8 @@ import pytest
 from seawall import Cache
 from tests.conftest import check_invariants
 from tests.support.interrupts import Interrupted, at_every_point
-from tests.support.rigs import eventually, settle
 from tests.support.staging import engine_of, results, start, until_waiting
+from verify.servers.rigs import eventually, settle
 
 
 class Shop:

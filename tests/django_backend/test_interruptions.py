@@ -3,11 +3,11 @@
 import itertools
 
 import pytest
-from tests.support.interrupts import at_every_point
 
 from seawall.django import backend_dependents
 from tests.conftest import check_invariants
 from tests.support.interrupted_calls import interrupted as interrupted
+from tests.support.interrupts import at_every_point
 from verify.servers.rigs import eventually
 
 # Python itself drops an exception that is raised as it finalises a generator.
