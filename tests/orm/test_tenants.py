@@ -158,6 +158,16 @@ def test_a_listener_that_runs_inside_the_load_is_not_the_loaders_own(apps, tenan
     assert [visit(app, name, None, function) for name in TENANTS * 2] == [*TENANTS * 2]
 
 
+@pytest.mark.parametrize(("kind", "enter"), [("postgresql", "SET LOCAL search_path = {}"), ("mariadb", "USE {}")])
+def test_a_field_of_the_key_does_as_well_as_a_context(apps, tenants, style, enter):
+    app = apps(tenants, style)
+    who = app.cached("who:{name}", ignore=["session"])(lambda session, name: session.scalar(sa.text(INVOICE)))
+    assert [visit(app, name, enter, lambda session: who(session, tenant.get())) for name in TENANTS * 2] == [
+        *TENANTS * 2
+    ]
+    assert app.loads == 2 and visit(app, "globex", enter, lambda session: who(session, "acme")) == "globex"
+
+
 @on_postgresql
 def test_a_context_excuses_only_its_own_setting(apps, tenants, style, caplog):
     app = member(apps, tenants, style, cache=VARY)

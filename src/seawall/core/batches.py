@@ -92,7 +92,7 @@ def load(call: Call, frame: Frame, loader: BatchLoader, run: Callable[..., Steps
     """The value for `call`. `run` calls a loader within the load limit."""
     item = call.arguments[loader.position]
     # A call that bypasses the cache may see uncommitted rows: neither it nor others may use the other's session.
-    while not (call.is_single and call.scope is not None and call.scope.skips(call.engine.settings)):
+    while not (call.is_single and call.scope is not None and call.scope.skips(call)):
         batch = _join(call, frame, loader)
         if leads := len(batch.members) == 1:
             try:

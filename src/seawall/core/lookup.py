@@ -29,7 +29,7 @@ _STAMP_MARGIN = 10.0  # stamps are taken before the load, and must outlive the e
 
 
 def lookup(call: Call) -> Steps[Any]:
-    if call.scope is not None and call.scope.skips(call.engine.settings):
+    if call.scope is not None and call.scope.skips(call):
         yield from source.uncached(call)
         return call.value
     yield from find((call,))

@@ -15,7 +15,7 @@ from seawall.core.together import together
 def lookup_many(calls: Sequence[Call]) -> Steps[None]:
     """Answer every call, with one round trip per step and, given a batch loader, one load."""
     first = calls[0]
-    bypassed = first.scope is not None and first.scope.skips(first.engine.settings)
+    bypassed = first.scope is not None and any(map(first.scope.skips, calls))
     if not bypassed:
         yield from find(calls)
     missing = [call for call in calls if not call.answered]

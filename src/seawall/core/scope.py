@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar, Token
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from seawall.core import names
 from seawall.core.errors import SeawallError
 from seawall.core.frames import Frame
 from seawall.core.threads import Threads, Work
+
+if TYPE_CHECKING:
+    from seawall.core.calls import Call
 
 _MOST_DORMANT = 32  # a task that opens thousands of sessions must not pay for all of them with each new one
 
@@ -29,6 +32,9 @@ class Bypass:
         self.lasting = lasting  # it outlives the loader or block in which it began
         self.active = active
         self.ended = False
+
+    def applies(self, call: Call) -> bool:
+        return self.cache is None or self.cache is call.engine.settings
 
     def end(self) -> None:
         self.active, self.ended = False, True
@@ -62,8 +68,8 @@ class Scope:
                 return False
         return self.frame is None or self.running() is None
 
-    def skips(self, cache: object) -> bool:
-        return any(bypass.active and (bypass.cache is cache or bypass.cache is None) for bypass in self.bypasses)
+    def skips(self, call: Call) -> bool:
+        return any(bypass.active and bypass.applies(call) for bypass in self.bypasses)
 
 
 # None wherever there is nothing to heed, which is the first thing that the local hit checks.

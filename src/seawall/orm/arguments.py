@@ -52,7 +52,7 @@ def watch(settings: Settings) -> None:
 
 
 def _depend(frame: Frame, arguments: tuple[Any, ...]) -> None:
-    if (here := current.get()) is not None and here.skips(frame.engine.settings):
+    if (here := current.get()) is not None and frame.call is not None and here.skips(frame.call):
         frame.do_not_share()  # as it would not be anyway, so there is nothing to look for or to warn of
         return
     if frame.call is not None:

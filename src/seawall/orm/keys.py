@@ -7,12 +7,12 @@ number, and a setting that the application has named, count only for a part of t
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from enum import Enum
 from itertools import pairwise
 from typing import Any
 
-from seawall.core.frames import Frame
+from seawall.core.calls import Call
 
 SCHEMAS = frozenset({"search_path", "database", "schema_translate_map", "attached"})
 _FILLERS = frozenset({"", "id", "pk", "uuid", "name", "slug", "current", "active"})
@@ -41,11 +41,12 @@ class Key:
             self._parts += [(subject(label), piece, False) for label, piece in pairwise(["", *text.split(":")])]
 
     @classmethod
-    def of(cls, frame: Frame) -> Key:
-        context, names = frame.context, () if frame.call is None else frame.call.recipe.template.fields
-        fields = zip(names, frame.keyed[len(context) :], strict=True)
-        # The other items of a batch have other keys.
-        return cls(context, [(name, value) for name, value in fields if not any(value is i for i in frame.items)])
+    def of(cls, call: Call, items: Collection[Any] = ()) -> Key:
+        """`items` are those of a batch, which have keys of their own."""
+        template = call.recipe.template
+        fields = zip(template.fields, template.values(call.arguments), strict=True)
+        context = dict(zip(call.recipe.vary.names, call.context, strict=True))
+        return cls(context, [(name, value) for name, value in fields if not any(value is item for item in items)])
 
     def has(self, setting: str, value: str) -> bool:
         value, about = value.lower(), subject(setting)

@@ -4,7 +4,7 @@ A load is stored only if each setting is as it is on a new connection, or was se
 value in the key. The server is asked for that, but only where there is a sign that settings differ between callers.
 
 The other direction has no statement to go by, since a hit runs none. So a caller that is seen to change a setting to
-a value that is not in its context skips the cache, for as long as that lasts.
+a value that is not in its context skips the cache for each call whose key lacks it, for as long as that lasts.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 
 from seawall.core import scope
+from seawall.core.calls import Call
 from seawall.core.frames import Frame
 from seawall.core.scope import Bypass
 from seawall.orm import probes
@@ -50,6 +51,20 @@ class Usual:
         if name not in self.changed and (len(self.changed) < _MOST_NAMES or not is_custom(name)):
             self.changed |= {name}
             self.has_built_in_changes |= not is_custom(name) and name != TRANSLATION
+
+
+class _Unkeyed(Bypass):
+    """For the calls whose keys lack a setting's values."""
+
+    __slots__ = ("_setting", "_values")
+
+    def __init__(self, cache: object, setting: str, values: list[str], *, lasting: bool) -> None:
+        super().__init__(cache, lasting=lasting)
+        self._setting = setting
+        self._values = values
+
+    def applies(self, call: Call) -> bool:
+        return super().applies(call) and not all(Key.of(call).has(self._setting, value) for value in self._values)
 
 
 @dataclass(slots=True)
@@ -120,8 +135,8 @@ class Settings:
             change.authors = list(frame.lineage())
         if made.values is not None and self._can_alter_results(name, schema):
             key = Key({label: _read(function) for label, function in contexts.items()})
-            if not all(key.has(name, value) for value in self._unusual(name, made.values, schema)):
-                change.bypass = Bypass(cache, lasting=not change.authors)
+            if lacking := [value for value in self._unusual(name, made.values, schema) if not key.has(name, value)]:
+                change.bypass = _Unkeyed(cache, name, lacking, lasting=not change.authors)
                 scope.carry(change.bypass)
         return None
 
@@ -204,7 +219,7 @@ class Settings:
             return not rest
         self._is_reading_key = True  # a field such as {user.id} may have expired, and then runs a query of its own
         try:
-            key = Key.of(load)
+            key = context if load.call is None else Key.of(load.call, load.items)
         except Exception:
             return False
         finally:

@@ -145,7 +145,7 @@ class Steering:
 
 
 def _is_bypassed(call: Call) -> bool:
-    return call.scope is not None and call.scope.skips(call.engine.settings)
+    return call.scope is not None and call.scope.skips(call)
 
 
 def _pass_on(call: Call, value: Any) -> bool:
