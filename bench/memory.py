@@ -11,7 +11,7 @@ import psutil
 from bench.speed import Item, item, row
 from bench.support import duration, table
 from seawall import Cache
-from seawall.tiers.solitary import Solitary
+from seawall._memory.backend import MemoryBackend
 from verify.servers.rigs import Single, settle
 
 SHAPES = {
@@ -33,7 +33,7 @@ def resident(shape, reads):
             n += 1
             for _ in range(reads):
                 value(n)
-        if last is None and cache._holder.live().local.size > LIMIT * 0.99:
+        if last is None and cache._runtime_ref.live().engine.local.size > LIMIT * 0.99:
             last = 3 * n  # so that all has been replaced twice
     return (psutil.Process().memory_info().rss - before) / LIMIT
 
@@ -78,10 +78,10 @@ def pauses():
     with Single() as rig, Cache(rig.url, namespace="pauses", local_memory="2GB") as cache:
         settle(rig, cache)
         value = cache.cached("value:{n}", ttl="1h", tags=["all"])(lambda n: "text")
-        engine = cache._holder.live().engine
-        reader, alone = engine.reader, Solitary(engine)
+        engine = cache._runtime_ref.live().engine
+        reader, alone = engine.reader, MemoryBackend(engine)
         # The entries stay in this process, as storing them in Redis too would only take minutes more.
-        engine.shared.read, engine.shared.claim, engine.shared.fill = alone.read, alone.claim, alone.fill
+        engine.backend.read, engine.backend.claim, engine.backend.fill = alone.read, alone.claim, alone.fill
         other = cache.cached("other:{n}", ttl="1h")(lambda n: "text")
         yield "growing to 1,000,000 entries", *longest((value, n) for n in range(1_000_000))
         lapses = []

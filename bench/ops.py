@@ -15,8 +15,9 @@ from unittest import mock
 
 from bench import peers
 from bench.support import duration, race, read_trace, repeated, table
-from seawall import Cache, signatures
-from seawall.ops.attach import watcher_of
+from seawall import Cache
+from seawall._decorator import fast_paths
+from seawall.ops.agent import agent_of
 from seawall.testing import RedisServer, Sandbox
 
 MB = 2**20
@@ -39,7 +40,7 @@ def counting(url):
 
     def measure(size):
         cache, counted = open_cache(url, f"counted{size}", local_memory="512MB")
-        with mock.patch.object(signatures, "_HIT", re.sub(r"_sw_entry.hits \+?=.*", "pass", signatures._HIT)):
+        with mock.patch.object(fast_paths, "_HIT", re.sub(r"_sw_entry.hits \+?=.*", "pass", fast_paths._HIT)):
             bare_cache, bare = open_cache(url, f"bare{size}", local_memory="512MB")
         assert "hits" in counted.__code__.co_names and "hits" not in bare.__code__.co_names
         functions = {"counted": counted, "bare": bare, "peer": peers.cachebox(size=size + 1)(lambda id: id)}
@@ -54,11 +55,11 @@ def counting(url):
                 for name, function in functions.items()
             }
             times = {name: seconds / 2000 for name, seconds in race(runs, 150).items()}
-            keeper = time.pthread_getcpuclockid(cache._holder.live()._keeper.ident)
-            spent, started = time.clock_gettime(keeper), time.monotonic()
+            clock = time.pthread_getcpuclockid(cache._runtime_ref.live()._maintenance.ident)
+            spent, started = time.clock_gettime(clock), time.monotonic()
             while time.monotonic() < started + 1:
                 runs["counted"]()
-            return {**times, "share": (time.clock_gettime(keeper) - spent) / (time.monotonic() - started)}
+            return {**times, "share": (time.clock_gettime(clock) - spent) / (time.monotonic() - started)}
 
     def row(size):
         # Where the objects happen to lie in memory moves a hit by a few per cent.
@@ -176,14 +177,14 @@ def warm_up(url, traces):
 def simulate(trace, per_second, build, each_second=lambda cache: None, **options):
     """Replays on `memory://`, with a clock that moves a second at a time. Returns the counts."""
     with Sandbox() as sandbox, Cache("memory://", namespace="simulated", **options) as cache:
-        watcher = watcher_of(cache._holder)
-        watcher._awake = True  # the keeper would follow the real clock
+        agent = agent_of(cache)
+        agent.tuners._has_started = True  # the maintenance thread would follow the real clock
         function = build(cache)
         for start in range(0, len(trace), per_second):
             for key in trace[start : start + per_second]:
                 function(key)
             sandbox.advance(1)
-            each_second(watcher)
+            each_second(agent)
         return cache.stats().total
 
 
@@ -196,11 +197,11 @@ def memory(url, traces):
                 cache.tune_memory(*bounds)
             return cache.cached("key:{id}", ttl="1d")(lambda id: id)
 
-        def each_second(watcher):
-            watcher.count_hits()
-            for tuner in watcher.tuners.values():
-                watcher.wiring.blocking.run(tuner.chore())
-            sizes.append(watcher.wiring.local.size)
+        def each_second(agent):
+            agent.inspector.local.count_hits()
+            for tuner in agent.tuners:
+                agent.process.run(tuner.maintain())
+            sizes.append(agent.inspector.local.size)
 
         counts = simulate(traces[name][:200_000], 1000, build, each_second, local_memory=size)
         return counts.hit_rate, statistics.mean(sizes)

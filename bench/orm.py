@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import django
 import sqlalchemy as sa
@@ -15,8 +16,8 @@ from sqlalchemy import orm
 
 from bench.support import duration, race, repeated, table, versus
 from seawall import Cache
-from seawall.core.frames import Frame
-from seawall.core.scope import Scope, entered
+from seawall._core.load_context import LoadContext
+from seawall._core.scope import Scope, entered
 from seawall.sqlalchemy import watch
 from verify.orm import store
 from verify.servers.databases import SERVERS
@@ -84,20 +85,20 @@ def hits(url, database):
 
 def overheads(cache, label, cases):
     """`cases` has, for each query, how often to run it, and its watched and unwatched function."""
-    engine = cache._holder.live().engine
+    caller = SimpleNamespace(engine=cache._runtime_ref.live().engine)
 
     def in_loader(function):
-        with entered(Scope(Frame(engine, None, frozenset()))):
+        with entered(Scope(LoadContext(caller, None, None))):
             function()
 
     def beside_loader(function):
-        with entered(Scope(Frame(engine, None, frozenset()), tracking=False)):
+        with entered(Scope(LoadContext(caller, None, None), tracking=False)):
             function()
 
     for name, (times, watched, plain) in cases.items():
         contenders = {"plain": repeated("f()", times, f=plain), "watched": repeated("f()", times, f=watched)}
         if not name.startswith("update"):
-            # Both pay for the load's frame, so that the difference is the tracking.
+            # Both pay for the load's context, so that the difference is the tracking.
             contenders["framed"] = repeated("within(f)", times, f=plain, within=beside_loader)
             contenders["tracked"] = repeated("within(f)", times, f=watched, within=in_loader)
         best = race(contenders, rounds=150 if "tracked" in contenders else 25)

@@ -11,7 +11,7 @@ from collections import Counter, OrderedDict
 from pathlib import Path
 
 from bench.support import read_trace, table
-from seawall.tiers.eviction import S3Fifo
+from seawall._tiers.eviction import S3Fifo
 
 
 class Entry:

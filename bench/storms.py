@@ -15,9 +15,9 @@ from bench import peers
 from bench.storms_crowd import hot, outage
 from bench.support import duration, race, repeated, table, versus
 from seawall import Cache
-from seawall.guards.bloom import SAMPLE_EVERY
+from seawall._runtime.runtime import Runtime
+from seawall.bloom.filter import SAMPLE_EVERY
 from seawall.testing import RedisServer
-from seawall.wiring import Wiring
 
 
 def resident():
@@ -129,8 +129,8 @@ def expiry(keys=100_000, ttl=300):
         return most
 
     with Cache("memory://", namespace="expiry", local_memory="512MB") as cache:
-        holder = cache._holder
-        holder.wiring = Wiring(holder.settings, holder.endpoint, lambda: now)
+        holder = cache._runtime_ref
+        holder.runtime = Runtime(holder.settings, holder.endpoint, lambda: now)
 
         @cache.cached("product:{id}", ttl=ttl)
         def product(id):

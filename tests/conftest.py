@@ -117,11 +117,11 @@ def no_internal_failure(caplog):
 
 
 def check_invariants(cache):
-    wiring = cache._holder.wiring
-    local = wiring.local
-    with wiring.engine.lock:
+    runtime = cache._runtime_ref.runtime
+    local = runtime.engine.local
+    with runtime.engine.lock:
         entries = set(local._entries.values())
         assert local.size == sum(entry.size for entry in entries) <= local.capacity
-        assert all(entry in entries for function in wiring.functions for entry in function.index.values())
+        assert all(entry in entries for function in runtime.functions for entry in function.index.entries.values())
         for group in local._dependents.values():
             assert (group if isinstance(group, set) else {group}) <= entries

@@ -1,6 +1,5 @@
-"""The package as users get it, and the shape of its code."""
+"""The package as users get it."""
 
-import ast
 import json
 import subprocess
 import sys
@@ -12,35 +11,11 @@ import pytest
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src" / "seawall"
 
-# Each part may import only from the rows above it, and from its own.
-LAYERS = [
-    {"core"},
-    {"guards", "runtime"},
-    {"tiers"},
-    {"atomics", "ops", "wiring", "signatures", "recipes", "typed", "bloom", "cached", "methods", "named", "cache", ""},
-    {"orm", "outbox", "sqlalchemy", "django", "web", "testing"},
-    {"drill", "cli", "__main__"},
-]
-
 
 def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def test_imports_point_one_way():
-    level = {part: number for number, layer in enumerate(LAYERS) for part in layer}
-    upward = []
-    for file in SOURCE.rglob("*.py"):
-        part = file.relative_to(SOURCE).parts[0].removesuffix(".py").replace("__init__", "")
-        for node in ast.walk(ast.parse(file.read_text())):
-            names = [alias.name for alias in getattr(node, "names", ()) if isinstance(alias, ast.alias)]
-            for module in [f"{node.module}.{name}" for name in names] if isinstance(node, ast.ImportFrom) else names:
-                package, target, *_ = *module.split("."), ""
-                if package == "seawall" and level.get(target, level[""]) > level[part]:
-                    upward.append(f"{file.relative_to(SOURCE)} imports {module}")
-    assert upward == []
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

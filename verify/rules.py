@@ -3,12 +3,13 @@
 import contextlib
 from unittest.mock import patch
 
-from seawall.core import fills, hits, invalidation
-from seawall.core.frames import Frame
-from seawall.core.steps import at_once
-from seawall.tiers.redis import RedisTier
+from seawall._base.steps import at_once
+from seawall._core import hits, invalidation, load
+from seawall._core.ledger import Moment
+from seawall._core.load_context import LoadContext
+from seawall._redis.backend import RedisBackend
 
-_install, _inherit, _announce = hits.install, Frame.inherit, RedisTier.announce
+_keep_locally, _inherit, _announce = load.keep_locally, LoadContext.inherit, RedisBackend.announce
 
 
 def _first_announce_alone(tier, names, bell):
@@ -16,32 +17,32 @@ def _first_announce_alone(tier, names, bell):
     tickets = []
 
     def first_announce(names):
-        tickets.append((yield from RedisTier.second_announce(tier, names, bell)))
+        tickets.append((yield from RedisBackend.second_announce(tier, names, bell)))
 
-    twin = object.__new__(RedisTier)
+    twin = object.__new__(RedisBackend)
     vars(twin).update(vars(tier), first_announce=first_announce, second_announce=lambda *_: at_once(tickets[0]))
     return _announce(twin, names, bell)
 
 
-def _install_unchecked(call, entry, born, *rest, **options):
-    return _install(call, entry, call.engine.ledger.tick, *rest, **options)
+def _keep_unchecked(call, entry, born, *rest, **options):
+    return _keep_locally(call, entry, Moment(call.engine.ledger), *rest, **options)
 
 
-def _inherit_names_alone(frame, entry):
+def _inherit_names_alone(outer, entry, *rest):
     """The outer value still depends on the inner one, but takes fresh stamps for it."""
-    needs = dict(frame.needs)
-    _inherit(frame, entry)
-    frame.needs = needs
-    frame.late.update(entry.names())
+    needs = dict(outer.needs)
+    _inherit(outer, entry, *rest)
+    outer.needs = needs
+    outer.depend_on_valid(entry.names())
 
 
 RULES = {
-    "first announce": (RedisTier, "first_announce", lambda *_: at_once(None)),
-    "second announce": (RedisTier, "announce", _first_announce_alone),
-    "wait for acks": (invalidation, "wait_for_readers", lambda *_: at_once(None)),
-    "check before fill": (fills, "may_fill", lambda flight: True),
-    "check before install": (hits, "install", _install_unchecked),
-    "inherit stamps": (Frame, "inherit", _inherit_names_alone),
+    "first announce": [(RedisBackend, "first_announce", lambda *_: at_once(None))],
+    "second announce": [(RedisBackend, "announce", _first_announce_alone)],
+    "wait for acks": [(invalidation, "wait_for_readers", lambda *_: at_once(None))],
+    "check before fill": [(load, "may_fill", lambda flight: True)],
+    "check before install": [(module, "keep_locally", _keep_unchecked) for module in (load, hits)],
+    "inherit stamps": [(LoadContext, "inherit", _inherit_names_alone)],
 }
 
 # Any schedule may show what a rule is for, but few do. These show it sooner.
@@ -52,5 +53,9 @@ FOCUS = {
 }
 
 
+@contextlib.contextmanager
 def without(rule):
-    return patch.object(*RULES[rule]) if rule else contextlib.nullcontext()
+    with contextlib.ExitStack() as patches:
+        for replacement in RULES[rule] if rule else ():
+            patches.enter_context(patch.object(*replacement))
+        yield

@@ -1,5 +1,11 @@
 """Seawall: a multi-level cache that protects the database and never serves what was invalidated."""
 
+from seawall._base.counts import Counts, Stats
+from seawall._codec.records import register_type
+from seawall._core.invalidation import Receipt
+from seawall._core.policy import LoadOptions
+from seawall._core.scope import depends_on, untracked
+from seawall._decorator.typed import AsyncCachedFunction, CachedFunction
 from seawall.atomics.errors import (
     Conflict,
     Contended,
@@ -10,8 +16,7 @@ from seawall.atomics.errors import (
     TooManyRequestIds,
 )
 from seawall.cache import Cache
-from seawall.core.counts import Counts, Stats
-from seawall.core.errors import (
+from seawall.errors import (
     ConfigError,
     Overloaded,
     RecursiveLoad,
@@ -21,10 +26,6 @@ from seawall.core.errors import (
     UnstableArgument,
     UnsupportedValue,
 )
-from seawall.core.invalidation import Receipt
-from seawall.core.policy import LoadOptions
-from seawall.core.scope import depends_on, untracked
-from seawall.typed import AsyncCachedFunction, CachedFunction
 
 __all__ = [
     "AsyncCachedFunction",
@@ -50,5 +51,6 @@ __all__ = [
     "UnstableArgument",
     "UnsupportedValue",
     "depends_on",
+    "register_type",
     "untracked",
 ]

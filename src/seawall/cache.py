@@ -3,37 +3,40 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import os
 import re
-import weakref
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
+from typing import Any, Self, TypeVar, Unpack, overload
 
+from seawall._base.counts import Counts, Stats
+from seawall._base.options import text_list
+from seawall._base.units import Duration, seconds, size
+from seawall._codec.values import Codec
+from seawall._core import scope
+from seawall._core.calls import ABSENT
+from seawall._core.events import Event
+from seawall._core.invalidation import Receipt, invalidate
+from seawall._core.policy import LoadOptions, Policy
+from seawall._core.read import lookup_value
+from seawall._core.settings import Settings
+from seawall._decorator.cached import Cached, checked_limit
+from seawall._decorator.methods import ClassMethod, Method
+from seawall._decorator.named import Named, alias_of
+from seawall._decorator.signatures import Signature, returns_coroutine
+from seawall._decorator.specs import Registry, is_in_class, make_spec, receiver_of
+from seawall._decorator.typed import Decorator, IgnoringDecorator
+from seawall._keys.contexts import Vary, checked_contexts
+from seawall._keys.names import EVERYTHING, checked
+from seawall._redis import url as urls
+from seawall._runtime.refs import BaseCache
+from seawall._runtime.runtime import DEFAULT_MEMORY, Runtime
+from seawall._tiers.host import SMALLEST
 from seawall.atomics.api import Atomics
-from seawall.cached import Cached, checked_limit
-from seawall.core import scope
-from seawall.core.contexts import Vary, checked_contexts
-from seawall.core.counts import Counts, Stats
-from seawall.core.engine import Settings
-from seawall.core.errors import ConfigError
-from seawall.core.invalidation import Receipt, invalidate
-from seawall.core.names import EVERYTHING, checked
-from seawall.core.policy import LoadOptions, Policy, text_list
-from seawall.core.units import Duration, seconds, size
-from seawall.core.values import Codec
-from seawall.methods import ClassMethod, Method
-from seawall.named import Named, alias_of
+from seawall.bloom.api import Bloom, FilterSpec, spec_of
+from seawall.errors import ConfigError
 from seawall.ops.api import Operations
-from seawall.recipes import Registry, is_in_class, make_recipe, receiver_of
-from seawall.runtime import url as urls
-from seawall.signatures import ABSENT, Signature, returns_coroutine
-from seawall.tiers.host import SMALLEST
-from seawall.typed import Decorator, IgnoringDecorator
-from seawall.wiring import DEFAULT_MEMORY, Holder
-
-if TYPE_CHECKING:
-    from seawall.bloom import Bloom
 
 T = TypeVar("T")
 
@@ -41,7 +44,7 @@ _NAMESPACE = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 _SHORTEST_SECRET = 16
 
 
-class Cache(Atomics, Operations):
+class Cache(Atomics, Operations, BaseCache):
     """A cache in process memory and Redis. Making one does no I/O.
 
     Args:
@@ -97,18 +100,13 @@ class Cache(Atomics, Operations):
             )
         if alone and not settings.local_memory:
             raise ConfigError("memory:// has only the local tier, so local_memory must be above 0.")
-        self._holder = Holder(settings, endpoint)
+        super().__init__(settings, endpoint)
         self._registry = Registry()
-        self._named = Named(self)
+        self._named = Named(self, "get_or_load", Vary(settings.contexts))
         self._peek = self._named.peek
-        weakref.finalize(self, self._holder.abandon).atexit = False
 
     def __repr__(self) -> str:
-        return f"<Cache {self.namespace!r} on {self._holder.endpoint}>"
-
-    @property
-    def namespace(self) -> str:
-        return self._holder.settings.namespace
+        return f"<Cache {self.namespace!r} on {self._runtime_ref.endpoint}>"
 
     @overload
     def cached(
@@ -169,10 +167,8 @@ class Cache(Atomics, Operations):
             text_list(ignore, "ignore"),
             checked_limit(max_concurrent_loads),
         )
-        if guard is not None and getattr(guard, "_holder", None) is not self._holder:
-            raise ConfigError("guard must be a filter from this cache's bloom().")
-
-        contexts = Vary(self._holder.settings.contexts, vary)
+        bloom = None if guard is None else spec_of(guard, self._runtime_ref)
+        contexts = Vary(self._settings.contexts, vary)
 
         def decorate(target: Any) -> Any:
             function = target.__func__ if isinstance(target, classmethod | staticmethod) else target
@@ -180,11 +176,11 @@ class Cache(Atomics, Operations):
                 raise ConfigError(f"cached goes directly above a def, and was given a {type(function).__name__}.")
             signature = Signature(function)
             receiver = receiver_of(target, signature)
-            recipe = make_recipe(function, signature, key, policy, ignored, contexts, receiver)
-            cached = Cached(self, function, signature, recipe, ignored, most_loads, guard, receiver)
+            spec = make_spec(function, signature, key, policy, ignored, contexts, receiver)
+            cached = Cached(self, function, signature, spec, ignored, most_loads, bloom, receiver)
             if isinstance(target, classmethod) and cached.receiver != "cls":
                 raise ConfigError("The first parameter of a cached classmethod must be named cls.")
-            self._registry.claim(recipe, function)
+            self._registry.claim(spec, function)
             if isinstance(target, staticmethod):
                 return staticmethod(cached.hit)
             if receiver is None or not (is_in_class(function) or isinstance(target, classmethod)):
@@ -204,8 +200,9 @@ class Cache(Atomics, Operations):
         """The value under `name`, from `loader` if no tier has it. `tags` are plain names here, not templates."""
         value: T = self._peek(alias_of(name, options) if options else name)
         if value is ABSENT:
-            wiring, call = self._named.call(name, loader, ttl, options, blocking=True)
-            value = wiring.blocking.run(call.function.lookup(call))
+            runtime, function = self._named.bind()
+            request = self._named.request(function, name, loader, ttl, options, blocking=True)
+            value = runtime.blocking.run(lookup_value(function, request))
         return value
 
     async def aget_or_load(
@@ -219,8 +216,9 @@ class Cache(Atomics, Operations):
         """Like `get_or_load`."""
         value: T = self._peek(alias_of(name, options) if options else name)
         if value is ABSENT:
-            wiring, call = self._named.call(name, loader, ttl, options, blocking=False)
-            value = await wiring.aio.run(call.function.lookup(call))
+            runtime, function = self._named.bind()
+            request = self._named.request(function, name, loader, ttl, options, blocking=False)
+            value = await runtime.aio.run(lookup_value(function, request))
         return value
 
     def invalidate(self, *names: str, wait: bool = True) -> Receipt:
@@ -228,29 +226,29 @@ class Cache(Atomics, Operations):
 
         With `wait`, it returns once no process can serve them. It never raises for a fault of Redis.
         """
-        wiring = self._holder.live()
-        return wiring.blocking.run(invalidate(wiring.engine, checked(names, "invalidate()"), wait=wait))
+        runtime = self._runtime_ref.live()
+        return runtime.blocking.run(invalidate(runtime.engine, checked(names, "invalidate()"), wait=wait))
 
     @returns_coroutine
     def ainvalidate(self, *names: str, wait: bool = True) -> Coroutine[Any, Any, Receipt]:
         """Like `invalidate`, to be awaited."""
-        wiring, ready = self._holder.live(), checked(names, "ainvalidate()")
-        return wiring.owing(ready, invalidate(wiring.engine, ready, wait=wait), "Cache.ainvalidate")
+        runtime, ready = self._runtime_ref.live(), checked(names, "ainvalidate()")
+        return runtime.awaitable(invalidate(runtime.engine, ready, wait=wait), "Cache.ainvalidate", ready)
 
     def clear(self, *, wait: bool = True) -> Receipt:
         """Invalidate every cached value of the namespace, in constant time."""
-        wiring = self._holder.live()
-        return wiring.blocking.run(invalidate(wiring.engine, [EVERYTHING], wait=wait))
+        runtime = self._runtime_ref.live()
+        return runtime.blocking.run(invalidate(runtime.engine, [EVERYTHING], wait=wait))
 
     @returns_coroutine
     def aclear(self, *, wait: bool = True) -> Coroutine[Any, Any, Receipt]:
         """Like `clear`, to be awaited."""
-        wiring = self._holder.live()
-        return wiring.owing([EVERYTHING], invalidate(wiring.engine, [EVERYTHING], wait=wait), "Cache.aclear")
+        runtime = self._runtime_ref.live()
+        return runtime.awaitable(invalidate(runtime.engine, [EVERYTHING], wait=wait), "Cache.aclear", [EVERYTHING])
 
     def bypass(self) -> AbstractContextManager[None]:
         """Within this block, calls go straight to the source and nothing is stored."""
-        return scope.bypassing(self._holder.settings)
+        return scope.bypassing(self)
 
     def bloom(
         self,
@@ -272,31 +270,53 @@ class Cache(Atomics, Operations):
             rebuild_every: How often one process reads the source again, which forgets deleted rows.
             shared_by: The contexts of `vary` in all of which these are the ids. For any other, it rejects nothing.
         """
-        from seawall.bloom import Bloom
+        spec = FilterSpec(self._runtime_ref, pattern, source, capacity, error_rate, rebuild_every, shared_by)
+        self._settings.guards.append(pattern)
+        return Bloom(spec)
 
-        bloom = Bloom(self._holder, pattern, source, capacity, error_rate, rebuild_every, shared_by)
-        self._holder.settings.guards.append(pattern)
-        return bloom
+    def subscribe(self, listener: Callable[[Any], object], *kinds: type[Event]) -> Callable[[], None]:
+        """Call `listener` with each event of these kinds, or of all, in every process. Returns what ends that.
+
+        The kinds are in `seawall.ext`. A listener should be quick, and its errors are only logged.
+        """
+        if not callable(listener) or inspect.iscoroutinefunction(listener):
+            raise ConfigError("A listener is a plain function that takes an event.")
+        if not all(isinstance(kind, type) and issubclass(kind, Event) for kind in kinds):
+            raise ConfigError("The kinds of event are classes from seawall.ext, such as Hit or Invalidated.")
+        ref = self._runtime_ref
+
+        def add(runtime: Runtime) -> None:
+            runtime.engine.listeners.subscribe(add, listener, kinds)
+            runtime.start_with_first_function()  # local hits are reported by a thread
+
+        def unsubscribe() -> None:
+            if add in ref.settings.setups:
+                ref.settings.setups.remove(add)
+            ref.runtime.engine.listeners.unsubscribe(add)
+
+        ref.set_up(add)
+        return unsubscribe
 
     def stats(self) -> Stats:
         """This process's counts, per function and tier."""
-        wiring = self._holder.live()
-        wiring.engine.watcher.count_hits()
-        counts = [(f.name[1:], f.counts) for f in list(wiring.functions)]
+        runtime = self._runtime_ref.live()
+        engine = runtime.engine
+        engine.report_local_hits(thoroughly=True)
+        counts = [(f.name[1:], f.counts) for f in list(runtime.functions)]
         functions: dict[str, Counts] = {}
         for name, own in counts:
             functions[name] = Counts.sum([own, functions.get(name, Counts())])
-        return Stats(functions, len(wiring.local), wiring.local.size, len(wiring.engine.backlog.names))
+        return Stats(functions, len(engine.local), engine.local.size, len(engine.backlog.names))
 
     def close(self) -> None:
         """Deliver what is queued, hand back the lease, and end threads and connections. A later call reopens it."""
-        self._holder.wiring.close()
+        self._runtime_ref.runtime.close()
 
     async def aclose(self) -> None:
         """Like `close`."""
-        wiring = self._holder.wiring
-        await asyncio.to_thread(wiring.close)
-        await wiring.aio.aclose()
+        runtime = self._runtime_ref.runtime
+        await asyncio.to_thread(runtime.close)
+        await runtime.aio.aclose()
 
     def __enter__(self) -> Self:
         return self

@@ -4,12 +4,13 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import hiredis
 import pytest
 import redis
 import trustme
 
 from seawall import Cache, ConfigError
-from seawall.runtime.router import slot_of
+from seawall._redis.router import slot_of
 from seawall.testing import RedisServer, Sandbox
 from seawall.testing.server import free_port
 from tests.support.staging import start
@@ -100,7 +101,7 @@ def test_after_a_sentinel_failover_writes_go_to_the_new_primary(on):
         blocking.ping(), runner.run(awaited.ping()), counter.add(1, "a")
         eventually(lambda: rig.client(rig.servers[1]).exists(counter._key))
         rig.fail_over()
-        eventually(lambda: cache._holder.live().redis.router.only.address[1] == rig.servers[1].port)
+        eventually(lambda: cache._runtime_ref.live().redis.router.only.address[1] == rig.servers[1].port)
         blocking.incr("k"), runner.run(awaited.incr("k"))
         assert rig.client(rig.servers[1]).get("k") == b"2"
         assert [counter.add(1, "a"), counter.add()] == [1, 2]
@@ -232,6 +233,7 @@ def test_without_lupa_what_needs_it_names_the_extra_and_the_rest_works():
     code = """
 import sys
 sys.modules["lupa"] = None
+import hiredis
 import pytest
 from django.conf import settings
 from seawall import Cache, ConfigError
@@ -268,3 +270,14 @@ def test_a_cluster_pipeline_that_loses_one_nodes_replies_keeps_the_others_and_wo
         assert isinstance(first, redis.ConnectionError) and second == 1
         assert pipeline.incr(lost).incr(kept).execute() == [2, 2]
         cache.close()
+
+
+def test_redis_py_gives_hiredis_no_number_to_print(rig, on, run, monkeypatch):
+    """hiredis crashes Python if a signal's handler raises as it prints one. redis-py prints them first."""
+    packed, pack = [], hiredis.pack_command
+    monkeypatch.setattr(hiredis, "pack_command", lambda command: packed.extend(command) or pack(command))
+    cache = on(rig)
+    assert run(cache, "incrby", cache.key("n"), 2**40) == 2**40
+    assert run(cache, "incrbyfloat", cache.key("f"), 0.5) == 0.5
+    assert cache.client().pipeline().incrby(cache.key("n"), 77).execute() == [2**40 + 77]
+    assert {b"%d" % 2**40, b"0.5", b"77"} <= set(packed) and set(map(type, packed)) == {bytes}

@@ -15,8 +15,9 @@ from uuid import UUID
 import pytest
 
 from seawall import Cache, Conflict, RedisError, TooManyRequestIds, Unreachable
-from seawall.atomics import memory, store
-from seawall.runtime.router import slot_of
+from seawall._memory import lua
+from seawall._redis.router import slot_of
+from seawall.atomics import store
 from seawall.testing import Sandbox
 from verify.servers.proxy import Proxy
 from verify.servers.rigs import Cluster, eventually
@@ -128,10 +129,10 @@ def test_neither_clear_nor_a_new_epoch_touches_them(rig, process, styled):
         write(plain, styled)
     cache.invalidate("x", wait=False)
     cache.clear(wait=False)
-    wiring = plain._holder.live()
-    epoch = wiring.engine.reader.epoch
-    rig.at(wiring.redis.keys.state).delete(wiring.redis.keys.state)
-    eventually(lambda: wiring.engine.reader.epoch not in (b"", epoch))
+    runtime = plain._runtime_ref.live()
+    epoch = runtime.engine.reader.epoch
+    rig.at(runtime.redis.keys.state).delete(runtime.redis.keys.state)
+    eventually(lambda: runtime.engine.reader.epoch not in (b"", epoch))
     assert plain.quota("x", limit=9, per="1h").peek().remaining == 8
     assert (plain.counter("x").get(), plain.lock("x").locked(), plain.atomic("x").get()) == (1, True, 1)
 
@@ -259,7 +260,7 @@ def test_records_do_not_pile_up_on_a_key_that_never_expires(boxed, sandbox):
     for number in range(600):
         counter.add(1, number)
         sandbox.advance(1)
-    assert memory.kept_with(boxed._holder.live().endpoint, memory._Server)._data.hlen(counter._key) < 30
+    assert lua.state_of(boxed._runtime_ref.live().endpoint, lua.Server)._data.hlen(counter._key) < 30
 
 
 def test_a_replay_follows_its_key_through_resharding(on, styled):

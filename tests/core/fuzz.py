@@ -8,14 +8,16 @@ from pathlib import Path
 from msgspec.msgpack import Ext, encode
 from xxhash import xxh3_64_digest
 
-from seawall.core import entry, values
-from seawall.core.columns import FEWEST
-from seawall.tiers.redis import events
+from seawall._codec import entry, values
+from seawall._codec.columns import FEWEST
+from seawall._redis.backend import events
 from tests.core.test_values import zoo
 
 codec, chance = values.Codec("n", b"s" * 16), random.Random(7)
 payloads = [codec.encode(value, "key") for value in [*zoo(), *([value, None] * FEWEST for value in zoo())]]
-stored = [entry.Entry(1.0, 1.0, 0.0, 0.0, False, b"s", {"tag": b"t"}, p).pack(0) for p in [*payloads, bytes(20000)]]
+stored = [
+    entry.Entry("n", 1.0, 1.0, 0.0, 0.0, False, b"s", {"tag": b"t"}, p).pack(0) for p in [*payloads, bytes(20000)]
+]
 names = [encode(["a", "b" * 40])]
 deep = encode([])
 for _ in range(3000):
@@ -61,9 +63,12 @@ def decode(payload):
 
 
 def check(raw, body, payload, event):
-    assert raw in stored or entry.unpack(raw, 0) is None
-    for form in b"\x01", b"\x81":  # with a good checksum, the bytes reach the decoders behind it
-        if found := entry.unpack(form + xxh3_64_digest(body) + body, 0):
+    assert raw in stored or entry.unpack("n", raw, 0) is None
+    for form in (
+        bytes([entry.FORMAT]),
+        bytes([entry.FORMAT | 0x80]),
+    ):  # with a good checksum, the bytes reach the decoders behind it
+        if found := entry.unpack("n", form + xxh3_64_digest(body) + body, 0):
             decode(found.payload)
     ((position, listed),) = events([(b"7-0", [b"n", event])])
     assert position == 7 and all(type(name) is str for name in listed)

@@ -9,7 +9,7 @@ import pytest
 from starlette.background import BackgroundTask
 
 from seawall import Cache, ConfigError, SeawallError
-from seawall.core.scope import current
+from seawall._core.scope import current
 from tests.core.test_invalidation import product_in
 from tests.support.staging import engine_of, key_of
 from verify.servers.rigs import Single, eventually
@@ -138,7 +138,7 @@ def test_a_background_refresh_that_cannot_go_on_holds_nobody_up(rig, process, en
         runner.run(refresh())
         if ending == "stopped":
             (flight,) = engine.flights.leased
-            eventually(lambda: flight.claim.lease is None)
+            eventually(lambda: flight.lease is None)
         else:
             runner.run(asyncio.sleep(0))
             assert not engine.flights.flying

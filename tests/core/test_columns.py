@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seawall import UnsupportedValue
-from seawall.core.columns import FEWEST
-from seawall.core.copies import Plan
-from seawall.core.values import Codec
+from seawall._codec.columns import FEWEST
+from seawall._codec.copies import Plan
+from seawall._codec.values import Codec
 from tests.core.test_values import Frozen, Opaque, Point, Rights, Slotted, Status, hashable, mutable_parts, zoo
 
 codec = Codec("n", None)

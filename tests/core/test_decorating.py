@@ -70,4 +70,4 @@ def test_a_function_that_is_decorated_in_each_request_leaves_nothing_behind(memo
         return price((1, 2))
 
     assert [request() for _ in range(5)] == [(1, 2)] * 5
-    assert len(memory._holder.live().functions) == memory.stats().total.loads == 1
+    assert len(memory._runtime_ref.live().functions) == memory.stats().total.loads == 1

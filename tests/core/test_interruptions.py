@@ -102,8 +102,8 @@ def test_an_exception_at_any_point_leaves_nothing_behind(shared_rig, namespace, 
         for place, came_out in at_every_point(attempt):
             shop.is_failing, id = False, max(shop.rows)
             assert came_out or place in dropped, place
-            assert not (engine.flights.flying or engine.flights.leased or engine.ledger.pins), place
-            assert not any(function.limit._held for function in shop.cache._holder.live().functions), place
+            assert not (engine.flights.flying or engine.flights.leased or engine.ledger._pins), place
+            assert not any(function.limit._held for function in shop.cache._runtime_ref.live().functions), place
             check_invariants(shop.cache)
             assert shop.call(shop.page, id) == [f"old {id}"], place
             shop.rows[id] = f"new {id}"

@@ -206,7 +206,7 @@ def test_an_outer_value_built_on_another_cache_is_not_stored(cache, memory, sour
     source.rows[1] = "v2"
     product.invalidate(1)
     assert cache.get_or_load("page", lambda: product(1), ttl="5m") == "v2"
-    assert caplog.text.count("'product:1' from another Cache") == 1
+    assert caplog.text.count("'product:{id}' from another Cache") == 1
 
 
 def test_untracked_reads_are_no_dependency(cache, source):
@@ -314,7 +314,7 @@ def test_only_a_process_with_a_local_tier_holds_a_lease_and_closing_hands_it_bac
     holder, bare = process(), process(local_memory=0)
     product_in(holder, source)(1)
     product_in(bare, source)(1)
-    tier = holder._holder.live().redis
+    tier = holder._runtime_ref.live().redis
     readers = lambda: set(rig.at(tier.keys.readers).zrange(tier.keys.readers, 0, -2))  # noqa: E731
     assert readers() == {tier.id}
     assert engine_of(bare).reader.lease == 0

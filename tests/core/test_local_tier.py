@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import math
+import time
 import tracemalloc
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -8,7 +9,7 @@ from decimal import Decimal
 import pytest
 
 from seawall import Cache
-from seawall.core.ledger import MOST_KEPT, Ledger
+from seawall._core.ledger import MOST_KEPT, Ledger
 from tests.conftest import check_invariants
 from tests.support.staging import engine_of
 
@@ -65,8 +66,8 @@ def test_the_accounted_size_is_near_the_real_one(value):
 
 
 def test_the_ledger_says_yes_when_it_cannot_know():
-    ledger = Ledger()
-    ledger.pins["load"] = 0
+    ledger = Ledger(time.monotonic)
+    ledger._pins["load"] = 0
     for start in range(0, 50_000, 1000):
         ledger.record(map(str, range(start, start + 1000)))
     assert ledger.changed(["7"], 0) and not ledger.changed(["7"], 1) and not ledger.changed(["other"], 0)
@@ -91,7 +92,7 @@ def test_any_kind_of_argument_gets_the_short_way_to_its_value(small, monkeypatch
     expected = [repr(argument), "7", *[repr((argument,))] * 2]
     assert read() == read() == expected
     engine_of(small).reader.gate[0] = math.inf
-    monkeypatch.setattr("seawall.cached.Call", None)
+    monkeypatch.setattr("seawall._decorator.cached.lookup_value", None)
     assert read() == expected
 
 

@@ -24,7 +24,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seawall import Cache, ConfigError, UnstableArgument
-from seawall.core.names import MAX_LENGTH
+from seawall._keys.names import MAX_LENGTH
 from tests.support.staging import Source, engine_of
 from verify.servers.rigs import eventually
 

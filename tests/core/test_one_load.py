@@ -35,7 +35,7 @@ def test_callers_in_several_processes_share_one_load(process, source, local_memo
 
 
 def test_a_fill_wakes_other_processes_without_polling(process, source, monkeypatch):
-    monkeypatch.setattr("seawall.core.lookup.backoff", lambda *_: 1000)
+    monkeypatch.setattr("seawall._core.read.backoff", lambda *_: 1000)
     here, there = product_in(process(), source), process()
     hold = source.hold_next()
     first = start(here, 1)
@@ -46,8 +46,8 @@ def test_a_fill_wakes_other_processes_without_polling(process, source, monkeypat
     assert results([first, second]) == ["v1", "v1"]
 
 
-def test_polling_finds_a_fill_whose_bell_was_lost(process, source, monkeypatch):
-    monkeypatch.setattr("seawall.tiers.redis.RedisTier._ring", lambda *_: iter(()))
+def test_polling_finds_a_fill_whose_notification_was_lost(process, source, monkeypatch):
+    monkeypatch.setattr("seawall._redis.backend.RedisBackend._notify", lambda *_: iter(()))
     here, there = product_in(process(), source), process()
     hold = source.hold_next()
     first = start(here, 1)
@@ -256,7 +256,7 @@ def test_one_function_on_two_loops_and_in_repeated_runs(plain):
         gc.collect()
     assert not caught
     assert plain.stats().total.loads == 60
-    assert not plain._holder.live().aio._states
+    assert not plain._runtime_ref.live().aio._states
 
 
 def test_a_blocking_call_does_not_wait_for_a_task_of_its_own_thread(plain, caplog):

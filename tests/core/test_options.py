@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seawall import Cache, ConfigError, UnsupportedValue
-from seawall.core.units import seconds, size
-from seawall.runtime.url import Login, parse
+from seawall._base.units import seconds, size
+from seawall._redis.url import Login, parse
 from tests.support.staging import engine_of
 
 

@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 from seawall import depends_on
-from seawall.core.secrets import sounds_secret
+from seawall._keys.secrets import sounds_secret
 
 TOKEN, OTHER = "made-up-7f3a9", "made-up-0c1d2"
 

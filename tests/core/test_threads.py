@@ -15,8 +15,8 @@ from multiprocessing.pool import ThreadPool
 import pytest
 
 from seawall import depends_on, untracked
-from seawall.core.scope import current
-from seawall.core.steps import at_once
+from seawall._base.steps import at_once
+from seawall._core.scope import current
 from tests.support.staging import PATIENCE, Hold, start
 
 
@@ -154,7 +154,7 @@ def test_the_caches_own_threads_take_no_part_in_the_load_that_starts_them(memory
     def job():
         yield from at_once(seen.append(current.get()))
 
-    memory.cached("outer", ttl=60)(lambda: memory._holder.live().blocking.spawn(job(), "job").join())()
+    memory.cached("outer", ttl=60)(lambda: memory._runtime_ref.live().blocking.spawn(job(), "job").join())()
     assert seen == [None]
 
 

@@ -28,9 +28,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seawall import Cache, UnsupportedValue, depends_on
-from seawall.core import entry, packing, values
-from seawall.core.copies import Plan
-from seawall.core.fills import MAX_DEPENDENCIES
+from seawall._codec import entry, packing, values
+from seawall._codec.copies import Plan
+from seawall._core.load import MAX_DEPENDENCIES
 from tests.support.staging import key_of, results, start, until_waiting
 
 SECRET = "a secret of enough length"
@@ -264,7 +264,7 @@ def test_a_class_that_gained_a_field_is_a_miss(process, monkeypatch):
     def deploy(*fields):
         module = types.ModuleType("deployed")
         monkeypatch.setitem(sys.modules, "deployed", module)
-        monkeypatch.setattr("seawall.core.records._classes", {})
+        monkeypatch.setattr("seawall._codec.records._classes", {})
         module.Item = dataclasses.make_dataclass("Item", fields)
         module.Item.__module__ = "deployed"
         return module.Item
@@ -438,7 +438,7 @@ def test_any_value_comes_back_exactly_and_its_copies_are_apart(value):
 
 @given(st.floats(0, 1e6), st.binary(max_size=20_000) | st.just(bytes(20_000)), st.dictionaries(st.text(), st.binary()))
 def test_any_entry_comes_back(expires, payload, needs):
-    back = entry.unpack(entry.Entry(expires, 1.0, 2.0, 3.0, False, b"s", needs, payload).pack(100.0), 100.0)
+    back = entry.unpack("n", entry.Entry("n", expires, 1.0, 2.0, 3.0, False, b"s", needs, payload).pack(100.0), 100.0)
     assert (back.expires, back.payload, back.needs) == (pytest.approx(expires, abs=1e-6), payload, needs)
 
 
@@ -468,7 +468,7 @@ def test_a_pickle_that_does_not_load_is_reported_and_every_caller_gets_a_value(p
 
 def test_generic_models_whose_arguments_have_one_name_are_not_confused(monkeypatch):
     def pack_in_new_process(cls):
-        monkeypatch.setattr("seawall.core.records._classes", {})
+        monkeypatch.setattr("seawall._codec.records._classes", {})
         return values.Codec("n", None).encode(cls(items=[]), "key")
 
     users, shop = (Page[pydantic.create_model("Item", __module__=module)] for module in ("users", "shop"))

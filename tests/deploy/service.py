@@ -20,7 +20,7 @@ async def aread():
 
 
 def answer(value):
-    return f"{os.getpid()} {cache._holder.live().redis.id.decode()} {value}"
+    return f"{os.getpid()} {cache._runtime_ref.live().redis.id.decode()} {value}"
 
 
 def wsgi(environ, start_response):

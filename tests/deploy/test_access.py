@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 from seawall import Cache
-from seawall.runtime.router import slot_of
+from seawall._redis.router import slot_of
 from seawall.testing import RedisServer
 from seawall.testing.server import free_port
 from tests.core.test_invalidation import product_in
@@ -90,7 +90,7 @@ def test_a_wrong_password_or_certificate_is_logged_once_and_never_shown(
         product = product_in(styled(plain), source)
         assert product.many([1, 2]) == ["v1", "two"] and product(3) == "three"
         assert caplog.text.count(cause) == 1
-        assert "hunter" not in caplog.text + repr(plain) + repr(plain._holder.endpoint)
+        assert "hunter" not in caplog.text + repr(plain) + repr(plain._runtime_ref.endpoint)
     for server in secured.servers:
         secured.client(server).acl_log_reset()
 
@@ -166,7 +166,7 @@ def test_resharding_is_invisible(connect, source, caplog):
             rig.move_slot(slot_of(key), owner, next(s for s in rig.servers if s is not owner), traffic)
             traffic()
         # A command on several keys has to wait until all of the log's slot has moved.
-        log, running = cache._holder.live().redis.keys.log, []
+        log, running = cache._runtime_ref.live().redis.keys.log, []
         owner = rig.owner(log)
         target = next(s for s in rig.servers if s is not owner)
         rig.move_slot(slot_of(log), owner, target, lambda: running or running.append(start(traffic)))
@@ -202,8 +202,8 @@ def test_redis_6_is_named_as_the_cause(styled, source, caplog):
 def test_idle_connections_are_kept_alive(own_rig, connect, source):
     cache = connect(own_rig)
     product_in(cache, source)(1)
-    wiring = cache._holder.live()
-    sockets = [connection.socket for connection in wiring.redis.router.only.pool._connected()]
-    for state in wiring.aio._states.values():
+    runtime = cache._runtime_ref.live()
+    sockets = [connection.socket for connection in runtime.redis.router.only.pool._connected()]
+    for state in runtime.aio._states.values():
         sockets += [stream._transport.get_extra_info("socket") for stream in state.streams.values()]
     assert sockets and all(each.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE) for each in sockets)

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from seawall.core.ports import READER_LEASE
-from seawall.runtime.layouts import Finder
-from seawall.runtime.url import parse
+from seawall._core.ports import READER_LEASE
+from seawall._redis.layouts import Finder
+from seawall._redis.url import parse
 from tests.core.test_invalidation import product_in
 from tests.support.staging import engine_of, key_of, start
 from verify.servers.rigs import Cluster, Sentinel, eventually
@@ -14,13 +14,13 @@ from verify.servers.rigs import Cluster, Sentinel, eventually
 
 def epoch_of(cache):
     """The namespace's epoch, once this cache is in touch with Redis."""
-    wiring = cache._holder.live()
-    eventually(lambda: wiring.blocking.run(wiring.engine.reader.renew()) is None and not wiring.engine.backlog.names)
-    return wiring.engine.reader.epoch
+    runtime = cache._runtime_ref.live()
+    eventually(lambda: runtime.blocking.run(runtime.engine.reader.renew()) is None and not runtime.engine.backlog.names)
+    return runtime.engine.reader.epoch
 
 
 def address_of(cache, name):
-    return cache._holder.live().redis.router.owner(key_of(cache, name)).address
+    return cache._runtime_ref.live().redis.router.owner(key_of(cache, name)).address
 
 
 @pytest.mark.parametrize("lost", ["everything", "state", "readers"])
@@ -32,7 +32,9 @@ def test_a_writer_waits_out_the_leases_that_redis_forgot(own_rig, connect, sourc
     with engine_of(reader).lock:  # the reader hears nothing, as if it were paused
         lease = engine_of(reader).reader.lease
         client = own_rig.at("")
-        client.flushall() if lost == "everything" else client.delete(getattr(reader._holder.live().redis.keys, lost))
+        client.flushall() if lost == "everything" else client.delete(
+            getattr(reader._runtime_ref.live().redis.keys, lost)
+        )
         source.rows[1] = "v2"
         assert writer.invalidate("product:1")
         assert engine_of(reader).now() > lease
@@ -61,7 +63,7 @@ def test_a_load_that_spans_a_new_epoch_is_not_kept(own_rig, connect, source):
     hold.reached()
     source.rows[1] = "v2"
     writer.invalidate("rows")
-    own_rig.at("").delete(writer._holder.live().redis.keys.state)
+    own_rig.at("").delete(writer._runtime_ref.live().redis.keys.state)
     hold.release()
     assert (slow.result(), product(1)) == ("v1", "v2")
 
@@ -76,18 +78,18 @@ def test_a_reader_behind_a_trimmed_log_clears_only_itself(own_rig, connect, sour
             assert writer.invalidate(f"other:{number}")
         source.rows[1] = "v2"
         assert writer.invalidate("product:1")
-        own_rig.at("").xtrim(reader._holder.live().redis.keys.log, 0, approximate=False)
+        own_rig.at("").xtrim(reader._runtime_ref.live().redis.keys.log, 0, approximate=False)
     assert product.many([1, 2]) == ["v2", "two"]
     assert source.reads == [1, 2, 1]
     assert epoch_of(reader) == before
 
 
 def test_the_log_stays_bounded(own_rig, connect, monkeypatch):
-    monkeypatch.setattr("seawall.tiers.redis.LOG_LENGTH", 1000)
+    monkeypatch.setattr("seawall._redis.backend.LOG_LENGTH", 1000)
     cache = connect(own_rig)
     for batch in range(60):
         cache.invalidate(*(f"name:{batch}:{n}" for n in range(500)), wait=False)
-    assert own_rig.at("").xlen(cache._holder.live().redis.keys.log) < 5
+    assert own_rig.at("").xlen(cache._runtime_ref.live().redis.keys.log) < 5
 
 
 @pytest.mark.parametrize(
@@ -146,9 +148,9 @@ def test_sentinel_failover_loses_no_invalidation(connect, source):
 def test_what_was_sent_to_a_deposed_primary_is_sent_again(connect, source, monkeypatch):
     with Sentinel(sentinels=1) as rig:
         writer = connect(rig)
-        scout = writer._holder.live().scout
-        layout = scout._layout
-        monkeypatch.setattr(scout._finder, "find", lambda: (yield from ()) or layout)  # it has not heard yet
+        monitor = writer._runtime_ref.live().monitor
+        layout = monitor._layout
+        monkeypatch.setattr(monitor._finder, "find", lambda: (yield from ()) or layout)  # it has not heard yet
         rig.fail_over()
         product = product_in(connect(rig), source)
         assert product(1) == "v1"
@@ -181,7 +183,7 @@ def cluster():
 def pick(cluster, cache, shard):
     """An id and the server to fail over: the log's, or the one that holds the id's entry and not the log."""
     eventually(lambda: cluster.is_whole() and cluster.is_synced())
-    home = cluster.owner(cache._holder.live().redis.keys.log)
+    home = cluster.owner(cache._runtime_ref.live().redis.keys.log)
     id = next(id for id in itertools.count(10) if cluster.owner(key_of(cache, f"product:{id}")) is not home)
     return id, home if shard == "log" else cluster.owner(key_of(cache, f"product:{id}"))
 
@@ -197,7 +199,7 @@ def test_an_orderly_cluster_failover_keeps_the_cache_warm(connect, source):
             new = cluster.fail_over(old)
             eventually(lambda old=old: cluster.info(old)["role"] == "slave" and cluster.is_whole())
             # Until gossip has spread, the shard is out for a moment, and calls go to the source.
-            redis = cache._holder.live().redis
+            redis = cache._runtime_ref.live().redis
             key = redis.keys.log if shard == "log" else key_of(cache, f"product:{id}")
             eventually(lambda r=redis.router, key=key, new=new: r.owner(key).address[1] == new.port and r.review())
             assert product(id) == "v1"
@@ -227,7 +229,7 @@ def test_a_cluster_failover_that_lost_a_delete_brings_nothing_back(cluster, conn
 def test_a_paused_reader_delays_a_writer_for_one_lease_and_once(own_rig, connect, source):
     reader, writer = connect(own_rig), connect(own_rig)
     product_in(reader, source)(1)
-    keys = reader._holder.live().redis.keys
+    keys = reader._runtime_ref.live().redis.keys
     with engine_of(reader).lock:
         assert writer.invalidate("a") and writer.invalidate("b")
         assert engine_of(reader).now() > engine_of(reader).reader.lease > engine_of(reader).now() - 20 * READER_LEASE

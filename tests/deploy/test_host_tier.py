@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from seawall.tiers.ring import Ring
+from seawall._tiers.ring import Ring
 from tests.core.test_invalidation import product_in
 from tests.support.staging import engine_of, start
 
@@ -46,7 +46,7 @@ def test_a_new_worker_starts_warm_and_knows_what_was_invalidated_before_it(worke
 def test_an_entry_older_than_the_log_is_a_miss(rig, worker, process, source):
     first = worker()
     product_in(first, source)(1)
-    log = first._holder.live().redis.keys.log
+    log = first._runtime_ref.live().redis.keys.log
     first.close()
     source.rows[1] = "v2"
     for name in "product:1", "other":
@@ -120,7 +120,7 @@ def test_a_folder_that_others_can_open_is_not_used(worker, source, tmp_path, mon
 
 WRITER = """
 import itertools, resource, signal, sys
-from seawall.tiers.ring import Ring
+from seawall._tiers.ring import Ring
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]),) * 2)
 ring = Ring("test.ring", 1 << 20)

@@ -52,7 +52,7 @@ class Stage:
         )
 
     def readers(self):
-        key = self.writer._holder.live().redis.keys.readers
+        key = self.writer._runtime_ref.live().redis.keys.readers
         return self.rig.at(key).zcard(key) - 1
 
 
@@ -97,7 +97,7 @@ def test_a_forked_child_does_not_live_on_its_parents_lease(stage, style, fork):
     for _ in range(3): get()
     # Nobody is waiting for the interpreter's lock, which a fork without hooks would leave in a bad state.
     sys.setswitchinterval(100)
-    with cache._holder.wiring.engine.lock:
+    with cache._runtime_ref.runtime.engine.lock:
         pid = {fork}()
     if pid:
         sys.setswitchinterval(0.005)
@@ -246,7 +246,7 @@ def test_a_stream_of_signals_does_not_keep_a_call_waiting_for_a_hung_redis(stage
 
 def test_forked_workers_do_not_draw_the_same_jitter(stage):
     code = """
-    from seawall.core.policy import chance
+    from seawall._base.chance import chance
     for _ in range(2):
         if not os.fork():
             cache.stats()
@@ -262,7 +262,7 @@ def test_a_signal_handler_may_close_the_cache_in_the_middle_of_a_call(stage):
     import signal
     read()
     signal.signal(signal.SIGTERM, lambda *_: (cache.close(), sys.exit(3)))
-    with cache._holder.wiring.engine.lock:
+    with cache._runtime_ref.runtime.engine.lock:
         signal.raise_signal(signal.SIGTERM)
     """
     assert stage.script(code).wait(30) == 3
@@ -287,7 +287,7 @@ def test_a_child_of_a_gevent_process_reads_none_of_its_parents_replies(stage):
 from gevent import monkey; monkey.patch_all()
 import os, gevent
 from tests.deploy.service import cache
-pool = cache._holder.wiring.redis.router.only.pool
+pool = cache._runtime_ref.runtime.redis.router.only.pool
 while len(pool._idle) == len(pool._open):  # until the follower waits for a reply
     gevent.sleep(0)
 sockets = [connection.socket for connection in pool._connected()]

@@ -45,7 +45,7 @@ def languages(cache):
     assert cache.stats().total.loads == 6
 
     with translation.override("de"), ThreadPoolExecutor() as pool:  # where asgiref may hide the language
-        readers = cache._holder.settings.contexts["language"], translation.get_language
+        readers = cache._runtime_ref.settings.contexts["language"], translation.get_language
         assert len({pool.submit(contextvars.copy_context().run, read).result() for read in readers}) == 1
 
     translation.deactivate()
@@ -112,7 +112,7 @@ def main(case):
     from seawall.django import cache  # before the apps are loaded, as an `apps.py` may
 
     django.setup()
-    chosen = cache._holder.settings
+    chosen = cache._runtime_ref.settings
     if case == "own":
         assert ({*chosen.contexts}, chosen.request_contexts) == ({"language", "timezone", "region"}, {"timezone"})
         assert chosen.contexts["language"]() == "one"

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from seawall import Cache, Conflict, Unreachable
-from seawall.core.errors import Refused
-from seawall.core.steps import Send, at_once
+from seawall._base.steps import Send, at_once
 from seawall.django import backend_writes
+from seawall.errors import Refused
 from verify.servers.proxy import Proxy
 from verify.servers.rigs import RIGS, eventually
 
@@ -73,7 +73,9 @@ def test_a_writer_that_dies_as_its_change_is_made_leaves_no_old_copy(shared_rig,
         pass
 
     def run(job):
-        writer._entries.bind()[0].blocking.run(carried_out(job, lambda _: at_once(witness.get("k") != 1)))
+        writer._entries.cache._runtime_ref.live().blocking.run(
+            carried_out(job, lambda _: at_once(witness.get("k") != 1))
+        )
         raise Killed
 
     monkeypatch.setattr(writer, "_block", run)
@@ -86,7 +88,7 @@ def test_the_entries_before_a_conflict_leave_no_old_copy(rig, backend, steps):
     writer, reader = backend(rig), backend(rig)
     writer.set("k", 1)
     hold(reader, "k")
-    rig.at("").set(writer._place("theirs", None), "text")
+    rig.at("").set(writer._redis_key("theirs", None), "text")
     with pytest.raises(Conflict):
         writer.set_many({"k": 2, "theirs": 2})
     eventually(lambda: reader.get("k") == 2, 10)
@@ -96,7 +98,7 @@ def test_a_full_redis_refuses_a_set_and_still_deletes(own_rig, backend):
     writer, reader, redis = backend(own_rig), backend(own_rig), own_rig.at("")
     writer.set_many({"k": 1, "evicted": 1, "cleared": 1})
     hold(reader, "k"), hold(reader, "evicted")
-    redis.delete(writer._place("evicted", None))
+    redis.delete(writer._redis_key("evicted", None))
     redis.config_set("maxmemory", 1)
     with pytest.raises(Refused, match="OOM"):
         writer.set("k", 2)
@@ -110,7 +112,7 @@ def test_a_local_hit_asks_no_server_and_is_a_copy(rig, backend):
     cache = backend(rig)
     cache.set("k", [1])
     hold(cache, "k")
-    rig.at("").delete(cache._place("k", None))
+    rig.at("").delete(cache._redis_key("k", None))
     cache.get("k").append(2)
     assert cache.get("k") == [1]
     assert cache.delete("k") is False  # as after an eviction, and the copy must still go
@@ -121,14 +123,14 @@ def test_a_local_hit_asks_no_server_and_is_a_copy(rig, backend):
 def test_a_read_that_a_write_overtakes_keeps_no_copy(rig, backend, write):
     writer, reader = backend(rig), backend(rig)
     writer.set("k", 1)
-    wiring = reader._entries.bind()[0]
+    runtime = reader._entries.cache._runtime_ref.live()
 
     def overtake(step):
         if b"HMGET" in step.parts[0][1]:
             WRITES[write][0](writer)
-            yield from wiring.engine.reader.catch_up()
+            yield from runtime.engine.reader.catch_up()
 
-    assert wiring.blocking.run(carried_out(reader._entries.read([":1:k"]), overtake)) == {":1:k": 1}
+    assert runtime.blocking.run(carried_out(reader._entries.read([":1:k"]), overtake)) == {":1:k": 1}
     assert reader.get("k") == WRITES[write][1]
 
 
@@ -137,8 +139,8 @@ def test_a_reader_that_is_cut_off_serves_nothing_after_the_write_returns(rig, ba
     writer.set("k", 1)
     with Proxy(rig.server.port) as proxy:
         reader = backend(proxy, {"socket_timeout": 0.3})
-        wiring = reader._entries.bind()[0]
-        eventually(lambda: wiring.blocking.run(wiring.engine.reader.renew()) is None)
+        runtime = reader._entries.cache._runtime_ref.live()
+        eventually(lambda: runtime.blocking.run(runtime.engine.reader.renew()) is None)
         hold(reader, "k")
         proxy.swallow = True
         writer.set("k", 2)
@@ -220,7 +222,7 @@ def refused_incr(cache):
 def test_a_request_that_arrives_after_its_own_retry_changes_nothing(rig, backend, steps, before, write, after):
     cache, other = backend(rig), backend(rig, {"local_memory": 0})
     other.set_many(before)
-    store, held = cache._entries._store(), []
+    store, held = cache._entries._store.live(), []
     send = store._send
 
     def holding_the_first_write(keys, commands):
@@ -232,7 +234,7 @@ def test_a_request_that_arrives_after_its_own_retry_changes_nothing(rig, backend
     store._send = holding_the_first_write
     write(cache)
     other.set_many(after) if after else other.delete("k")
-    store.wiring.blocking.run(store.send(*held))
+    store.process.run(store.send(*held))
     assert other.get_many(["k"]) == after
 
 
@@ -242,10 +244,10 @@ def test_entries_outlive_a_new_epoch_and_the_clearing_of_cached_values(rig, back
     hold(cache, "session")
     with Cache(f"{rig.url}?timeout=10", namespace=namespace) as other:
         other.clear()
-    wiring = cache._entries.bind()[0]
-    epoch = wiring.engine.reader.epoch
-    rig.at("").delete(wiring.redis.keys.state)
-    eventually(lambda: wiring.engine.reader.epoch not in (b"", epoch))
+    runtime = cache._entries.cache._runtime_ref.live()
+    epoch = runtime.engine.reader.epoch
+    rig.at("").delete(runtime.redis.keys.state)
+    eventually(lambda: runtime.engine.reader.epoch not in (b"", epoch))
     assert cache.get_many(["session", "visits"]) == {"session": {"user": 7}, "visits": 41}
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from seawall import Unreachable, untracked
 from seawall.django import backend_dependents
-from seawall.ops.attach import watcher_of
-from seawall.ops.observing import fleet
+from seawall.ext import process_of
+from seawall.ext.inspection import Inspector
 from seawall.testing import Sandbox
 from verify.servers.proxy import Proxy
 from verify.servers.rigs import RIGS, eventually
@@ -106,8 +106,8 @@ def test_a_local_hit_passes_on_the_life_of_the_entry_and_not_of_its_copy(rig, co
     dj.set("k", 1, 600)
     eventually(lambda: dj.get("k") == dj._entries.peek(":1:k"))
     counting(cache, lambda: dj.get("k"))[0]()
-    (entry,) = cache._holder.wiring.local.named("value")
-    assert 550 < entry.expires - time.monotonic() <= 600
+    (kept,) = cache._runtime_ref.runtime.engine.local.named("value")
+    assert 550 < kept.entry.expires - time.monotonic() <= 600
 
 
 def fragment(dj):
@@ -187,8 +187,8 @@ def test_what_cannot_be_followed_is_not_stored(rig, connect, memory, backend, as
 def test_the_console_is_shown_no_key(rig, connect, backend, as_project):
     cache = as_project(connect(rig))
     backend(rig).set("session-of-ann", 1)
-    store = watcher_of(cache._holder).store
-    shown = repr(cache._holder.live().blocking.run(fleet.invalidations(store, 10)))
+    process = process_of(cache)
+    shown = repr(process.run(Inspector(process).recent_invalidations(10)))
     assert "django-cache:" in shown and "session-of-ann" not in shown
 
 

@@ -90,22 +90,22 @@ def test_a_local_copy_expires_with_its_entry(rig, backend):
     cache = backend(rig)
     cache.set("k", 1, 20)
     cache.get("k")
-    engine = cache._entries.bind()[0].engine
+    engine = cache._entries.cache._runtime_ref.live().engine
     (entry,) = engine.local._entries.values()
-    assert engine.now() < entry.expires <= engine.now() + 20
+    assert engine.now() < entry.until <= engine.now() + 20
 
 
 def test_only_what_was_signed_for_this_key_is_unpickled(rig, backend, caplog):
     cache, redis = backend(rig, {"local_memory": 0}), rig.at("")
     cache.set_many({"a": Tripwire(), "b": "text"})
-    signed = redis.hget(cache._place("a", None), "v")
+    signed = redis.hget(cache._redis_key("a", None), "v")
     unpickled.clear()
     for key, stored in [("b", signed), ("a", signed[32:]), ("a", bytes(32) + signed[32:]), ("a", b"")]:
-        redis.hset(cache._place(key, None), "v", stored)
+        redis.hset(cache._redis_key(key, None), "v", stored)
         assert cache.get(key, "absent") == "absent"
     assert not unpickled
     assert "SECRET_KEY" in caplog.text
-    redis.hset(cache._place("a", None), "v", signed)
+    redis.hset(cache._redis_key("a", None), "v", signed)
     assert isinstance(cache.get("a"), Tripwire) and unpickled
 
 
@@ -123,11 +123,11 @@ def test_a_new_secret_key_reads_old_values_only_through_the_fallbacks(rig, backe
 
 def test_a_key_that_holds_something_else_is_a_conflict(rig, backend):
     cache = backend(rig)
-    rig.at("").set(cache._place("k", None), "theirs")
+    rig.at("").set(cache._redis_key("k", None), "theirs")
     for call in (lambda: cache.get("k"), lambda: cache.set("k", 1), lambda: cache.delete("k")):
         with pytest.raises(Conflict):
             call()
-    assert rig.at("").get(cache._place("k", None)) == b"theirs"
+    assert rig.at("").get(cache._redis_key("k", None)) == b"theirs"
 
 
 def test_a_serializer_of_ones_own(rig, backend):
@@ -151,7 +151,7 @@ def test_a_serializer_of_ones_own(rig, backend):
     ],
 )
 def test_it_reads_the_settings_of_djangos_redis_backend(location, options, expected):
-    endpoint = SeawallCache(location, {"OPTIONS": options})._entries.cache._holder.endpoint
+    endpoint = SeawallCache(location, {"OPTIONS": options})._entries.cache._runtime_ref.endpoint
     assert (endpoint.addresses[0], endpoint.login.password, endpoint.login.db, endpoint.timeout) == expected
     assert len(endpoint.addresses) == (2 if "sentinel" in location else 1)
     assert endpoint.tls == ({"ssl_cert_reqs": "none"} if "ssl_cert_reqs" in options else None)

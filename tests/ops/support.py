@@ -2,7 +2,8 @@ import subprocess
 import sys
 import textwrap
 
-from seawall.ops.attach import watcher_of
+from seawall.ext import process_of
+from seawall.ops.agent import agent_of
 from seawall.ops.switching.switches import is_among
 from verify.servers.rigs import eventually
 
@@ -17,29 +18,26 @@ def product_in(cache, source, **options):
     return product
 
 
-def watcher(cache):
-    return watcher_of(cache._holder)
-
-
 def run(cache, job):
-    return cache._holder.live().blocking.run(job)
+    return process_of(cache).run(job)
 
 
 def report(*caches):
-    """What the keeper does within a second."""
+    """What the maintenance thread does within a second."""
     for cache in caches:
-        watcher(cache).count_hits()
-        run(cache, watcher(cache).reporter.flush())
+        agent_of(cache).inspector.local.count_hits()
+        run(cache, agent_of(cache).reporter.flush())
 
 
 def settle_checks(cache):
     """Let the grace of every open difference end now."""
-    checks = watcher(cache).checks
-    suspects, pins = list(checks._suspects.values()), watcher(cache).engine.ledger.pins
-    for suspect in suspects:
-        suspect.found -= 1e6
+    checks = agent_of(cache).checks
+    differences, pins = list(checks._differences.values()), cache._runtime_ref.live().engine.ledger._pins
+    for difference in differences:
+        difference.found -= 1e6
     run(cache, checks.settle())
-    eventually(lambda: not any(suspect in pins for suspect in suspects) and not checks._doubted)  # the keeper's share
+    # The maintenance thread may have taken some of them.
+    eventually(lambda: not any(difference in pins for difference in differences) and not checks._failing_canaries)
 
 
 def among(ids, share, purpose):

@@ -4,7 +4,7 @@ import pytest
 
 from seawall import ConfigError
 from seawall.testing import Sandbox
-from tests.ops.support import PRODUCT, among, product_in, report, settle_checks, watcher
+from tests.ops.support import PRODUCT, among, product_in, report, settle_checks
 from tests.support.staging import Source
 from verify.servers.rigs import eventually
 
@@ -136,7 +136,7 @@ def test_a_cold_rehearsal_reloads_its_share_once_and_flushes_nothing(rig, proces
     operator, products = process(), [product_in(process(), source) for _ in range(2)]
     for product in products * 3:
         loaded(product, source)
-    keys = operator._holder.live().redis.keys
+    keys = operator._runtime_ref.live().redis.keys
     assert operator.rehearse("cold", share=0.5, duration="1h")
     assert rig.at("").exists(*(keys.of(f"product:{id}") for id in IDS)) == len(IDS)
     cold = among(IDS, 0.5, "rehearsal")
@@ -175,6 +175,6 @@ def test_a_rehearsal_ends_by_itself(memory, source):
         assert memory.fleet().settings()[0].startswith("100% of the keys of the namespace behave as if Redis were")
         sandbox.advance(60)
         assert loaded(product, source) == [] and memory.fleet().settings() == []
-        eventually(lambda: not watcher(memory).wiring.functions[0].is_steered)
+        eventually(lambda: not memory._runtime_ref.live().functions[0].wrappers)
     with pytest.raises(ConfigError, match="at most an hour"):
         memory.rehearse("cold", share=1, duration="2h")

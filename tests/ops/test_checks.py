@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.ops.support import PRODUCT, product_in, settle_checks, watcher
+from seawall.ops.agent import agent_of
+from tests.ops.support import PRODUCT, product_in, settle_checks
 from tests.support.staging import start
 from verify.servers.rigs import eventually
 
@@ -51,7 +52,7 @@ def test_a_concurrent_write_is_no_mismatch(process, source, when, name):
     if when == "after the call":
         writer.invalidate(name, wait=False)
     assert verdicts(cache) == (0, 0)
-    assert not cache._holder.live().engine.ledger.pins
+    assert not cache._runtime_ref.live().engine.ledger._pins
 
 
 def test_a_difference_is_judged_only_after_the_grace(cache, source):
@@ -148,11 +149,11 @@ def test_local_hits_are_sampled_and_stay_in_the_index(cache, source):
     product(1)
     source.rows[1] = "v2"
     answers = [product(1) for _ in range(200)]
-    watcher(cache).count_hits()
+    agent_of(cache).inspector.local.count_hits()
     assert "v2" in [*answers, product(1)]
     checks, mismatches = verdicts(cache)
     assert 0 < checks == mismatches < 50
-    eventually(lambda: product(1) and product._seawall.bind()[1].index)
+    eventually(lambda: product(1) and product._seawall.bind()[1].index.entries)
 
 
 def test_a_sample_that_fails_costs_its_caller_nothing(process, source):

@@ -6,7 +6,7 @@ import pytest
 import seawall
 from seawall import Cache
 from seawall.cli import main
-from seawall.ops.doctor import commands_in_use
+from seawall.ext.servers import commands_in_use
 from seawall.testing.server import free_port
 from verify.servers.proxy import Proxy
 from verify.servers.rigs import RIGS, Single
@@ -51,12 +51,13 @@ def test_eviction_persistence_and_memory(doctor):
 def test_keys_that_should_expire_and_do_not(own_rig, doctor):
     with Cache(f"{own_rig.url}?timeout=10", namespace="shop") as cache:
         cache.counter("total").add()
-        cache.quota("api", limit=1, per="1h").take("\x1b[2J")
+        cache.quota("api", limit=1, per="1h").take("\x1b[2J:Zk29fA7qLm04xYb81T")
         cache.get_or_load("a", lambda: 1, ttl="1h")
     assert says(doctor(own_rig.url)[1], "ok", "expiry", "1 counters")
     own_rig.at("").persist(own_rig.at("").keys("*quota*")[0])
     output = doctor(own_rig.url)[1]
     assert says(output, "warn", "expiry", "1 that should expire") and "\x1b" not in output
+    assert "quota{}" in output and "Zk29" not in output
 
 
 @pytest.mark.parametrize(

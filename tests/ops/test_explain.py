@@ -1,6 +1,8 @@
+from contextvars import ContextVar
+
 import pytest
 
-from seawall.ops.observing.copies import function_of
+from seawall.ops.observing.questions import function_of
 from seawall.testing import Sandbox
 from tests.ops.support import PRODUCT, product_in, report
 
@@ -23,6 +25,23 @@ def test_it_says_who_holds_a_name_and_on_what_terms(process, source):
     assert explanation.last_invalidation.name == "category:3"
     assert "declares a ttl of 5 min" in explanation.expiry and "stale for 1 min" in explanation.expiry
     assert "secret" not in str(explanation) + repr(explanation)
+
+
+@pytest.mark.parametrize("local_memory", [0, "1MB"])
+def test_it_shows_the_copies_that_redis_has_in_each_context(process, source, local_memory):
+    tenant = ContextVar("tenant")
+    holder, operator = process(vary={"tenant": tenant.get}, local_memory=local_memory), process(local_memory=0)
+    product = product_in(holder, source)
+    for name in ("north", "south"):
+        tenant.set(name)
+        product(1)
+    report(holder)
+    explanation = operator.explain("product:1")
+    stored = [copy for copy in explanation.copies if copy.tier == "redis"]
+    assert len({copy.context for copy in stored}) == len(stored) == 2 and stored[0].context in str(explanation)
+    assert explanation.function == PRODUCT and explanation.depends_on == [] and "declares a ttl" in explanation.expiry
+    operator.invalidate("product:1")
+    assert operator.explain("product:1").tiers == []
 
 
 def test_the_host_tier(process, source, monkeypatch, tmp_path):

@@ -9,12 +9,13 @@ from types import SimpleNamespace
 import pytest
 
 from seawall import ConfigError, Unreachable
+from seawall._tiers.hit_counts import HitCounts
+from seawall.ops.agent import agent_of
 from seawall.ops.observing.alerts import alerts
-from seawall.ops.observing.local_hits import LocalHits
 from seawall.ops.observing.top_counts import TopCounts
 from seawall.ops.store import Report
 from seawall.testing import Sandbox
-from tests.ops.support import PRODUCT, Worker, product_in, report, run, watcher
+from tests.ops.support import PRODUCT, Worker, product_in, report, run
 from verify.servers.rigs import RIGS, eventually
 
 
@@ -45,9 +46,9 @@ def test_a_forked_child_reports_only_its_own_calls(rig, cache, namespace):
 def test_a_report_that_arrives_twice_counts_once(cache, source):
     product_in(cache, source)(1)
     report(cache)
-    own = watcher(cache)
+    own = agent_of(cache)
     for _ in range(2):
-        run(cache, own.store.post(Report(10**6, {"loads f": 5}, []), None, own.time()))
+        run(cache, own.store.post(Report(10**6, {"loads f": 5}, []), None, own.inspector.time()))
     assert cache.fleet().functions["f"].loads == 5
 
 
@@ -63,7 +64,7 @@ def test_no_count_is_lost_in_an_outage(own_rig, connect, source):
     with pytest.raises(Unreachable):
         cache.fleet()
     own_rig.server.start()
-    eventually(lambda: cache._holder.live().redis.router.review())
+    eventually(lambda: cache._runtime_ref.live().redis.router.review())
     assert cache.fleet().total.loads == 21
 
 
@@ -90,7 +91,7 @@ def test_hot_keys_are_found_across_tiers_and_processes(process, source):
 
 
 def test_a_hot_key_is_found_in_a_tier_too_large_to_read(cache, source, monkeypatch):
-    monkeypatch.setattr("seawall.ops.watcher._READING", -1)  # so that only the sample of calls can find it
+    monkeypatch.setattr("seawall._tiers.hit_counts._READING", -1)  # so that only the sample of calls can find it
     product = product_in(cache, source)
 
     def found():
@@ -126,17 +127,21 @@ def test_top_counts_keep_the_heavy_keys_in_bounded_memory():
     assert counts.take(10) == pytest.approx(dict(exact.most_common(10)), abs=3)
 
 
-def test_a_long_hit_list_is_read_in_slices_and_favoured_entries_first():
+def test_a_long_hit_list_is_read_in_slices_and_favoured_entries_first(monkeypatch):
     function, told = SimpleNamespace(counts=SimpleNamespace(local_hits=0)), []
-    entries = [SimpleNamespace(hits=0, spent=0, place=-1, function=function) for _ in range(5000)]
-    hits = LocalHits(threading.Lock(), lambda entry, new, note: told.append((note, new)))
-    for number, entry in enumerate(entries):
-        hits.add(entry, number)
+    entries = [SimpleNamespace(hits=0, spent=0, place=-1, index=function, number=n) for n in range(5000)]
+    hits = HitCounts(threading.Lock(), lambda entry, new: told.append((entry.number, new)))
+    for entry in entries:
+        hits.add(entry)
     entries[7].hits, entries[4000].hits, entries[4999].hits = 1, 100, 2
-    hits.favour(entries[4000])
-    assert not hits.read_some(-1) and told == [(4000, 100)]
+    hits.sample(entries[4000])
+    monkeypatch.setattr("seawall._tiers.hit_counts._READING", -1)
+    hits.collect_some()
+    assert hits.samples_wanted and told == [(4000, 100)]
     hits.remove(entries[7])
-    assert hits.read_some(60) and told[1:] == [(7, 1), (4999, 2)]
+    monkeypatch.setattr("seawall._tiers.hit_counts._READING", 60)
+    hits.collect_some()
+    assert not hits.samples_wanted and told[1:] == [(7, 1), (4999, 2)]
     assert function.counts.local_hits == 103
     assert hits.total(entries[4000]) == entries[4000].hits - entries[4000].spent == 100
 
@@ -144,9 +149,9 @@ def test_a_long_hit_list_is_read_in_slices_and_favoured_entries_first():
 def test_the_process_that_slows_a_confirmation_is_named(rig, process, source, namespace):
     cache, prompt = process(), product_in(process(), source)
     with Worker(rig.url, namespace) as paused:
-        id = paused("product(1), cache.fleet().time, cache._holder.live().redis.id")[-1]
+        id = paused("product(1), cache.fleet().time, cache._runtime_ref.live().redis.id")[-1]
         paused.process.send_signal(signal.SIGSTOP)
-        earlier, keys = cache.fleet(), cache._holder.live().redis.keys
+        earlier, keys = cache.fleet(), cache._runtime_ref.live().redis.keys
         # However slow this machine is, its lease still holds.
         rig.at("").hset(keys.state, b"r:" + id, 2**50)
         rig.at("").zadd(keys.readers, {id: 0})
@@ -154,7 +159,7 @@ def test_the_process_that_slows_a_confirmation_is_named(rig, process, source, na
         def named_alone():
             prompt(1)
             assert cache.invalidate("product:1")
-            run(cache, watcher(cache).slow_readers.chore())
+            run(cache, agent_of(cache).slow_confirmations.report())
             events = (fleet := cache.fleet()).events
             return [event.time for event in events].count(events and events[0].time) == 1 and fleet
 

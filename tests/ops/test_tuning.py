@@ -5,9 +5,10 @@ import time
 import pytest
 
 from seawall import Cache, ConfigError
+from seawall.ops.agent import agent_of
 from seawall.ops.tuning.memory import container_memory
 from seawall.testing import Sandbox
-from tests.ops.support import PRODUCT, product_in, run, watcher
+from tests.ops.support import PRODUCT, product_in, run
 from tests.support.staging import Source
 from verify.servers.rigs import eventually
 
@@ -95,7 +96,7 @@ def test_this_hour_of_yesterday_is_predicted_too(memory, source):
         for id, hours in [(1, 12), (2, 11), (3, 1)]:
             memory.fleet()
             product(id)
-            run(memory, watcher(memory).farewell())
+            run(memory, agent_of(memory).close())
             sandbox.advance(hours * 3600)
         source.reads.clear()
         memory.warm_up()
@@ -109,7 +110,7 @@ def test_one_process_of_the_fleet_refreshes_on_schedule(rig, process, source):
         cache.keep_warm(product, keys=[1], every="1h")
         cache.warm_up()
     source.rows[1], hold = "new", source.hold_next()
-    warmings = [watcher(cache).tuners["warming", "\0" + PRODUCT] for cache in caches]
+    warmings = [agent_of(cache).tuners.by_key["warming", PRODUCT] for cache in caches]
     for warming in warmings:
         warming._next_turn = 0
     hold.reached()
@@ -118,6 +119,27 @@ def test_one_process_of_the_fleet_refreshes_on_schedule(rig, process, source):
     hold.release()
     eventually(lambda: all(warming.progress.finished for warming in warmings))
     assert product_in(process(), source)(1) == "new" and source.reads == [1, 1]
+
+
+def test_warming_reloads_an_expired_value_and_serves_none(memory, source):
+    product = product_in(memory, source, stale_ttl="1h")
+    with Sandbox() as sandbox:
+        memory.keep_warm(product, keys=[1])
+        product(1)
+        sandbox.advance(600)
+        assert memory.warm_up()[0].loaded == 1
+        assert source.reads == [1, 1] and memory.stats().total.stale_serves == 0
+
+
+def test_an_operators_ttl_comes_before_a_tuned_one(memory, source):
+    product = product_in(memory, source, jitter=0)
+    with Sandbox():
+        memory.tune_ttl(product, "10s", "20s")
+        memory.canary(product, ttl="1m", check=0)
+        memory.promote(product)
+        product(1)
+        (copy,) = memory.explain("product:1").copies
+    assert copy.expires - copy.loaded == pytest.approx(60)
 
 
 def test_plans_outlast_a_close(memory, source):
@@ -192,17 +214,18 @@ class Stretch:
     def __init__(self, sandbox, source):
         self.cache = Cache("memory://", namespace="test", local_memory=MB // 4)
         self.product, self.sandbox, self.container = product_in(self.cache, source, ttl="1d"), sandbox, None
-        watcher(self.cache)._awake = True  # so that no keeper starts
+        agent_of(self.cache).tuners._has_started = True  # so that no maintenance thread starts
         self.cache.tune_memory(MB // 4, 8 * MB)
-        watcher(self.cache).tuners["memory", ""]._container = lambda: self.container
+        agent_of(self.cache).tuners.by_key["memory", ""]._container = lambda: self.container
 
     def spend(self, seconds, ids=tuple):
         for _ in range(seconds):
             for id in ids():
                 self.product(id)
             self.sandbox.advance(1)
-            run(self.cache, watcher(self.cache).chore())
-        local = watcher(self.cache).wiring.local
+            agent_of(self.cache).inspector.local.count_hits()
+            run(self.cache, agent_of(self.cache).maintain())
+        local = agent_of(self.cache).inspector.local
         assert local.size <= local.capacity
         return local.capacity
 

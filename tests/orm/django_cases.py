@@ -246,7 +246,7 @@ def test_failures_are_djangos_and_leave_nothing_behind():
         Product.objects.filter(pk=1).update(sku="s2")
     with pytest.raises((OperationalError, ProgrammingError), match="nope"):
         connection.cursor().execute("UPDATE site_product SET price = 0 WHERE nope = 1")
-    assert loaded(price, ALL) == [] and not cache._holder.live().engine.ledger.pins
+    assert loaded(price, ALL) == [] and not cache._runtime_ref.live().engine.ledger._pins
 
 
 def test_transactions_by_hand_and_a_connection_that_closes():

@@ -226,3 +226,22 @@ def test_an_atomic_block_reads_what_the_tasks_inside_it_have_written():
     assert prices() == 10
     with transaction.atomic():
         assert (async_to_sync(main)(), prices(), elsewhere(prices)) == (0, 0, 10)
+
+
+@pytest.mark.parametrize("style", ["def", "async"])
+def test_a_hit_does_not_hide_unsaved_changes(style):
+    loads = []
+
+    def load(product):
+        loads.append(product.price)
+        return product.price
+
+    async def aload(product):
+        return load(product)
+
+    decorate = cache.cached(style + ":unsaved:{product.id}", ttl="1h")
+    price = decorate(load) if style == "def" else async_to_sync(decorate(aload))
+    clean, changed = products.get(pk=1), products.get(pk=1)
+    changed.price = 0
+    assert [price(each) for each in (clean, clean, clean, changed, clean)] == [10, 10, 10, 0, 10]
+    assert loads == [10, 0]

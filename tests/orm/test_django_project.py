@@ -123,7 +123,7 @@ def test_a_replica_gets_no_relay_and_a_lag(project, tmp_path):
         for connection in connections.all():
             connection.ensure_connection()
         print([thread.name for thread in threading.enumerate()].count("seawall-relay"))
-        print(cache._holder.settings.replica_lag)
+        print(cache._runtime_ref.settings.replica_lag)
     """
     primary = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "db")}
     manage = project({"default": primary, "replica": {**primary, "TEST": {"MIRROR": "default"}}}, OUTBOX=True)

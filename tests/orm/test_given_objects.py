@@ -359,3 +359,29 @@ def test_an_object_from_a_translated_schema(apps, own, style):
     assert (app.run(work), app.run(work), app.loads) == (77, 77, 1)
     app.write("UPDATE acme.product SET price = 0 WHERE id = 1")
     assert app.run(work) == 0
+
+
+@on_sqlite
+@pytest.mark.parametrize("reopened", [False, True])
+def test_a_hand_built_object_before_the_first_connection(app, reopened):
+    prices = price_of(app)
+    if reopened:
+        app.cache.close()
+    assert [app.run(prices, Product(id=1, price=price)) for price in (1, 2)] == [1, 2]
+
+
+@on_sqlite
+def test_a_hit_does_not_hide_the_changes_of_a_detached_object(app):
+    prices = price_of(app)
+    outer = app.cached("outer")(lambda: prices(changed))
+
+    def detached():
+        with app.Session() as session:
+            return product(session, 1)
+
+    clean, changed = app.run(detached), app.run(detached)
+    changed.price = 0
+    assert [app.run(prices, each) for each in (clean, clean, clean, changed, clean)] == [10, 10, 10, 0, 10]
+    assert app.loads == 2 and app.run(outer) == 0
+    changed.price = 1
+    assert app.run(outer) == 1

@@ -25,8 +25,8 @@ def commands(own, rig, namespace):
 
 def settled(app):
     """Once this process has applied what a relay, which waits for nobody, has sent."""
-    wiring = app.cache._holder.live()
-    wiring.blocking.run(wiring.engine.reader.catch_up())
+    runtime = app.cache._runtime_ref.live()
+    runtime.blocking.run(runtime.engine.reader.catch_up())
     return app
 
 

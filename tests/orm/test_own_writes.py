@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from fastapi.testclient import TestClient
 from sqlalchemy import orm
 from sqlalchemy.ext.asyncio import AsyncSession
 
-from seawall.core.scope import current
+from seawall._core.scope import current
 from tests.orm.marks import on_sqlite
 from verify.orm.store import Product, Review, Tag, price
 
@@ -261,5 +262,25 @@ def test_many_open_sessions_cost_no_more_than_a_few(apps, plain):
         sessions[100].add(Review(product_id=1))
         sessions += [app.Session() for _ in range(200)]
         assert (prices(1), app.loads) == (10, 2)
+
+    app.run(work)
+
+
+@pytest.mark.parametrize("flush", [True, False])
+def test_a_childs_write_after_the_opener_has_rolled_back(app, flush):
+    prices = app.cached("price:{id}", ignore=["session"])(price)
+
+    def change(session):
+        session.get(Product, 1).price = 0
+        if flush:
+            session.flush()
+
+    def work():
+        with app.Session() as session:
+            change(session)
+            session.rollback()
+            assert prices(session, 1) == 10
+            contextvars.copy_context().run(change, session)  # as a child task would
+            assert prices(session, 1) == 0
 
     app.run(work)

@@ -35,10 +35,10 @@ with contextlib.closing(connect()) as _connection:
 def needs(sql, parameters=(), dialect="sqlite", style="qmark"):
     plan = Plans(SCHEMA, dialect).get(sql, style)
     assert isinstance(plan, Read)
-    frame = SimpleNamespace(late=set(), is_batch=False)
-    depend(frame, plan, parameters)
-    assert all(name.partition("=")[0] in frame.late for name in [*frame.late, "sql:*"])
-    names = [name for name in frame.late - {"sql:*"} if "=" in name or "." not in name]
+    found = set()
+    depend(SimpleNamespace(dependencies=found, depend_on_valid=found.update, items=None), plan, parameters)
+    assert all(name.partition("=")[0] in found for name in [*found, "sql:*"])
+    names = [name for name in found - {"sql:*"} if "=" in name or "." not in name]
     return " ".join(sorted(name.removeprefix("sql:") or "any" for name in names))
 
 

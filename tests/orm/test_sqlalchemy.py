@@ -321,11 +321,11 @@ def test_a_guard_that_a_worker_could_not_hear_of_gets_its_row(apps, app, plain, 
 
     worker = apps(plain)
     _, exists = guarded(app, "product:{id}", Product.id)
-    wiring = worker.cache._holder.live()
+    runtime = worker.cache._runtime_ref.live()
     with monkeypatch.context() as outage:
-        outage.setattr("seawall.orm.filters.enrolled", unreachable)
+        outage.setattr("seawall.orm.filters.shared_patterns", unreachable)
         if fails == "the commit":
-            outage.setattr(wiring.engine.shared, "announce", unreachable)
+            outage.setattr(runtime.engine.backend, "announce", unreachable)
         worker.write("INSERT INTO product (id) VALUES (7777)")
     worker.cache.close()
     assert app.cache.invalidate("to catch up") and app.ask(exists, 7777) == (7777, True)

@@ -1,5 +1,6 @@
 """Connections whose schema, role or settings differ from one caller to the next."""
 
+import contextlib
 import functools
 import json
 from contextvars import ContextVar
@@ -8,12 +9,13 @@ import pytest
 import sqlalchemy as sa
 from hypothesis import given
 from hypothesis import strategies as st
+from sqlalchemy.ext.asyncio import create_async_engine
 
 from seawall.orm import catalog
 from seawall.orm.assignments import assignments
 from seawall.orm.keys import Key
 from seawall.outbox import install
-from seawall.sqlalchemy import create_outbox, engines
+from seawall.sqlalchemy import create_outbox, engines, watch
 from tests.orm.marks import blocking, on_mariadb, on_postgresql, on_sqlite
 from tests.orm.test_isolation import statements
 from verify.orm import store
@@ -485,3 +487,40 @@ def test_no_text_makes_the_parser_of_assignments_fail(start, data):
     for dialect in ("mysql", "postgresql") * 5:
         sql = " ".join([start, *data.draw(st.lists(st.sampled_from(WORDS.split()), max_size=8))])
         assert all(made.values != () for made in assignments(sql, (), dialect, "format", frozenset("x")))
+
+
+@on_postgresql
+@pytest.mark.parametrize("options", [{}, VARY], ids=["unkeyed", "keyed"])
+@pytest.mark.parametrize(
+    ("setting", "read"), [("search_path = {}, public", INVOICE), ("app.tenant = {}", NOTES)], ids=["schema", "custom"]
+)
+def test_an_engine_for_each_tenant(apps, tenants, style, setting, read, options, caplog):
+    def engine_of(name):
+        if style == "async":
+            engine = create_async_engine(tenants.database.async_url).sync_engine
+        else:
+            engine = sa.create_engine(tenants.database.url)
+
+        @sa.event.listens_for(engine, "connect")
+        def set_up(connection, _):
+            connection.cursor().execute("SET ROLE member" if read == NOTES else "RESET ROLE")
+            connection.cursor().execute("SET " + setting.format(name))
+            connection.commit()
+
+        watch(app.cache, engine)
+        stack.callback(app.run, engine.dispose)
+        return engine
+
+    def request(name, function):
+        tenant.set(name)
+        with by_tenant[name].connect() as connection:
+            return function(connection)
+
+    app = apps(tenants, style, cache=options)
+    own, common = reader(app, read), reader(app, "SELECT min(id) FROM product")
+    with contextlib.ExitStack() as stack:
+        by_tenant = {name: engine_of(name) for name in TENANTS}
+        assert [app.run(request, name, own) for name in TENANTS * 3] == [*TENANTS * 3]
+        assert (app.loads <= 3, "vary=" in caplog.text) == (bool(options), not options)
+        app.loads = 0
+        assert [app.run(request, "acme", common) for _ in range(2)] == [1, 1] and app.loads == 1

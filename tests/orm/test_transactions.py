@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from seawall import untracked
-from seawall.core.scope import current
+from seawall._core.scope import current
 from seawall.sqlalchemy import invalidate_on_commit
 from tests.orm.marks import on_sqlite
 from tests.support.staging import results, start
@@ -29,7 +29,7 @@ def in_new_session(app, prices, id):
 
 
 def tick(app):
-    return app.cache._holder.live().engine.ledger.tick
+    return app.cache._runtime_ref.live().engine.ledger.tick
 
 
 def test_you_read_your_own_writes_and_nobody_else_does(app):
@@ -46,7 +46,8 @@ def test_you_read_your_own_writes_and_nobody_else_does(app):
             session.rollback()
             loads = app.loads
             assert (prices(session, 1), prices(session, 2)) == (10, 20)
-            assert (app.loads, tick(app), current.get()) == (loads, sent, None)
+            assert (app.loads, tick(app), current.get().is_quiet()) == (loads, sent, True)
+        assert current.get() is None
 
     app.run(work)
 
@@ -212,7 +213,7 @@ def test_a_commit_that_fails_leaves_nothing_behind(apps, own, style):
         assert (prices(1), prices(2), prices(2), app.loads) == (10, 20, 20, 2)
 
     app.run(work)
-    assert not app.cache._holder.live().engine.ledger.pins
+    assert not app.cache._runtime_ref.live().engine.ledger._pins
 
 
 @pytest.mark.parametrize("kind", ["postgresql"])
@@ -316,10 +317,10 @@ def test_own_names_follow_the_transaction(app):
 @pytest.mark.parametrize("wait", [True, False])
 def test_whether_a_commit_waits_for_other_processes(apps, plain, style, wait):
     app = apps(plain, style, wait=wait)
-    prices, engine = app.query("price", price), app.cache._holder.live().engine
+    prices, engine = app.query("price", price), app.cache._runtime_ref.live().engine
     app.ask(prices, 1)
-    topics, announce = [], engine.shared.announce
-    engine.shared.announce = lambda names, topic: topics.append(topic) or announce(names, topic)
+    topics, announce = [], engine.backend.announce
+    engine.backend.announce = lambda names, topic: topics.append(topic) or announce(names, topic)
     app.write("UPDATE product SET price = 0 WHERE id = 1")
     assert [bool(topic) for topic in topics] == [wait] and app.ask(prices, 1) == (0, True)
 
@@ -331,9 +332,9 @@ def test_a_commit_succeeds_without_redis_and_is_delivered_later(apps, plain, sty
     app.ask(prices, 1)
     own_rig.server.kill()
     app.write("UPDATE product SET price = 0 WHERE id = 1")
-    assert app.ask(prices, 1) == (0, True) and app.cache._holder.live().engine.backlog.names
+    assert app.ask(prices, 1) == (0, True) and app.cache._runtime_ref.live().engine.backlog.names
     own_rig.server.start()
-    eventually(lambda: not app.cache._holder.live().engine.backlog.names)
+    eventually(lambda: not app.cache._runtime_ref.live().engine.backlog.names)
 
 
 @pytest.mark.parametrize(("kind", "style"), [("mariadb", "async")])

@@ -7,19 +7,19 @@ from verify.servers.rigs import eventually
 def test_a_repeated_script_does_not_bring_a_stamp_back(own_rig, connect):
     """The reply is lost, others store values under the new stamp, it is invalidated, and the script is sent again."""
     cache = connect(own_rig)
-    wiring = cache._holder.live()
+    runtime = cache._runtime_ref.live()
 
     def repeat(job):
         step, stamps = next(job), []
         for _ in range(2):
-            wiring.blocking._send(step)
-            stamps.append(wiring.blocking.run(wiring.redis.read((), ["maker:1"]))[0])
+            runtime.blocking._send(step)
+            stamps.append(runtime.blocking.run(runtime.redis.read((), ["maker:1"]))[0])
             assert cache.invalidate("maker:1")
         return stamps
 
     cache.get_or_load("maker:1", int, ttl="1m")  # Redis now knows the scripts
     _, call = cache._named.call("maker:1", int, "1m", {}, blocking=True)
-    for job in wiring.redis.sign(["maker:1"], 60), wiring.redis.claim(call, [], 60):
+    for job in runtime.redis.sign(["maker:1"], 60), runtime.redis.claim(call, [], 60):
         assert cache.invalidate("maker:1")
         first, second = repeat(job)
         assert first

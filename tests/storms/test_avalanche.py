@@ -6,8 +6,8 @@ from random import Random
 import pytest
 
 from seawall import Overloaded
-from seawall.core.backlog import Backlog
-from seawall.core.names import EVERYTHING
+from seawall._core.backlog import Backlog
+from seawall._keys.names import EVERYTHING
 from seawall.testing.server import free_port
 from tests.core.test_invalidation import product_in
 from tests.support.staging import engine_of, key_of, results, start, until_waiting
@@ -19,8 +19,8 @@ def lines(caplog, words):
 
 
 def is_back(cache):
-    wiring = cache._holder.live()
-    return wiring.redis.router.review() and not wiring.engine.backlog.names
+    runtime = cache._runtime_ref.live()
+    return runtime.redis.router.review() and not runtime.engine.backlog.names
 
 
 def until_shared(product, other, source):
@@ -78,10 +78,10 @@ def test_a_service_starts_without_redis_and_logs_each_change_once(own_rig, conne
 
 def test_only_the_first_calls_wait_for_a_hung_redis(own_rig, connect, source, monkeypatch):
     cache = connect(own_rig, timeout=0.2)
-    product, router = product_in(cache, source), cache._holder.live().redis.router
+    product, router = product_in(cache, source), cache._runtime_ref.live().redis.router
     own_rig.server.pause()
     eventually(lambda: product.refresh(1) == "v1" and router.only.failure)
-    monkeypatch.setattr("seawall.runtime.router.Send", lambda *_: pytest.fail("a command was sent"))
+    monkeypatch.setattr("seawall._redis.router.Send", lambda *_: pytest.fail("a command was sent"))
     assert [product(2), product.many([3]), product.invalidate(2).queued] == ["two", ["three"], True]
     monkeypatch.undo()
     own_rig.server.resume()
@@ -124,7 +124,7 @@ def test_whatever_redis_answers_the_call_succeeds_and_the_invalidation_arrives(c
         receipt = product.invalidate(1)
         assert receipt.confirmed == (answer in ("NOSCRIPT", "OOM"))
         assert product(1) == "v2" and (not receipt or elsewhere(1) == "v2")
-        # The scout may see the new role before any write is refused.
+        # The monitor may see the new role before any write is refused.
         assert f"errorstat_{answer}" in rig.at("any").info("errorstats") or lines(caplog, "is a replica")
         relent()
         eventually(lambda: is_back(cache) and is_back(other))
@@ -164,7 +164,7 @@ def test_one_dead_shard_leaves_the_others_in_use(connect, source):
         product, elsewhere = product_in(cache, source), product_in(connect(rig), source)
         source.rows = {id: id for id in range(30)}
         product.warm(range(30))
-        home = rig.owner(cache._holder.live().redis.keys.log)
+        home = rig.owner(cache._runtime_ref.live().redis.keys.log)
         dead = next(server for server in rig.servers if server is not home)
         lost = [id for id in range(30) if rig.owner(key_of(cache, f"product:{id}")) is dead]
         dead.kill()
@@ -229,12 +229,12 @@ def test_the_backlog_goes_out_before_redis_is_read_again(own_rig, connect, sourc
     cache = connect(own_rig, local_memory=0)
     product = product_in(cache, source)
     product(1)
-    monkeypatch.setattr("seawall.wiring.deliver_backlog", lambda _: iter(()))
+    monkeypatch.setattr("seawall._runtime.runtime.deliver_backlog", lambda _: iter(()))
     relent = refuse(own_rig, "MISCONF")
     source.rows[1] = "v2"
     assert product.invalidate(1).queued
     relent()
-    eventually(cache._holder.live().redis.router.review)
+    eventually(cache._runtime_ref.live().redis.router.review)
     assert own_rig.at("any").exists(key_of(cache, "product:1"))
     assert product(1) == "v2"
 
@@ -243,10 +243,10 @@ def test_the_backlog_goes_out_before_redis_is_read_again(own_rig, connect, sourc
 def test_closing_delivers_the_backlog_which_is_one_clear_if_it_overflowed(
     own_rig, connect, source, monkeypatch, overflows
 ):
-    monkeypatch.setattr("seawall.core.backlog.MOST_QUEUED", 10)
+    monkeypatch.setattr("seawall._core.backlog.MOST_QUEUED", 10)
     cache = connect(own_rig)
     product_in(cache, source).warm([1, 2])
-    cache._holder.live().chores.clear()
+    cache._runtime_ref.live()._periodic.clear()
     relent = refuse(own_rig, "MISCONF")
     source.rows = {1: "new", 2: "new"}
     assert cache.invalidate("product:1", *map(str, range(20 * overflows))).queued

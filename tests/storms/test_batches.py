@@ -8,9 +8,9 @@ from datetime import UTC, datetime, timedelta, timezone
 import pytest
 
 from seawall import Cache, ConfigError, Overloaded, depends_on
-from seawall.core.steps import Pause, Run, Wait
-from seawall.core.together import together
-from seawall.runtime.blocking import BlockingDriver
+from seawall._base.pipelining import run_pipelined
+from seawall._base.steps import Pause, Run, Wait
+from seawall._runtime.blocking import BlockingDriver
 from tests.core.test_invalidation import product_in
 from tests.support.staging import Source, key_of, results, start, until_waiting, until_waiting_elsewhere
 from verify.servers.rigs import eventually, settle
@@ -75,7 +75,7 @@ def test_the_round_trips_do_not_grow_with_the_items(rig, namespace, table, monke
 
     with Cache(f"{rig.url}?timeout=10", namespace=namespace, local_memory=0) as cache:
         settle(rig, cache)
-        product, driver = batched(cache, table), cache._holder.live().blocking
+        product, driver = batched(cache, table), cache._runtime_ref.live().blocking
         product.many(range(1000, 1050))  # every node learns the scripts
         monkeypatch.setattr(driver, "run", lambda job: BlockingDriver.run(driver, counted(job)))
         assert trips_of(product, range(200)) == 3  # read, claim, fill
@@ -298,7 +298,7 @@ def test_jobs_that_poll_do_not_starve_one_that_has_work():
         yield Pause()
         yield Run(done.append, (1,), None)
 
-    assert BlockingDriver(lambda: 1.0, None).run(together([polling(), working()], lambda: 1.0)) == ["saw it", None]
+    assert BlockingDriver(lambda: 1.0, None).run(run_pipelined([polling(), working()], lambda: 1.0)) == ["saw it", None]
 
 
 class Shop:
@@ -328,7 +328,7 @@ class Shop:
 
 @pytest.fixture
 def plain(rig, namespace, monkeypatch):
-    monkeypatch.setattr("seawall.core.batches.STRAGGLERS", 10)  # a busy machine is no slow node
+    monkeypatch.setattr("seawall._core.batches.STRAGGLERS", 10)  # a busy machine is no slow node
     with Cache(f"{rig.url}?timeout=10", namespace=namespace) as cache:
         settle(rig, cache)
         yield cache
@@ -389,7 +389,7 @@ def test_a_cancelled_many_frees_its_keys(plain):
         task.cancel()
         await asyncio.wait([task])
         assert task.cancelled() and await shop.price(2) == "2 EUR clean"
-        assert not plain._holder.live().engine.flights.leased
+        assert not plain._runtime_ref.live().engine.flights.leased
 
     asyncio.run(main())
 
@@ -423,7 +423,7 @@ def ancestors(cache, queried):
 
 
 def test_a_batch_that_waits_for_a_load_which_needs_one_of_its_keys_ends(plain, monkeypatch):
-    monkeypatch.setattr("seawall.core.lookup._TANGLED_WAIT", 0.01)
+    monkeypatch.setattr("seawall._core.read._DEADLOCK_WAIT", 0.01)
 
     async def main():
         batch_began, both = asyncio.Event(), asyncio.Barrier(2)
@@ -445,7 +445,7 @@ def test_a_batch_that_waits_for_a_load_which_needs_one_of_its_keys_ends(plain, m
 
 
 def test_a_call_that_merges_beneath_a_load_may_need_that_loads_key(plain, monkeypatch):
-    monkeypatch.setattr("seawall.core.lookup._TANGLED_WAIT", 0.01)
+    monkeypatch.setattr("seawall._core.read._DEADLOCK_WAIT", 0.01)
 
     async def main():
         began, go = asyncio.Event(), asyncio.Event()
@@ -470,7 +470,7 @@ def test_a_call_that_merges_beneath_a_load_may_need_that_loads_key(plain, monkey
 
 
 def test_a_batch_loader_still_shares_a_slow_load_of_another_function(memory, table, monkeypatch):
-    monkeypatch.setattr("seawall.core.lookup._TANGLED_WAIT", 0)
+    monkeypatch.setattr("seawall._core.read._DEADLOCK_WAIT", 0)
     rate = memory.cached("rate", ttl="5m")(lambda: table.read(0))
     product = product_in(memory, table)
     product.batch(lambda ids: dict.fromkeys(ids, rate()))
@@ -484,7 +484,7 @@ def test_a_batch_loader_still_shares_a_slow_load_of_another_function(memory, tab
 
 
 def test_a_batch_whose_items_all_depend_on_very_many_names_is_reported(memory, table, caplog, monkeypatch):
-    monkeypatch.setattr("seawall.core.batches._MOST_SHARED", 99)
+    monkeypatch.setattr("seawall._core.batches._MOST_SHARED", 99)
     product = product_in(memory, table)
     product.batch(lambda ids: depends_on(*map(str, ids)) or table.read_many(ids))
     product.warm(range(9))

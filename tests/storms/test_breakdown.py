@@ -24,7 +24,7 @@ def until_expired(cache):
 def test_one_caller_refreshes_and_nobody_else_waits(process, source, monkeypatch, state, local_memory):
     caches = [process(local_memory=local_memory) for _ in range(2)]
     if state == "due":
-        monkeypatch.setattr("seawall.core.hits.refresh_time", lambda expires, life, _: 0 if life < 200 else expires)
+        monkeypatch.setattr("seawall._core.load.refresh_time", lambda expires, life, _: 0 if life < 200 else expires)
         here, there = (product_in(cache, source, ttl=lambda row: 100 if row == "v1" else 300) for cache in caches)
     else:
         here, there = (expiring(cache, source) for cache in caches)
@@ -59,7 +59,7 @@ def test_a_hot_key_is_refreshed_before_it_expires_and_earlier_if_its_load_is_slo
 
 
 def test_a_failed_early_refresh_is_not_the_callers_error(clock, alone, source, monkeypatch):
-    monkeypatch.setattr("seawall.core.hits.refresh_time", lambda expires, *_: expires - 50)
+    monkeypatch.setattr("seawall._core.load.refresh_time", lambda expires, *_: expires - 50)
     product = product_in(alone, source, ttl=100, jitter=0)
     product(1)
     source.error = OSError("down")
@@ -253,7 +253,7 @@ def test_past_the_load_limit_calls_queue_in_order(memory, source):
     for id, hold in enumerate(holds):
         calls.append(start(product, id))
         hold.reached()
-    limit = memory._holder.live().functions[0].limit
+    limit = memory._runtime_ref.live().functions[0].limit
     for id in range(2, 7):
         calls.append(start(product, id))
         eventually(lambda id=id: len(limit._waiting) == id - 1)
@@ -310,7 +310,7 @@ def test_a_load_with_the_last_permit_can_wait_for_one_that_queues(memory, source
     outer = start(node, 1)
     hold.reached()
     queued = start(inner, 2)
-    eventually(lambda: any(f.limit and f.limit._waiting for f in memory._holder.live().functions))
+    eventually(lambda: any(f.limit and f.limit._waiting for f in memory._runtime_ref.live().functions))
     hold.release()
     assert results([outer, queued]) == [("v1", ("two", False)), ("two", False)]
     assert source.reads == [1, 2]

@@ -13,7 +13,7 @@ from playwright.sync_api import sync_playwright
 from seawall.cli import main
 from seawall.cli.commands import drill
 from seawall.drill import traffic
-from seawall.drill.outcomes import Outcome, Plan
+from seawall.drill.outcomes import Outcome, Workload
 from seawall.drill.storms import STORMS
 from verify.servers.rigs import eventually
 
@@ -47,7 +47,7 @@ def test_a_drill_prints_a_table_and_writes_a_page_that_needs_nothing_else(own_ri
 
 def test_a_textbook_cache_lets_a_herd_through_when_its_hot_key_expires():
     textbook, seawall = (
-        traffic.run(STORMS["breakdown"], contender, Plan(0.9, 100), lambda _: None)
+        traffic.run(STORMS["breakdown"], contender, Workload(0.9, 100), lambda _: None)
         for contender in ("Cache-aside", "Seawall")
     )
     assert len(seawall.queries) <= 6 < len(textbook.queries)
@@ -59,7 +59,7 @@ def test_the_command_offers_every_storm():
 
 def test_the_figures():
     requests = [(n / 100, 0.002 if n < 394 else 0.5) for n in range(400)]
-    outcome = Outcome(STORMS["outage"], "Seawall", Plan(4, 100), requests, [0.01, 0.02, 1.05, 4.5], failed=1)
+    outcome = Outcome(STORMS["outage"], "Seawall", Workload(4, 100), requests, [0.01, 0.02, 1.05, 4.5], failed=1)
     assert outcome.cells() == ["4", "20", "2.0 ms", "500 ms", "0.25%"]
     assert outcome.latency() == [0.002] * 39 + [0.5]
 

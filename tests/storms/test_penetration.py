@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seawall import Cache, ConfigError
-from seawall.guards import bloom as replicas
+from seawall.bloom import filter as replicas
 from tests.support.staging import Source, results, start
 from verify.servers.proxy import Proxy
 from verify.servers.rigs import eventually, settle
@@ -50,11 +50,11 @@ class Worker:
 
     @property
     def filter(self):
-        return self.bloom._running(self.cache._holder.live()).replica.filter
+        return self.bloom._spec.running(self.cache._runtime_ref.live()).replica.filter
 
     @property
     def snapshot_key(self):
-        return self.bloom._running(self.cache._holder.live()).upkeep._snapshots._key
+        return self.bloom._spec.running(self.cache._runtime_ref.live()).upkeep._snapshots._key
 
     def insert(self, id):
         self.table.rows[id] = f"row {id}"
@@ -119,7 +119,7 @@ def test_calls_go_through_while_it_builds_and_inserts_meanwhile_are_kept(rig, pr
 
 
 def test_a_rebuild_on_the_timer_forgets_deleted_rows_and_keeps_inserts(own_rig, connect, table, monkeypatch):
-    monkeypatch.setattr("seawall.guards.bloom_upkeep._ROUND", 0.02)
+    monkeypatch.setattr("seawall.bloom.upkeep._ROUND", 0.02)
     workers = [Worker(connect(own_rig), table, rebuild_every="100ms") for _ in range(2)]
     del table.rows[3]
     scan = table.scans.hold_next()
@@ -153,7 +153,7 @@ def single(shared_rig):
 @pytest.mark.parametrize("harm", ["lost", "bits zeroed", "head garbled", "another type", "log trimmed"])
 def test_a_new_worker_does_not_trust_a_snapshot_that_may_lack_a_row(single, connect, table, harm):
     first = Worker(connect(single), table)
-    key, log = first.until_shared(single), first.cache._holder.live().redis.keys.log
+    key, log = first.until_shared(single), first.cache._runtime_ref.live().redis.keys.log
     first.insert(7)
     first.insert(8)
     first.cache.close()
@@ -176,8 +176,8 @@ def test_a_new_worker_does_not_trust_a_snapshot_that_may_lack_a_row(single, conn
 
 
 def test_the_snapshot_is_put_back_and_renewed_without_a_scan(single, connect, table, monkeypatch):
-    monkeypatch.setattr("seawall.tiers.snapshots.RedisSnapshots.stale_after", 10)
-    monkeypatch.setattr("seawall.guards.bloom_upkeep._ROUND", 0.02)
+    monkeypatch.setattr("seawall.bloom.snapshots.RedisSnapshots.stale_after", 10)
+    monkeypatch.setattr("seawall.bloom.upkeep._ROUND", 0.02)
     worker = Worker(connect(single), table)
     key = worker.until_shared(single)
     single.at(key).delete(key)
@@ -196,7 +196,7 @@ def test_a_process_that_is_cut_off_denies_nothing_even_if_the_log_is_trimmed_mea
         table.rows.update({7: "row 7", 8: "row 8"})
         assert writer.invalidate("product:7", "product:8") and writer.invalidate("other", wait=False).sent
         assert worker.product(7) == "row 7"
-        single.at("any").xtrim(writer._holder.live().redis.keys.log, 1, approximate=False)
+        single.at("any").xtrim(writer._runtime_ref.live().redis.keys.log, 1, approximate=False)
         proxy.swallow = False
         proxy.cut()
         eventually(lambda: worker.product(8) == "row 8" and worker.denies(9))
@@ -322,7 +322,7 @@ def test_few_missing_ids_reach_the_source(plain):
 
 @pytest.mark.parametrize("through", ["the source", "inserts"])
 def test_it_grows_past_its_capacity(plain, through, monkeypatch):
-    monkeypatch.setattr("seawall.guards.bloom_upkeep._ROUND", 0.02)
+    monkeypatch.setattr("seawall.bloom.upkeep._ROUND", 0.02)
     table = Table(range(2000 if through == "the source" else 10))
     worker = Worker(plain, table, capacity=100)
     if through == "inserts":
@@ -334,7 +334,7 @@ def test_it_grows_past_its_capacity(plain, through, monkeypatch):
 
 
 def test_a_failing_source_is_logged_once_and_tried_again(plain, table, caplog, monkeypatch):
-    monkeypatch.setattr("seawall.guards.bloom_upkeep.backoff", lambda *_: 0.001)
+    monkeypatch.setattr("seawall.bloom.upkeep.backoff", lambda *_: 0.001)
     table.scans.error = OSError("down")
     worker = Worker(plain, table, ready=False)
     assert worker.product(1) == "row 1"
@@ -529,7 +529,7 @@ def test_no_text_is_denied_however_its_name_was_written(scanned, by_function, by
 
 
 def test_inserts_from_many_threads_during_constant_rebuilds(single, namespace, monkeypatch):
-    monkeypatch.setattr("seawall.guards.bloom_upkeep._ROUND", 0.001)
+    monkeypatch.setattr("seawall.bloom.upkeep._ROUND", 0.001)
     table = Table(range(600))
     with Cache(f"{single.url}?timeout=10", namespace=namespace) as one:
         settle(single, one)

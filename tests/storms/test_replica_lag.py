@@ -72,7 +72,7 @@ def test_without_redis_every_load_is_taken_to_lag(clock, styled, source):
 
 def test_a_guard_waits_for_the_replica_before_it_scans(source):
     with Cache("memory://", namespace="test", replica_lag="200ms") as cache:
-        now = cache._holder.live().engine.now
+        now = cache._runtime_ref.live().engine.now
         cache.invalidate("product:7")
         arrives = now() + 0.2
         bloom = cache.bloom("product:{id}", source=lambda: [1, 7] if now() >= arrives else [1], capacity=100)

@@ -72,12 +72,12 @@ class Source:
 
 
 def engine_of(cache):
-    return cache._holder.live().engine
+    return cache._runtime_ref.live().engine
 
 
 def key_of(cache, name):
     """The Redis key of a name."""
-    return cache._holder.live().redis.keys.of(name)
+    return cache._runtime_ref.live().redis.keys.of(name)
 
 
 def until_waiting(cache, callers):
@@ -88,4 +88,4 @@ def until_waiting(cache, callers):
 
 def until_waiting_elsewhere(cache):
     """Until a caller waits for another process's fill."""
-    eventually(lambda: any(bell.wakers for bell in list(engine_of(cache).bells.values())))
+    eventually(lambda: any(bell.wakers for bell in list(engine_of(cache).notifications._expected.values())))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 import httpx
+from msgspec.structs import replace
 
 from seawall.web import ASGIPageCache, WSGIPageCache
 from tests.support.staging import Hold, engine_of
@@ -110,6 +111,20 @@ class Got:
         return self.headers["cache-status"].removeprefix("seawall; ")
 
 
+def age_pages(cache, seconds):
+    """Bring the expiry of this process's pages nearer. For a cache on memory://."""
+    for kept in list(engine_of(cache).local._entries.values()):
+        kept.entry = replace(kept.entry, expires=kept.entry.expires - seconds)
+        kept.until -= seconds
+
+
+def expire_pages(cache):
+    """Let each of them have expired a second ago."""
+    for kept in list(engine_of(cache).local._entries.values()):
+        kept.until = engine_of(cache).now() - 1
+        kept.entry = replace(kept.entry, expires=kept.until)
+
+
 class Site:
     def __init__(self, cache, backend, routes, options):
         self.cache = cache
@@ -138,10 +153,7 @@ class Site:
         return self.pages.purge(url) if self.loop is None else self.loop.call(self.pages.apurge, url)
 
     def age(self, seconds):
-        """Bring the expiry of this process's pages nearer. For a cache on memory://."""
-        for entry in list(engine_of(self.cache).local._entries.values()):
-            entry.expires -= seconds
-            entry.until -= seconds
+        age_pages(self.cache, seconds)
 
     def _wsgi(self, method, scheme, path, query, headers, got):
         def start_response(line, fields, exc_info=None):

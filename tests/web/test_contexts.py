@@ -82,7 +82,7 @@ def test_a_lifetime_does_not_vouch_for_a_header_from_which_the_render_may_take_i
 def test_a_context_that_the_framework_sets_from_the_request_is_not_read_before_the_render(backend):
     left_over = iter(range(100))  # as the last request left it in this thread
     cache = Cache("memory://", namespace="test", vary={"language": lambda: next(left_over)})
-    cache._holder.settings.request_contexts.add("language")
+    cache._runtime_ref.settings.request_contexts.add("language")
     assert Site(cache, backend, {"/*": "5m"}, {}).bodies("/a", "/a") == [1, 1]
 
 

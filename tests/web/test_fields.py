@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seawall.web.fields import by_name, date
+from seawall.web.freshness import freshness_of
 from seawall.web.headers import CONDITIONS
 from seawall.web.page import make_page
 from seawall.web.requests import Reader, names_changed
 from seawall.web.routes import Pattern, Route
 from seawall.web.rules import Rules
-from seawall.web.terms import judge
 
 PIECES = b'max-age = , " \\ ; 0 1 99999999999999999999 - * public no-cache bytes W/ / // [ % gzip q \xff'.split()
 VALUES = st.lists(st.sampled_from([*PIECES, b" ", b"Thu, 99 Feb 0000 99:99:99 GMT"]), max_size=6).map(b"".join)
@@ -37,9 +37,9 @@ def test_any_headers(path, query, asked, answered):
     rules = Rules({"/*": "5m"}, {"ignore_cookies": ["q*"], "heuristic_ttl": "1m"})
     request = Reader(rules).read("GET", "http", "", "/" + path.decode(errors="surrogateescape"), None, query, asked)
     assert all(name.encode() for name in (*request.other_names, *names_changed(request, answered)))
-    if (terms := judge(rules, request, 200, by_name(answered), 1.7e9)) is not None:
-        assert 0 < terms.life <= 86400
-        page = make_page(rules, request, asked, (200, answered, b"0123456789"), terms, ())
+    if (freshness := freshness_of(rules, request, 200, by_name(answered), 1.7e9)) is not None:
+        assert 0 < freshness.ttl <= 86400
+        page = make_page(rules, request, asked, (200, answered, b"0123456789"), freshness, ())
         assert page.suits(request, asked)
         status, fields, body = page.reply(request, (b"cache-status", b"seawall; hit"))
         assert status == 304 or int(by_name(fields)[b"content-length"]) == len(body)

@@ -11,7 +11,7 @@ from werkzeug.test import Client
 
 from seawall import Cache
 from seawall.web import ASGIPageCache, WSGIPageCache
-from tests.support.staging import engine_of
+from tests.web.support import expire_pages
 from verify.servers.rigs import eventually
 
 ROUTES = {"/products/*": "5m", "/shopping": "5m"}
@@ -194,8 +194,7 @@ def test_a_304_through_write_is_not_for_the_client(cache):
 
     client = Client(WSGIPageCache(old, cache, ROUTES))
     client.get("/products/1")
-    for entry in engine_of(cache).local._entries.values():
-        entry.until = entry.expires = engine_of(cache).now() - 1
+    expire_pages(cache)
     assert client.get("/products/1").headers["cache-status"] == "seawall; fwd=stale; fwd-status=304; stored"
 
 

@@ -12,8 +12,8 @@ from aiohttp import web
 from seawall.cli import main
 from seawall.web.proxy.config import parse, read_file
 from seawall.web.proxy.gateway import Gateway
-from tests.support.staging import engine_of
 from tests.web.servers import Origin
+from tests.web.support import expire_pages
 
 UPSTREAM = 'upstream = "http://127.0.0.1:3000"\n'  # only ever checked, never asked
 GUARD = UPSTREAM + '[routes."/p/{id}".guard]\nquery = "SELECT 1"\n'
@@ -149,8 +149,7 @@ def test_an_expired_page_stands_in_for_an_upstream_that_is_gone(origin):
             paths = ["/a", "/strict", "/purged", "/error"]
             for path in paths:
                 await client.get(path)
-            for entry in engine_of(app.cache).local._entries.values():
-                entry.until = entry.expires = engine_of(app.cache).now() - 1
+            expire_pages(app.cache)
             await app.apurge("/purged")
             origin.handlers = dict.fromkeys(paths, hang_up)
             origin.says("/error", status=500)

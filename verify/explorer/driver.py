@@ -4,15 +4,15 @@ import inspect
 import math
 from types import SimpleNamespace
 
-from seawall.core.errors import Unreachable
-from seawall.core.scope import current
-from seawall.core.steps import Pause, Run, Send, Spawn, Wait
+from seawall._base.steps import Pause, Run, Send, Spawn, Wait
+from seawall._core.scope import current
+from seawall.errors import Unreachable
 from verify.explorer.shards import parse
 from verify.service import finish
 
 
 class Driver:
-    """One process. It stands in for a wiring's blocking driver, and its threads are tasks."""
+    """One process. It stands in for a runtime's blocking driver, and its threads are tasks."""
 
     def __init__(self, name, scheduler, shards, lost_replies):
         self.name = name
@@ -59,7 +59,7 @@ class Driver:
                 scheduler.lag()
                 return outcome
             case Run():
-                token = current.set(step.scope)
+                token = current.set(step.scope or current.get())
                 try:
                     result = step.function(*step.arguments)
                     return finish(result) if inspect.iscoroutine(result) else result

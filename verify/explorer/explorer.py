@@ -16,16 +16,16 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import seawall.bloom  # noqa: F401 (it is imported on first use, and its clock has to be replaced too)
-from seawall.core import policy
-from seawall.core.flights import Flight, Flights
-from seawall.core.ledger import Ledger
-from seawall.core.reader import Reader
-from seawall.core.steps import Signal
-from seawall.guards.bloom import BloomGuard, Replica
+from seawall._base.chance import chance as jitter
+from seawall._base.steps import Signal
+from seawall._core.flights import Flight, Flights
+from seawall._core.ledger import Ledger
+from seawall._core.reader import Reader
+from seawall._tiers.history import History
+from seawall._tiers.host import Host
+from seawall._tiers.local import Local
+from seawall.bloom.filter import BloomGuard, Replica
 from seawall.testing import RedisServer
-from seawall.tiers.history import History
-from seawall.tiers.host import Host
-from seawall.tiers.local import Local
 from verify.explorer.schedule import Plan, Schedule, Violation
 from verify.explorer.scheduler import Lock
 from verify.explorer.shards import REDIS_CLOCK, Server
@@ -52,7 +52,7 @@ class Explorer(logging.Handler):
 
     def __init__(self):
         super().__init__(logging.ERROR)
-        self._services = {}  # decorating takes longer than a schedule, so a service is reused with a new wiring
+        self._services = {}  # decorating takes longer than a schedule, so a service is reused with a new runtime
         self._schedule = self._numbers = None
         self._errors = []
         self._bytes = random.Random()
@@ -96,7 +96,7 @@ class Explorer(logging.Handler):
         self._seed, self._numbers, self._errors = seed, {}, []
         if seed % 500 == 0:
             self._services.clear()  # each of their functions holds on to the last schedule that called it
-        policy.chance.seed(seed)
+        jitter.seed(seed)
         chance = random.Random(seed)
         plan = replace(Plan.draw(chance), **fixed)
         self._schedule = schedule = Schedule(plan, chance, self._server, self._service_for)

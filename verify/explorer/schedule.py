@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from seawall.wiring import Wiring
+from seawall._runtime.runtime import Runtime
 from verify.explorer.driver import AsyncFace, Driver
 from verify.explorer.scheduler import Scheduler
 from verify.explorer.shards import Shard
@@ -60,20 +60,20 @@ class Plan:
 
 
 class Process:
-    """A service with a new wiring, whose clock and drivers are the schedule's. It is also the service's source."""
+    """A service with a new runtime, whose clock and drivers are the schedule's. It is also the service's source."""
 
     def __init__(self, schedule, name, service):
-        faults, holder = schedule.plan.faults, service.cache._holder
+        faults, holder = schedule.plan.faults, service.cache._runtime_ref
         self.service, service.source = service, self
         self.driver = Driver(name, schedule.scheduler, schedule.shards, 0.1 * ("lose replies" in faults))
         self.last_load = -math.inf
         self._rows, self._scheduler = schedule.rows, schedule.scheduler
-        holder.wiring.close()
-        self.wiring = holder.wiring = Wiring(holder.settings, holder.endpoint, schedule.clock)
-        self.wiring.blocking, self.wiring.aio = self.driver, AsyncFace(self.driver, "preempt" not in faults)
+        self.runtime = Runtime(holder.settings, holder.endpoint, schedule.clock)
+        holder.replace(self.runtime)
+        self.runtime.blocking, self.runtime.aio = self.driver, AsyncFace(self.driver, "preempt" not in faults)
 
     def is_cut_off(self):
-        nodes = self.wiring.redis.router.nodes.values()
+        nodes = self.runtime.redis.router.nodes.values()
         return not nodes or not all(node.ready for node in nodes)
 
     async def read(self, kind, id):
@@ -139,7 +139,7 @@ class Schedule:
             self.counts["steps"] = scheduler.steps
             scheduler.stop()
             for process in self._everyone:
-                process.wiring._retire()
+                process.runtime._retire()
 
     def _start(self, options):
         number = len(self._everyone)
@@ -184,7 +184,7 @@ class Schedule:
         scheduler.park(cues, scheduler.now + self._chance.uniform(0, longest))
 
     def _warm_up(self, process):
-        process.driver.run(process.wiring.engine.reader.renew())
+        process.driver.run(process.runtime.engine.reader.renew())
         for read in self.plan.reads:
             if self._chance.random() < 0.4 or "user" in READS[read]:
                 self._call(process, self._chance.choice([read, *(kind for kind in READS[read] if kind in READS)]), 0)
@@ -216,7 +216,7 @@ class Schedule:
         self.counts["reads"] += 1
         if (voided := self._confirmations.voided(seen)) < began:
             cut_off = was_cut_off or process.is_cut_off() or process.driver.last_failure >= began
-            outage_ttl = process.wiring.engine.settings.outage_ttl
+            outage_ttl = process.runtime.engine.settings.outage_ttl
             if not (cut_off and is_within_outage_ttl(began, voided, seen, outage_ttl)):
                 raise Violation(describe(f"{read}({id})", seen, began - voided))
             self.counts["within outage_ttl"] += 1

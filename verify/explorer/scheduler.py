@@ -10,7 +10,7 @@ import sys
 
 import greenlet
 
-from seawall.core.steps import Signal
+from seawall._base.steps import Signal
 
 
 class Stop(BaseException):

@@ -6,11 +6,11 @@ Only what describes a server (INFO, CLUSTER SHARDS) is made up, so that a shard 
 import socket
 from pathlib import Path
 
-from seawall.core.errors import Refused
-from seawall.core.steps import Signal
-from seawall.runtime.nodes import NOT_YET, new_parser, pack
-from seawall.runtime.router import SLOTS
-from seawall.runtime.scripts import loader_for
+from seawall._base.steps import Signal
+from seawall._redis.nodes import NOT_YET, new_parser, pack
+from seawall._redis.router import SLOTS
+from seawall._redis.scripts import loader_for
+from seawall.errors import Refused
 
 REDIS_CLOCK = 1_700_000_000  # seconds ahead of the scheduler's
 _SHIM = (Path(__file__).parent / "shim.lua").read_bytes()

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import redis
 
-from seawall.runtime.router import slot_of
-from seawall.tiers.keys import Keys
+from seawall._redis.keys import Keys
+from seawall._redis.router import slot_of
 from verify.history.crew import FAR
 from verify.servers.rigs import eventually
 

@@ -186,7 +186,7 @@ class Worker(logging.Handler):
             before, last = last, monotonic()
             if last - before > _STALL:
                 self.history.add(Stall(before, last))
-            if not self.is_out and not (cache and cache._holder.live().engine.backlog.names):
+            if not self.is_out and not (cache and cache._runtime_ref.live().engine.backlog.names):
                 healthy_beats[self.role.slot] += 1
             if cache and beat % 10 == 0:
                 counts = dataclasses.asdict(cache.stats().total)

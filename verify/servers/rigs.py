@@ -5,7 +5,7 @@ import time
 
 import redis
 
-from seawall.runtime.router import slot_of
+from seawall._redis.router import slot_of
 from seawall.testing import RedisServer
 from seawall.testing.server import free_port
 
@@ -211,6 +211,6 @@ RIGS = {"single": Single, "sentinel": Sentinel, "cluster": Cluster}
 
 def settle(rig, cache):
     """Spare a test the second for which writers wait in a new namespace. Nobody can hold an older lease in it."""
-    wiring = cache._holder.live()
-    eventually(lambda: wiring.blocking.run(wiring.engine.reader.renew()) is None)
-    rig.at(wiring.redis.keys.state).hset(wiring.redis.keys.state, "settled", 0)
+    runtime = cache._runtime_ref.live()
+    eventually(lambda: runtime.blocking.run(runtime.engine.reader.renew()) is None)
+    rig.at(runtime.redis.keys.state).hset(runtime.redis.keys.state, "settled", 0)

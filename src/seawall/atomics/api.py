@@ -5,20 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
-from seawall import atomics
-from seawall.core.units import Duration
+import seawall.atomics as atomics
+from seawall.ext import BaseCache
+from seawall.ext.toolkit import Duration
 
 if TYPE_CHECKING:
     import redis
     import redis.asyncio
 
     from seawall.atomics import Atomic, Counter, Lock, Quota
-    from seawall.wiring import Holder
 
 
-class Atomics:
-    _holder: Holder
-
+class Atomics(BaseCache):
     def quota(
         self,
         name: str,
@@ -88,7 +86,7 @@ class Atomics:
         """The Redis key for a structure of your own: in this namespace, and apart from all that Seawall writes."""
         if not isinstance(name, str):
             raise TypeError(f'key() takes a name as text, such as "cart:42", not {type(name).__name__}.')
-        return f"seawall:{self._holder.settings.namespace}:own:{name}"
+        return f"seawall:{self.namespace}:own:{name}"
 
     def client(self, **options: Any) -> redis.Redis:
         """This process's redis-py client for the cache's URL. It never repeats a command. Needs `seawall[client]`.
@@ -97,10 +95,10 @@ class Atomics:
         """
         from seawall.atomics.clients import shared_client
 
-        return shared_client(self._holder, options, blocking=True)  # type: ignore[no-any-return]
+        return shared_client(self, options, blocking=True)  # type: ignore[no-any-return]
 
     def aclient(self, **options: Any) -> redis.asyncio.Redis:
         """Like `client`, for the running event loop."""
         from seawall.atomics.clients import shared_client
 
-        return shared_client(self._holder, options, blocking=False)  # type: ignore[no-any-return]
+        return shared_client(self, options, blocking=False)  # type: ignore[no-any-return]

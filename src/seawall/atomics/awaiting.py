@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
-from seawall.signatures import returns_coroutine
+from seawall.ext.toolkit import returns_coroutine
 
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from seawall.atomics.loads import note_read
-from seawall.core.errors import ConfigError
-from seawall.runtime.url import Login
-from seawall.wiring import Holder, Wiring
+from seawall.errors import ConfigError
+from seawall.ext import BaseCache, Process, memory, process_finder
+from seawall.ext.redis import Login, Redis
 
 try:
     import redis.asyncio.retry
@@ -20,18 +20,19 @@ try:
 except ModuleNotFoundError as error:
     raise ConfigError("client() and aclient() need redis-py. Install it with: pip install 'seawall[client]'") from error
 
-from seawall.atomics import pipelines  # it imports redis-py too
+from seawall.atomics.pipelines import connection_class, sent_once  # it imports redis-py too
 
 _CONNECTIONS = 100  # further callers wait for one
 _MOST_CLIENTS = 50
 _LEAST_TIMEOUT = 5.0  # users' commands may take longer than ours
 
 
-def shared_client(holder: Holder, options: dict[str, Any], *, blocking: bool) -> Any:
+def shared_client(cache: BaseCache, options: dict[str, Any], *, blocking: bool) -> Any:
     which = repr(sorted(options.items()))
+    find_process = process_finder(cache)  # the process keeps the client, which must not keep the cache open
 
     def current() -> Any:
-        clients = holder.live().part(_Clients, _Clients)
+        clients = find_process().state(_Clients, _Clients)
         made = clients.blocking if blocking else clients.of_loop()
         if which not in made:
             if len(made) >= _MOST_CLIENTS:
@@ -58,7 +59,7 @@ def _share(client: Any, current: Callable[[], Any], *, blocking: bool) -> None:
         note_read("one of Redis's own structures")
         result = getattr(type(target := current()), method)(target, *args, **kwargs)
         if type(result) is redis.cluster.ClusterPipeline and not (args[0] if args else kwargs.get("transaction")):
-            return pipelines.sent_once(result)
+            return sent_once(result)
         return result
 
     async def execute_command(*args: Any, **kwargs: Any) -> Any:  # the loop is only known once this is awaited
@@ -72,11 +73,11 @@ def _share(client: Any, current: Callable[[], Any], *, blocking: bool) -> None:
 
 
 class _Clients:
-    def __init__(self, wiring: Wiring) -> None:
-        self._wiring = wiring
+    def __init__(self, process: Process) -> None:
+        self._process = process
         self.blocking: dict[str, Any] = {}
         self._loops: dict[asyncio.AbstractEventLoop, _LoopClients] = {}
-        wiring.closing.wakers.add(self._close)
+        process.closing.wakers.add(self._close)
 
     def of_loop(self) -> dict[str, Any]:
         if (loop := asyncio._get_running_loop()) is None:
@@ -90,17 +91,15 @@ class _Clients:
     def _close(self) -> None:
         for client in _with_sentinels(self.blocking):
             type(client).close(client)
-        for loop, held in self._loops.copy().items():
+        for loop, clients in self._loops.copy().items():
             with contextlib.suppress(RuntimeError):  # the loop is closed
-                loop.call_soon_threadsafe(held.close)
+                loop.call_soon_threadsafe(clients.close)
 
     def connect(self, library: Any, options: dict[str, Any]) -> Any:
         """`library` is `redis` or `redis.asyncio`, which have the same names."""
-        endpoint = self._wiring.endpoint
-        if endpoint.topology == "memory":
-            from seawall.atomics.fake import fake_client
-
-            return fake_client(self._wiring, options, blocking=library is redis)
+        if (ours := self._process.redis) is None:
+            return memory.client(self._process, options, blocking=library is redis)
+        endpoint = ours.endpoint
         timeout = max(endpoint.timeout, _LEAST_TIMEOUT)
         # By default redis-py repeats a command whose reply was lost, an INCR too.
         common = {"retry": library.retry.Retry(redis.backoff.NoBackoff(), 0), "socket_timeout": timeout}
@@ -114,7 +113,7 @@ class _Clients:
             nodes = [library.cluster.ClusterNode(*address) for address in endpoint.addresses]
             if library is redis:
                 usual = redis.SSLConnection if given.get("ssl", secure) else redis.Connection
-                given["connection_class"] = pipelines.connection_class(given.get("connection_class", usual))
+                given["connection_class"] = connection_class(given.get("connection_class", usual))
             # Its pools cannot wait, and would raise when they are empty.
             return library.RedisCluster(startup_nodes=nodes, **{"max_connections": 2**31, **secure, **given})
         given = {"db": endpoint.login.db, "max_connections": _CONNECTIONS, "timeout": timeout, **given}
@@ -122,8 +121,8 @@ class _Clients:
             asking = {**common, **secure, **_login(endpoint.sentinel_login), "socket_timeout": endpoint.timeout}
             sentinels = library.Sentinel(endpoint.addresses, sentinel_kwargs=asking)
             pool = (_Pool if library is redis else _AsyncPool)(endpoint.service, sentinels, **{**secure, **given})
-            pool.wiring = self._wiring
-            self._wiring.start()
+            pool.ours = ours
+            self._process.start()
             return library.Redis.from_pool(pool)
         if isinstance(address := endpoint.addresses[0], str):
             place = {"connection_class": library.UnixDomainSocketConnection, "path": address}
@@ -159,12 +158,12 @@ class _LoopClients:
 class _FollowsFailovers:
     """redis-py asks Sentinel only when it connects, and would write to a deposed primary for ten seconds."""
 
-    wiring: Wiring
+    ours: Redis  # the cache's own connections, which hear of a failover at once
     master_address: Any
 
     def is_outdated(self) -> bool:
-        node = None if self.wiring.redis is None else self.wiring.redis.router.only
-        return node is not None and node.ready and self.master_address not in (None, node.address)
+        address = self.ours.primary_address()
+        return address is not None and self.master_address not in (None, address)
 
 
 class _Pool(_FollowsFailovers, redis.sentinel.SentinelConnectionPool, redis.BlockingConnectionPool):

@@ -2,31 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from seawall.atomics.awaiting import needs_await
 from seawall.atomics.errors import OutOfBounds
 from seawall.atomics.integers import LEAST, MOST, bound_ahead, packed, unpacked
 from seawall.atomics.loads import note_read
-from seawall.atomics.store import (
-    MICROSECONDS,
-    YES,
-    Store,
-    Stored,
-    Text,
-    checked_name,
-    key_prefix,
-    pack_number,
-    script,
-    spelt,
-    whole,
-)
-from seawall.core.errors import ConfigError
-from seawall.core.steps import Steps
-from seawall.core.units import Duration, seconds
-
-if TYPE_CHECKING:
-    from seawall.atomics.api import Atomics
+from seawall.atomics.store import YES, Store, Stored, Text, checked_int, key_part, key_prefix, packed_ttl, script
+from seawall.errors import ConfigError
+from seawall.ext import BaseCache
+from seawall.ext.toolkit import Duration, Steps, seconds
 
 _COUNTER = script("counter")
 
@@ -36,23 +19,19 @@ class Counter(Stored):
 
     def __init__(
         self,
-        cache: Atomics,
+        cache: BaseCache,
         name: str,
         minimum: int | None,
         maximum: int | None,
         ttl: Duration | None,
         replay_ttl: Duration,
     ) -> None:
-        super().__init__(cache)
-        self.name = checked_name(name, "counter")
-        self.minimum = LEAST if minimum is None else whole(minimum, "minimum", LEAST, MOST, ConfigError)
-        self.maximum = MOST if maximum is None else whole(maximum, "maximum", self.minimum, MOST, ConfigError)
-        self._life = pack_number(0 if ttl is None else seconds(ttl, "ttl") * MICROSECONDS)
+        super().__init__(cache, name, "counter")
+        self.minimum = LEAST if minimum is None else checked_int(minimum, "minimum", LEAST, MOST, ConfigError)
+        self.maximum = MOST if maximum is None else checked_int(maximum, "maximum", self.minimum, MOST, ConfigError)
+        self._ttl = packed_ttl(ttl)
         self._replay_ttl = seconds(replay_ttl, "replay_ttl")
-        self._key = key_prefix(self._holder.settings.namespace, "counter") + spelt(name, "name")
-
-    def __repr__(self) -> str:
-        return f"<Counter {self._shown}>"
+        self._key = key_prefix(cache.namespace, "counter") + key_part(name, "name")
 
     def add(self, amount: int = 1, request_id: Text | None = None) -> int:
         """Add `amount`, which may be negative, and return the sum. Raises `OutOfBounds`, and then changes nothing."""
@@ -89,9 +68,9 @@ class Counter(Stored):
 
     def _add(self, store: Store, amount: int, request_id: Text | None) -> Steps[int]:
         note_read("a counter")
-        amount = whole(amount, "amount", LEAST, MOST)
+        amount = checked_int(amount, "amount", LEAST, MOST)
         bound = bound_ahead(amount, self.minimum, self.maximum)
-        call = _COUNTER, self._key, b"a", self._life, packed(amount) + packed(bound)
+        call = _COUNTER, self._key, b"a", self._ttl, packed(amount) + packed(bound)
         if request_id is None:
             reply = yield from store.write(*call)
         else:
@@ -108,5 +87,5 @@ class Counter(Stored):
         return unpacked((yield from store.read(_COUNTER, (self._key,), b"g"))[0], 1)
 
     def _set(self, store: Store, value: int) -> Steps[bytes]:
-        value = whole(value, f"The value of the counter {self._shown}", self.minimum, self.maximum)
-        return store.write(_COUNTER, self._key, b"s", self._life, packed(value))
+        value = checked_int(value, f"The value of the counter {self._shown}", self.minimum, self.maximum)
+        return store.write(_COUNTER, self._key, b"s", self._ttl, packed(value))

@@ -1,6 +1,6 @@
 """The exceptions of atomic operations. None of them leaves a change half made."""
 
-from seawall.core.errors import SeawallError
+from seawall.errors import SeawallError
 
 
 class Conflict(SeawallError):

@@ -16,11 +16,9 @@ from seawall.atomics.errors import Conflict, LockLost
 from seawall.atomics.holders import Holder
 from seawall.atomics.redaction import redacted
 from seawall.atomics.store import MICROSECONDS, YES, Store, pack_number, script
-from seawall.core.engine import log
-from seawall.core.errors import RedisError
-from seawall.core.steps import Signal, Steps, Wait
-from seawall.core.units import LONGEST
-from seawall.wiring import Wiring
+from seawall.errors import RedisError
+from seawall.ext import Process
+from seawall.ext.toolkit import LONGEST, Signal, Steps, Wait, log
 
 LOCK = script("lock")
 unpack_reply = struct.Struct(">Bd").unpack
@@ -40,6 +38,8 @@ class LockSpec:
 
 
 class Lease:
+    """One claim to a lock in Redis. Its `Held` and the `Renewer` call its methods, and only those change it."""
+
     token: int
 
     def __init__(self, spec: LockSpec, store: Store, holder: Holder) -> None:
@@ -48,11 +48,11 @@ class Lease:
         self.until = 0.0
         self._store = store
         self._holder = holder
-        self._now = store.wiring.engine.now
+        self._now = store.process.now
         self._owner = os.urandom(16)
         self._pid = os.getpid()
         # A sandbox's clock jumps past any renewal, so in memory a renewed lock lasts until it is released.
-        self._length = LONGEST if spec.renew and store.router is None else spec.ttl
+        self._length = LONGEST if spec.renew and store.redis is None else spec.ttl
         self._lost = False
         self._ended = False
         self._unreleased = False
@@ -124,8 +124,8 @@ class Lease:
             self.due, self.until = self._now(), self._now() + self._length
             self._renewer().watch(self)
 
-    def tend(self, renewer: Renewer) -> Steps[None]:
-        """Do what is due, on the renewer's thread."""
+    def run_due(self, renewer: Renewer) -> Steps[None]:
+        """On the renewer's thread: renew it, release it for a holder that could not, or report its loss."""
         try:
             if self._unreleased:
                 if self._now() < self.until:
@@ -170,18 +170,18 @@ class Lease:
             log.exception("on_lost of the lock %s failed.", self.spec)
 
     def _renewer(self) -> Renewer:
-        return self._store.wiring.part(Renewer, Renewer)
+        return self._store.process.state(Renewer, Renewer)
 
 
 class Renewer:
     """One thread for all of a process's locks, so that a busy event loop loses none."""
 
-    def __init__(self, wiring: Wiring) -> None:
-        self._wiring = wiring
+    def __init__(self, process: Process) -> None:
+        self._process = process
         self._watched: set[Lease] = set()
         self._wake = Signal()
         self._sleeps_until = math.inf
-        wiring.spawn(self._run(), "locks")
+        process.spawn(self._run(), "locks")
 
     def watch(self, lease: Lease) -> None:
         self._watched.add(lease)
@@ -192,13 +192,13 @@ class Renewer:
         self._watched.discard(lease)
 
     def _run(self) -> Steps[None]:
-        now, closing = self._wiring.engine.now, self._wiring.closing
+        now, closing = self._process.now, self._process.closing
         while not closing.fired:
             self._sleeps_until = math.inf  # from here on, each new lock wakes this thread
             self._wake = wake = Signal()
             for lease in self._watched.copy():
                 if lease.due <= now():
-                    yield from lease.tend(self)
+                    yield from lease.run_due(self)
             # At least once a second, since a sandbox's clock can jump while we sleep.
             self._sleeps_until = until = min([now() + 1.0, *(lease.due for lease in self._watched.copy())])
             yield Wait([wake, closing], until)

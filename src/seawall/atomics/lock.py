@@ -9,21 +9,22 @@ import weakref
 from collections.abc import Callable
 from itertools import count
 from types import MethodType
-from typing import TYPE_CHECKING
 
 from seawall.atomics.awaiting import needs_await
 from seawall.atomics.errors import Conflict, LockLost, LockTimeout
 from seawall.atomics.holders import Holder, entering_block, forget_block, tracks_block
 from seawall.atomics.leases import LOCK, Lease, LockSpec, unpack_reply
 from seawall.atomics.loads import note_read
-from seawall.atomics.store import Store, Stored, checked_name, key_prefix, pack_number, spelt
-from seawall.core.errors import ConfigError, RedisError, Refused, Unreachable
-from seawall.core.policy import backoff
-from seawall.core.steps import Steps, Wait
-from seawall.core.units import Duration, seconds
-
-if TYPE_CHECKING:
-    from seawall.atomics.api import Atomics
+from seawall.atomics.store import (
+    Store,
+    Stored,
+    key_part,
+    key_prefix,
+    pack_number,
+)
+from seawall.errors import ConfigError, RedisError, Refused, Unreachable
+from seawall.ext import BaseCache
+from seawall.ext.toolkit import Duration, Steps, Wait, backoff, seconds
 
 
 class Held:
@@ -63,7 +64,7 @@ class Held:
         try:
             self._lock._block(self._lease.release)
         except BaseException as error:
-            self._after(error)
+            self._abandon_if_unsure(error)
             raise
 
     async def arelease(self) -> None:
@@ -71,13 +72,13 @@ class Held:
         try:
             await self._lock._await(self._lease.release)
         except BaseException as error:
-            self._after(error)
+            self._abandon_if_unsure(error)
             raise
 
-    def _after(self, error: BaseException) -> None:
-        """A call has failed. If the lock may be ours all the same, others should not have to wait for its lease.
+    def _abandon_if_unsure(self, error: BaseException) -> None:
+        """After a failed call, have the lock freed if it may be ours, so that others need not wait for its lease.
 
-        A signal handler may raise any class of exception, so only our own errors show that it is not.
+        A signal handler may raise any class of exception, so only our own errors prove that it is not ours.
         """
         if isinstance(error, Unreachable):
             is_settled = not error.outcome_unknown
@@ -92,28 +93,24 @@ class Lock(Stored):
 
     def __init__(
         self,
-        cache: Atomics,
+        cache: BaseCache,
         name: str,
         ttl: Duration,
         timeout: Duration,
         renew: bool,
         on_lost: Callable[[], object] | None,
     ) -> None:
-        super().__init__(cache)
-        self.name = checked_name(name, "lock")
+        super().__init__(cache, name, "lock")
         self.ttl = seconds(ttl, "ttl")
         self.timeout = seconds(timeout, "timeout", zero=True)
         self.renew = renew
         if on_lost is not None and (not callable(on_lost) or inspect.iscoroutinefunction(on_lost)):
             raise ConfigError("on_lost must be a plain function. It is called on another thread, and not awaited.")
         self.on_lost = on_lost
-        self._key = key_prefix(self._holder.settings.namespace, "lock") + spelt(name, "name")
+        self._key = key_prefix(cache.namespace, "lock") + key_part(name, "name")
         self._spec = LockSpec(self.name, self._key, self.ttl, renew, on_lost)
         # More than one only if a holder has lost the lock and is still in its block.
         self._entered: dict[Held, object] = {}
-
-    def __repr__(self) -> str:
-        return f"<Lock {self._spec}>"
 
     def acquire(self) -> Held:
         """Wait for the lock, and raise `LockTimeout` at the deadline. Prefer `with`, which also releases it."""
@@ -158,7 +155,7 @@ class Lock(Stored):
             return self._block(self._acquire, held, caller)
         except BaseException as error:
             self._entered.pop(held, None)
-            held._after(error)
+            held._abandon_if_unsure(error)
             raise
 
     async def _atake(self, held: Held, caller: object) -> Held:
@@ -166,12 +163,12 @@ class Lock(Stored):
             return await self._await(self._acquire, held, caller)
         except BaseException as error:
             self._entered.pop(held, None)
-            held._after(error)
+            held._abandon_if_unsure(error)
             raise
 
     def _acquire(self, store: Store, held: Held, caller: object) -> Steps[Held]:
         """`caller` is the thread or task that enters a block, or None if the lock is to be released by hand."""
-        now = store.wiring.engine.now
+        now = store.process.now
         deadline = now() + self.timeout
         for attempt in count():
             if (taken_for := (yield from held._lease.request())) is None:

@@ -13,8 +13,8 @@ from http import HTTPStatus
 from typing import Any, TypeAlias
 
 from seawall.atomics.quota import MOST_UNITS, Decision, Quota
-from seawall.atomics.store import Text, whole
-from seawall.core.errors import ConfigError, RedisError
+from seawall.atomics.store import Text, checked_int
+from seawall.errors import ConfigError, RedisError
 
 Request: TypeAlias = MutableMapping[str, Any]  # an ASGI scope or a WSGI environ
 Headers: TypeAlias = list[tuple[str, str]]
@@ -60,7 +60,7 @@ class _Middleware:
         if subject is not None and not callable(subject):
             raise ConfigError("subject must be a function of the request.")
         if not callable(cost):
-            whole(cost, "cost", 0, MOST_UNITS, ConfigError)
+            checked_int(cost, "cost", 0, MOST_UNITS, ConfigError)
         self.app = app
         self.quota = quota
         self._subject: Callable[[Any], Any] = subject or self._client
@@ -89,10 +89,10 @@ class _Middleware:
         return by_address(address)
 
     def _now(self) -> float:
-        return self.quota._live().wiring.engine.now()
+        return self.quota._live().process.now()
 
     def _warn(self, topic: str, text: str) -> None:
-        self.quota._live().wiring.engine.warn_once(f"{topic} {self.quota.name}", text)
+        self.quota._live().process.warn_once(f"{topic} {self.quota.name}", text)
 
     def _refusal(self, outcome: Decision | RedisError, method: str) -> tuple[HTTPStatus, Headers, bytes]:
         if isinstance(outcome, Decision):

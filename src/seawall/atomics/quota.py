@@ -6,22 +6,29 @@ import contextlib
 import math
 import struct
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from seawall.atomics.awaiting import needs_await
 from seawall.atomics.loads import note_read
-from seawall.atomics.store import MICROSECONDS, YES, Store, Stored, Text, checked_name, key_prefix, script, spelt, whole
-from seawall.core.errors import ConfigError, RedisError
-from seawall.core.steps import Steps
-from seawall.core.units import LONGEST, Duration, milliseconds, seconds
-
-if TYPE_CHECKING:
-    from seawall.atomics.api import Atomics
+from seawall.atomics.store import (
+    MICROSECONDS,
+    YES,
+    Store,
+    Stored,
+    Text,
+    checked_int,
+    key_part,
+    key_prefix,
+    script,
+)
+from seawall.errors import ConfigError, RedisError
+from seawall.ext import BaseCache
+from seawall.ext.toolkit import LONGEST, Duration, Steps, milliseconds, seconds
 
 MOST_UNITS = 10**15  # Lua counts exactly to nine times this
 
 _QUOTA = script("quota")
-_pack_terms = struct.Struct(">dddd").pack
+_pack_arguments = struct.Struct(">dddd").pack
 _unpack_reply = struct.Struct(">Bdd").unpack
 
 
@@ -66,7 +73,7 @@ class Quota(Stored):
 
     def __init__(
         self,
-        cache: Atomics,
+        cache: BaseCache,
         name: str,
         limit: int,
         per: Duration,
@@ -75,13 +82,12 @@ class Quota(Stored):
         when_unreachable: Literal["raise", "admit"],
         replay_ttl: Duration,
     ) -> None:
-        super().__init__(cache)
-        self.name = checked_name(name, "quota")
-        self.limit = whole(limit, "limit", 1, MOST_UNITS, ConfigError)
+        super().__init__(cache, name, "quota")
+        self.limit = checked_int(limit, "limit", 1, MOST_UNITS, ConfigError)
         self.per = seconds(per, "per")
         if burst is not None and not smooth:
             raise ConfigError("burst needs smooth=True. A fixed window always allows its whole limit at once.")
-        self._capacity = self.limit if burst is None else whole(burst, "burst", 1, MOST_UNITS, ConfigError)
+        self._capacity = self.limit if burst is None else checked_int(burst, "burst", 1, MOST_UNITS, ConfigError)
         if self._capacity * self.per / self.limit > LONGEST:
             raise ConfigError(f"burst={burst} would take more than 10 years to refill.")
         if when_unreachable not in ("raise", "admit"):
@@ -89,10 +95,10 @@ class Quota(Stored):
         self._admits = when_unreachable == "admit"
         self._replay_ttl = seconds(replay_ttl, "replay_ttl")
         self._refill = self.limit if smooth else 0
-        self._terms = (self._capacity, round(self.per * MICROSECONDS), self._refill)
+        self._parameters = (self._capacity, round(self.per * MICROSECONDS), self._refill)
         # The period is part of the key, so that "10 a second" and "1,000 an hour" can go by one name.
         shape = f"{'smooth-' if smooth else ''}{milliseconds(self.per)}ms"
-        self._prefix = key_prefix(self._holder.settings.namespace, "quota", name, shape)
+        self._prefix = key_prefix(cache.namespace, "quota", name, shape)
 
     def __repr__(self) -> str:
         return f"<Quota {self._shown}: {self.limit} per {self.per:g} s>"
@@ -100,13 +106,13 @@ class Quota(Stored):
     def take(self, subject: Text = "", cost: int = 1, request_id: Text | None = None) -> Decision:
         """Charge the subject `cost` units, if it has that many left. A repeated `request_id` charges nothing."""
         store = self._live()
-        return store.wiring.blocking.run(self._take(store, subject, cost, request_id))
+        return store.process.run(self._take(store, subject, cost, request_id))
 
     @needs_await
     async def atake(self, subject: Text = "", cost: int = 1, request_id: Text | None = None) -> Decision:
         """Like `take`."""
         store = self._live()
-        return await store.wiring.aio.run(self._take(store, subject, cost, request_id))
+        return await store.process.arun(self._take(store, subject, cost, request_id))
 
     def peek(self, subject: Text = "", cost: int = 1) -> Decision:
         """Whether `take` would allow this cost now, and what the subject has left. It charges nothing."""
@@ -126,15 +132,17 @@ class Quota(Stored):
         await self._await(self._reset, subject)
 
     def _take(self, store: Store, subject: Text, cost: int, request_id: Text | None) -> Steps[Decision]:
-        key, terms = self._ask(subject, cost)
+        key, arguments = self._key_and_arguments(subject, cost)
         try:
             if request_id is None:
-                return self._decision((yield from store.write(_QUOTA, key, b"t", terms)), cost, False)
-            reply, replayed = yield from store.write_as(request_id, cost, self._replay_ttl, _QUOTA, key, b"t", terms)
+                return self._decision((yield from store.write(_QUOTA, key, b"t", arguments)), cost, False)
+            reply, replayed = yield from store.write_as(
+                request_id, cost, self._replay_ttl, _QUOTA, key, b"t", arguments
+            )
         except RedisError as error:
             if not self._admits:
                 raise
-            store.wiring.engine.warn_once(f"admit {self.name}", f"The quota {self._shown} admits unchecked: {error}")
+            store.process.warn_once(f"admit {self.name}", f"The quota {self._shown} admits unchecked: {error}")
             if cost > self._capacity:
                 return Decision(False, self._capacity, math.inf, 0.0, self._capacity, checked=False)
             return Decision(True, self._capacity - cost, 0.0, 0.0, self._capacity, checked=False)
@@ -142,29 +150,29 @@ class Quota(Stored):
 
     def _peek(self, store: Store, subject: Text, cost: int) -> Steps[Decision]:
         note_read("the state of a quota")
-        key, terms = self._ask(subject, cost)
-        return self._decision((yield from store.read(_QUOTA, (key,), b"p", terms))[0], cost, False)
+        key, arguments = self._key_and_arguments(subject, cost)
+        return self._decision((yield from store.read(_QUOTA, (key,), b"p", arguments))[0], cost, False)
 
     def _reset(self, store: Store, subject: Text) -> Steps[bytes]:
-        return store.write(_QUOTA, self._ask(subject, 0)[0], b"r")
+        return store.write(_QUOTA, self._key_and_arguments(subject, 0)[0], b"r")
 
     def _give_back(self, store: Store, subject: Text, cost: int, window_ends: float) -> Steps[None]:
         """Undo a `take`, if Redis allows. Once its window is over, the units would come off the next one."""
-        if store.wiring.engine.now() < window_ends:
-            key, terms = self._ask(subject, cost)
+        if store.process.now() < window_ends:
+            key, arguments = self._key_and_arguments(subject, cost)
             with contextlib.suppress(RedisError):
-                yield from store.write(_QUOTA, key, b"b", terms)
+                yield from store.write(_QUOTA, key, b"b", arguments)
 
-    def _ask(self, subject: Text, cost: int) -> tuple[bytes, bytes]:
+    def _key_and_arguments(self, subject: Text, cost: int) -> tuple[bytes, bytes]:
         if type(cost) is not int or not 0 <= cost <= MOST_UNITS:
-            whole(cost, "cost", 0, MOST_UNITS)
-        return self._prefix + spelt(subject, "The subject"), _pack_terms(*self._terms, cost)
+            checked_int(cost, "cost", 0, MOST_UNITS)
+        return self._prefix + key_part(subject, "The subject"), _pack_arguments(*self._parameters, cost)
 
     def _decision(self, reply: bytes, cost: int, replayed: bool) -> Decision:
         verdict, used, left = _unpack_reply(reply)
         capacity, retry_after = self._capacity, 0.0
         if verdict != YES:
-            # A loader that was granted its units goes on to its source. One that was refused returns a stopgap.
+            # A loader that is refused returns some fallback, which must not be cached.
             note_read("the state of a quota")
             if cost > capacity:
                 retry_after = math.inf

@@ -2,7 +2,7 @@
 
 import re
 
-from seawall.core.names import digest
+from seawall.ext.toolkit import digest
 
 _SHORTEST_SECRET = 16
 _LONG_PART = re.compile(rf"[^:]{{{_SHORTEST_SECRET},}}")

@@ -5,33 +5,15 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Awaitable, Callable, Hashable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from seawall.atomics.awaiting import needs_await
 from seawall.atomics.errors import Conflict, Contended
 from seawall.atomics.loads import note_read
-from seawall.atomics.store import (
-    MICROSECONDS,
-    YES,
-    Store,
-    Stored,
-    checked_name,
-    key_prefix,
-    pack_number,
-    script,
-    spelt,
-    whole,
-)
-from seawall.core.errors import UnsupportedValue
-from seawall.core.packing import TooBig
-from seawall.core.policy import backoff
-from seawall.core.scope import current
-from seawall.core.steps import Run, Steps, Wait
-from seawall.core.units import Duration, seconds
-from seawall.core.values import Unreadable
-
-if TYPE_CHECKING:
-    from seawall.atomics.api import Atomics
+from seawall.atomics.store import YES, Store, Stored, checked_int, key_part, key_prefix, packed_ttl, script
+from seawall.errors import UnsupportedValue
+from seawall.ext import BaseCache, values
+from seawall.ext.toolkit import Duration, Run, Steps, Wait, backoff
 
 T = TypeVar("T")
 
@@ -42,15 +24,11 @@ _REVISION = 12  # bytes
 class Atomic(Stored):
     """See `Cache.atomic`."""
 
-    def __init__(self, cache: Atomics, name: str, ttl: Duration | None) -> None:
-        super().__init__(cache)
-        self.name = checked_name(name, "atomic value")
-        self._life = pack_number(0 if ttl is None else seconds(ttl, "ttl") * MICROSECONDS)
-        self._key = key_prefix(self._holder.settings.namespace, "atomic") + spelt(name, "name")
-        self._place = self._key.hex()  # what a pickle is signed with
-
-    def __repr__(self) -> str:
-        return f"<Atomic {self._shown}>"
+    def __init__(self, cache: BaseCache, name: str, ttl: Duration | None) -> None:
+        super().__init__(cache, name, "atomic value")
+        self._ttl = packed_ttl(ttl)
+        self._key = key_prefix(cache.namespace, "atomic") + key_part(name, "name")
+        self._signed_key = self._key.hex()  # a pickle is signed together with this
 
     def update(self, change: Callable[[Any], T], *, default: Any = None, attempts: int = 50) -> T:
         """Store `change(value)` and return it. Raises `Contended`.
@@ -95,11 +73,11 @@ class Atomic(Stored):
     def _update(self, store: Store, change: Callable[[Any], Any], default: Any, attempts: int) -> Steps[Any]:
         if not callable(change):
             raise TypeError(f"update() takes a function from the old value to the new, not a {type(change).__name__}.")
-        for attempt in range(whole(attempts, "attempts", 1, 10_000)):
+        for attempt in range(checked_int(attempts, "attempts", 1, 10_000)):
             if attempt:
-                yield Wait([], store.wiring.engine.now() + backoff(attempt, 0.0005, 0.05))
+                yield Wait([], store.process.now() + backoff(attempt, 0.0005, 0.05))
             revision, old = yield from self._read(store, default)
-            value = yield Run(change, (old if revision else copy.deepcopy(default),), current.get())
+            value = yield Run(change, (old if revision else copy.deepcopy(default),))
             if value is None and not isinstance(old, Hashable):  # as from `lambda items: items.append(1)`
                 raise TypeError(
                     f"The function that updates {self._shown} returned None, which would replace the value. Nothing "
@@ -118,8 +96,8 @@ class Atomic(Stored):
         if reply[0] != YES:
             return b"", default
         try:
-            return reply[1 : 1 + _REVISION], self._holder.settings.codec.decode(reply[1 + _REVISION :], self._place)
-        except Unreadable as error:
+            return reply[1 : 1 + _REVISION], values.decode(self._cache, reply[1 + _REVISION :], self._signed_key)
+        except values.Unreadable as error:
             raise Conflict(
                 f"The value of {self._shown} cannot be read here: its class has changed or is not imported, or it "
                 "was signed with another secret. It is left alone; set() or delete() replaces it."
@@ -127,8 +105,8 @@ class Atomic(Stored):
 
     def _write(self, store: Store, action: bytes, revision: bytes, value: object) -> Steps[bool]:
         try:
-            data = self._holder.settings.codec.encode(value, self._place, lasting=True)
-        except (TooBig, UnsupportedValue) as error:
+            data = values.encode(self._cache, value, self._signed_key)
+        except UnsupportedValue as error:
             raise UnsupportedValue(f"The value of {self._shown} cannot be stored: {error}") from error.__cause__
-        reply = yield from store.write(_ATOMIC, self._key, action, self._life, revision, os.urandom(_REVISION), data)
+        reply = yield from store.write(_ATOMIC, self._key, action, self._ttl, revision, os.urandom(_REVISION), data)
         return reply[0] == YES

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from seawall.cli import commands
-from seawall.core.errors import ConfigError, SeawallError, Unreachable
+from seawall.errors import ConfigError, SeawallError, Unreachable
 
 
 class _Version(argparse.Action):

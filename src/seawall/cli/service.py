@@ -11,11 +11,9 @@ from contextlib import contextmanager
 from seawall import Cache, ConfigError, Receipt
 from seawall.cli import terminal
 from seawall.cli.options import connect
-from seawall.core import invalidation
-from seawall.core.engine import log
-from seawall.core.names import bounded
-from seawall.core.units import seconds
-from seawall.ops.attach import watcher_of
+from seawall.ext import process_of
+from seawall.ext.toolkit import bounded, log, seconds
+from seawall.ops.agent import agent_of
 from seawall.ops.observing.fleet import Fleet, read
 
 
@@ -26,7 +24,7 @@ def reach(options: argparse.Namespace, *, with_switches: bool = True) -> Iterato
     log.setLevel(logging.ERROR)  # the error says what a service's warnings would
     try:
         with connect(options) as cache:
-            fleet = cache._operate(read(watcher_of(cache._holder), with_switches=with_switches))
+            fleet = process_of(cache).run(read(agent_of(cache), with_switches=with_switches))
             if is_unused(fleet):
                 terminal.warn(f"No process has used the namespace {cache.namespace!r}. Is it misspelt?")
             yield cache, fleet
@@ -55,4 +53,5 @@ def invalidate(options: argparse.Namespace, fleet: Fleet, names: Sequence[str]) 
     """With a shorter `replica_lag` than the service's, its processes would load the old rows again and keep them."""
     given = seconds(options.replica_lag, "--replica-lag", zero=True)
     with connect(options, replica_lag=max([given, *(process.replica_lag for process in fleet.processes)])) as cache:
-        return cache._operate(invalidation.invalidate(cache._holder.live().engine, list(names)))
+        process = process_of(cache)
+        return process.run(process.invalidate(names))

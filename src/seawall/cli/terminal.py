@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from seawall import Receipt
-from seawall.ops.words import span
+from seawall.ops.formatting import span
 
 
 def warn(text: str) -> None:

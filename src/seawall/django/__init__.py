@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from seawall.core.errors import ConfigError
+from seawall.errors import ConfigError
 
 try:
     import django  # noqa: F401

@@ -13,8 +13,8 @@ from django.db.models.signals import pre_migrate
 from seawall.django import databases, objects, origins
 from seawall.django.options import configured
 from seawall.django.runners import keep_from_the_site
+from seawall.ext import in_every_process, process_of
 from seawall.orm import arguments
-from seawall.orm.loads import Moment
 
 
 class SeawallConfig(AppConfig):  # type: ignore[misc]
@@ -23,10 +23,10 @@ class SeawallConfig(AppConfig):  # type: ignore[misc]
     verbose_name = "Seawall"
 
     def ready(self) -> None:
-        holder = configured().cache._holder
-        keep_from_the_site(holder, databases.stop_relays)
-        holder.settings.tidiers.append(connections.close_all)  # as the end of a request would
-        arguments.watch(holder.settings)
+        cache = configured().cache
+        keep_from_the_site(cache, databases.stop_relays)
+        # As the end of a request would.
+        in_every_process(cache, lambda process: process.on_thread_exit(connections.close_all))
         _follow_django()
         pre_migrate.connect(databases.create_outbox)
         connection_created.connect(databases.connected)
@@ -39,7 +39,7 @@ class SeawallConfig(AppConfig):  # type: ignore[misc]
 
 @functools.cache
 def _follow_django() -> None:
-    holder, enter = configured().cache._holder, transaction.Atomic.__enter__
+    cache, enter = configured().cache, transaction.Atomic.__enter__
 
     @functools.wraps(enter)
     def enter_and_expect(block: Any) -> None:
@@ -49,5 +49,5 @@ def _follow_django() -> None:
             tracker.expect_writes()
 
     transaction.Atomic.__enter__ = enter_and_expect
-    origins.follow(lambda: Moment(holder.live().engine))
-    arguments.add_orm(objects.inspector_of)
+    origins.follow(lambda: process_of(cache).moment())
+    arguments.add_orm(objects.inspector_of, objects.has_unsaved_changes)

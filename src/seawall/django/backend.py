@@ -13,18 +13,18 @@ from django.core.exceptions import SynchronousOnlyOperation
 from seawall.atomics.integers import LEAST, MOST, bound_ahead, packed, unpacked
 from seawall.atomics.loads import note_read
 from seawall.atomics.redaction import redacted
-from seawall.atomics.store import MICROSECONDS, YES, pack_number, whole
-from seawall.core.steps import Steps
+from seawall.atomics.store import MICROSECONDS, YES, checked_int, pack_number
 from seawall.django import backend_dependents as dependents
 from seawall.django.backend_entries import Entries
 from seawall.django.backend_settings import cache_for
 from seawall.django.backend_values import Values
 from seawall.django.backend_writes import NO, Change, Changes
-from seawall.signatures import ABSENT
+from seawall.ext import process_of, running_load
+from seawall.ext.toolkit import ABSENT, Steps
 
 T = TypeVar("T")
 
-_AT_ONCE = 0.001  # microseconds: a life too short to move Redis's clock. One of 0 would be endless.
+_SHORTEST_TTL = 0.001  # microseconds: too short to move Redis's clock. One of 0 would be endless.
 _shared: dict[str, tuple[Entries, Values]] = {}
 
 
@@ -77,15 +77,15 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
     def add(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
         added = _done(self._write(self._storing(b"a", {key: value}, timeout, version)))
         # In a load, the answer holds for as long as the entry does. Reading it makes the load depend on it.
-        if (frame := dependents.running_load()) is not None and not self.has_key(key, version):
-            frame.do_not_share()
+        if (load := running_load()) is not None and not self.has_key(key, version):
+            load.do_not_share()
         return added
 
     async def aadd(self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
         calls = await _off_loop_if_needed(self._storing, b"a", {key: value}, timeout, version)
         added = _done(await self._awrite(calls))
-        if (frame := dependents.running_load()) is not None and not await self.ahas_key(key, version):
-            frame.do_not_share()
+        if (load := running_load()) is not None and not await self.ahas_key(key, version):
+            load.do_not_share()
         return added
 
     def get_or_set(self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> Any:
@@ -111,10 +111,10 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
         return default if value is ABSENT else value
 
     def touch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
-        return _done(self._write(self._asking("touch", key, version, Change(b"t", self._life(timeout)))))
+        return _done(self._write(self._answering("touch", key, version, Change(b"t", self._ttl(timeout)))))
 
     async def atouch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
-        return _done(await self._awrite(self._asking("touch", key, version, Change(b"t", self._life(timeout)))))
+        return _done(await self._awrite(self._answering("touch", key, version, Change(b"t", self._ttl(timeout)))))
 
     def incr(self, key: Any, delta: int = 1, version: int | None = None) -> int:
         return _sum(key, delta, self._write(self._increment(key, delta, version)))
@@ -123,16 +123,16 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
         return _sum(key, delta, await self._awrite(self._increment(key, delta, version)))
 
     def delete(self, key: Any, version: int | None = None) -> bool:
-        return _done(self._write(self._asking("delete", key, version, Change(b"d"))))
+        return _done(self._write(self._answering("delete", key, version, Change(b"d"))))
 
     async def adelete(self, key: Any, version: int | None = None) -> bool:
-        return _done(await self._awrite(self._asking("delete", key, version, Change(b"d"))))
+        return _done(await self._awrite(self._answering("delete", key, version, Change(b"d"))))
 
     def delete_many(self, keys: Iterable[Any], version: int | None = None) -> None:
-        self._write(self._each(keys, version, Change(b"d")))
+        self._write(self._deleting(keys, version))
 
     async def adelete_many(self, keys: Iterable[Any], version: int | None = None) -> None:
-        await self._awrite(self._each(keys, version, Change(b"d")))
+        await self._awrite(self._deleting(keys, version))
 
     def clear(self) -> bool:  # type: ignore[override,unused-ignore]
         """Remove every entry with this `KEY_PREFIX`, and nothing else that is in Redis."""
@@ -160,36 +160,36 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
         return replies
 
     def _block(self, job: Steps[T]) -> T:
-        return self._entries.cache._holder.live().blocking.run(job)
+        return process_of(self._entries.cache).run(job)
 
     async def _await(self, job: Steps[T]) -> T:
-        return await self._entries.cache._holder.live().aio.run(job)
+        return await process_of(self._entries.cache).arun(job)
 
-    def _place(self, key: Any, version: int | None) -> bytes:
+    def _redis_key(self, key: Any, version: int | None) -> bytes:
         self.validate_key(key := self.make_key(key, version))
         return self._entries.redis_key(key)
 
-    def _life(self, timeout: Any) -> bytes:
+    def _ttl(self, timeout: Any) -> bytes:
         timeout = self.default_timeout if timeout is DEFAULT_TIMEOUT else timeout
         if timeout is None:
             return pack_number(0)
         if isinstance(timeout, timedelta) or (seconds := float(timeout)) != seconds:
             raise ValueError(f"A cache timeout must be a number of seconds or None, not {timeout!r}.")
-        return pack_number(max(seconds * MICROSECONDS, _AT_ONCE))
+        return pack_number(max(seconds * MICROSECONDS, _SHORTEST_TTL))
 
     def _storing(self, action: bytes, data: Mapping[Any, Any], timeout: Any, version: int | None) -> Changes:
-        life, places = self._life(timeout), {self._place(key, version): value for key, value in data.items()}
-        if action == b"s" and dependents.running_load() is not None:
-            action = b"w"  # some code sets whatever it has read, and would void its own load each time
-        return {place: Change(action, life, *self._values.stored(value, place)) for place, value in places.items()}
+        ttl, by_key = self._ttl(timeout), {self._redis_key(key, version): value for key, value in data.items()}
+        if action == b"s" and running_load() is not None:
+            action = b"w"  # a write-back: some code sets whatever it has read, and would void its own load each time
+        return {key: Change(action, ttl, *self._values.stored(value, key)) for key, value in by_key.items()}
 
-    def _each(self, keys: Iterable[Any], version: int | None, change: Change) -> Changes:
-        return {self._place(key, version): change for key in keys}
-
-    def _asking(self, method: str, key: Any, version: int | None, change: Change) -> Changes:
-        """A change whose result tells of the entry as it was. No load that has seen that can be stored."""
+    def _answering(self, method: str, key: Any, version: int | None, change: Change) -> Changes:
+        """A change whose reply reveals what the entry was before. A load that has seen that cannot be stored."""
         note_read(f"{method}() of Django's cache")
-        return self._each([key], version, change)
+        return {self._redis_key(key, version): change}
+
+    def _deleting(self, keys: Iterable[Any], version: int | None) -> Changes:
+        return {self._redis_key(key, version): Change(b"d") for key in keys}
 
     def _read(self, keys: Sequence[str]) -> Steps[dict[str, Any]]:
         """A local hit skips the validation, as its key went through here."""
@@ -205,8 +205,8 @@ class SeawallCache(BaseCache):  # type: ignore[misc,unused-ignore]
         return {asked[key]: value for key, value in values.items() if value is not ABSENT}
 
     def _increment(self, key: Any, delta: int, version: int | None) -> Changes:
-        delta = whole(delta, "delta", LEAST, MOST)
-        return self._asking("incr", key, version, Change(b"i", b"", packed(delta) + packed(bound_ahead(delta))))
+        delta = checked_int(delta, "delta", LEAST, MOST)
+        return self._answering("incr", key, version, Change(b"i", b"", packed(delta) + packed(bound_ahead(delta))))
 
 
 def _sum(key: Any, delta: int, replies: list[bytes]) -> int:
@@ -223,7 +223,7 @@ def _sum(key: Any, delta: int, replies: list[bytes]) -> int:
 
 def _overwriting(adds: Changes) -> Changes:
     """For an entry that is there and cannot be read. It was signed with another secret, and would stay in the way."""
-    return {place: change._replace(action=b"s") for place, change in adds.items()}
+    return {key: change._replace(action=b"s") for key, change in adds.items()}
 
 
 def _done(replies: list[bytes]) -> bool:

@@ -15,27 +15,27 @@ from zoneinfo import ZoneInfo
 from django.db.models.base import Model, ModelState
 from django.utils.safestring import SafeString
 
-from seawall.core.copies import Copier, patching
+from seawall.ext.copies import Copier, patching
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, SafeString, bytes, Decimal, UUID, date, timedelta})
 _ZONES = (type(None), timezone, ZoneInfo)
 _MOST_PARTS = 200  # past this, looking at the value would cost its first reader too much
 
 
-class _Intricate(Exception):
-    pass
+class _NeedsPickle(Exception):
+    """The value is too large, has shared parts, or has a class that is not known here."""
 
 
-def copier(value: object) -> tuple[Copier | None, int]:
+def copier(value: object) -> tuple[Copier, int] | None:
     """What makes copies of a value that nobody else holds, and the bytes that it keeps. None where pickle has to."""
-    plan = _Plan()
+    builder = _CopierBuilder()
     try:
-        return plan.of(value) or (lambda: value), plan.size
-    except _Intricate:
-        return None, 0
+        return builder.of(value) or (lambda: value), builder.size
+    except _NeedsPickle:
+        return None
 
 
-class _Plan:
+class _CopierBuilder:
     def __init__(self) -> None:
         self.size = 0
         self._parts = 0
@@ -50,7 +50,7 @@ class _Plan:
         if cls.__module__ == "django.db.models.fetch_modes":  # constants, in each instance's state since Django 6.1
             return None
         if id(value) in self._seen:
-            raise _Intricate
+            raise _NeedsPickle
         self._seen.add(id(value))
         if cls is dict and _IMMUTABLE.issuperset(map(type, value)):
             return self._container(value, value.items())
@@ -58,12 +58,12 @@ class _Plan:
             return self._container(value, enumerate(value))
         if cls is ModelState or (isinstance(value, Model) and _is_pickled_plainly(cls)):
             return _instance(cls, self._container(vars(value), vars(value).items()))
-        raise _Intricate
+        raise _NeedsPickle
 
     def _container(self, value: Any, members: Any) -> Copier:
         self._parts += len(value) + 1
         if self._parts > _MOST_PARTS:
-            raise _Intricate
+            raise _NeedsPickle
         self.size += 500 + 100 * len(value)  # the closures, and a dict's keys
         shallow: Copier = value.copy
         mutable = [(place, copy) for place, member in members if (copy := self.of(member))]

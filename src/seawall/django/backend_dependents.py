@@ -12,11 +12,9 @@ from itertools import compress
 from typing import Self
 
 from seawall.cache import Cache
-from seawall.core.frames import Frame
-from seawall.core.invalidation import queue
-from seawall.core.names import digest
-from seawall.core.scope import current
 from seawall.django import options
+from seawall.ext import Load, process_of
+from seawall.ext.toolkit import digest
 
 _OTHER_CACHE = (
     "Its loader read Django's cache, whose writes reach only seawall.django.cache. Cache it with that, or read "
@@ -33,27 +31,19 @@ def name_for(redis_key: bytes) -> str:
     return "django-cache:" + digest(redis_key.decode("latin-1"), 15)
 
 
-def running_load() -> Frame | None:
-    return None if (scope := current.get()) is None else scope.dependent()
-
-
 def project_cache() -> Cache | None:
     return options.configured().cache if options.is_configured() else None
 
 
-def depend(frame: Frame, backend: Cache, redis_keys: Iterable[bytes]) -> None:
+def depend(load: Load, backend: Cache, redis_keys: Iterable[bytes]) -> None:
     """Make the load depend on these keys, or on all the keys with one of these prefixes."""
     project = project_cache()
-    if project is None or frame.engine.settings is not project._holder.settings:
-        frame.do_not_share(_OTHER_CACHE)
-    elif (project._holder.live().redis is None) != (backend._holder.live().redis is None):
-        frame.do_not_share(_ONE_PROCESS)
+    if project is None or not load.belongs_to(project):
+        load.do_not_share(_OTHER_CACHE)
+    elif (process_of(project).redis is None) != (process_of(backend).redis is None):
+        load.do_not_share(_ONE_PROCESS)
     else:
-        frame.late.update(map(name_for, redis_keys))
-
-
-def expire_within(frame: Frame, seconds: float) -> None:
-    frame.expires = min(frame.expires, frame.engine.now() + seconds)
+        load.depend_on_valid(map(name_for, redis_keys))
 
 
 class Invalidation:
@@ -71,7 +61,7 @@ class Invalidation:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None and self._cache is not None and self._names:
-            queue(self._cache._holder.live().engine, self._names)
+            process_of(self._cache).queue_invalidation(self._names)
 
     def confirm(self, changed: Iterable[bool] = (True,)) -> None:
         """`changed` says for each key whether the write had an effect."""

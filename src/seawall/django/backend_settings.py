@@ -11,9 +11,9 @@ from urllib.parse import parse_qsl, quote, urlencode
 from django.core.exceptions import ImproperlyConfigured
 
 from seawall.cache import Cache
-from seawall.core.errors import ConfigError
 from seawall.django.options import is_configured
 from seawall.django.runners import keep_from_the_site
+from seawall.errors import ConfigError
 
 # Only before a scheme, since one Sentinel or Cluster URL has commas between its hosts.
 _NEXT_SERVER = re.compile(r"[;,]\s*(?=[A-Za-z+]+://)")
@@ -41,7 +41,7 @@ def cache_for(location: object, options: Mapping[str, Any]) -> Cache:
         except ConfigError as error:
             raise ImproperlyConfigured(f"In CACHES: {error}") from None
         if is_configured():
-            keep_from_the_site(cache._holder, lambda: None)  # along with the project's cache, which depends on it
+            keep_from_the_site(cache, lambda: None)  # along with the project's cache, which depends on it
         _caches.setdefault(which, cache)
     return _caches[which]
 

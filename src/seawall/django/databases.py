@@ -9,20 +9,20 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from seawall.core.errors import ConfigError
-from seawall.core.names import checked
 from seawall.django import hooks
 from seawall.django.options import configured, is_replica
 from seawall.django.runners import is_testing
+from seawall.errors import ConfigError
+from seawall.ext.toolkit import checked_names
 from seawall.orm.link import Link, dialect_of
-from seawall.orm.watcher import Watcher
+from seawall.orm.watcher import DatabaseWatcher
 from seawall.outbox import table as outbox
 from seawall.outbox.relay import Opener
 
-_watchers: dict[str, Watcher] = {}
+_watchers: dict[str, DatabaseWatcher] = {}
 
 
-def watcher_of(alias: str) -> Watcher | None:
+def watcher_of(alias: str) -> DatabaseWatcher | None:
     """None for an alias that is left out. It is made on demand, as a project may add an alias for each tenant."""
     if alias in _watchers:
         return _watchers[alias]
@@ -38,7 +38,7 @@ def watcher_of(alias: str) -> Watcher | None:
         raise ImproperlyConfigured(f'{error} Leave {alias!r} out of SEAWALL["DATABASES"].') from None
     if is_testing() or is_replica(connection.settings_dict):  # a replica's outbox is its primary's
         options = replace(options, relay=False)
-    watcher = Watcher(setting.cache, opener(alias), options)
+    watcher = DatabaseWatcher(setting.cache, opener(alias), options)
     if _watchers.setdefault(alias, watcher) is watcher:
         hooks.follow_connects()
         watcher.activate()
@@ -56,12 +56,12 @@ def connected(*, connection: Any, **_: object) -> None:
 
 def stop_relays() -> None:
     for watcher in list(_watchers.values()):
-        watcher.options = replace(watcher.options, relay=False)
+        watcher.stop_starting_relays()
 
 
 def invalidate_on_commit(*names: str, using: str = DEFAULT_DB_ALIAS) -> None:
     """Invalidate these names too when the transaction commits, or now if there is none."""
-    ready, connection = checked(names, "invalidate_on_commit()"), connections[using]
+    ready, connection = checked_names(names, "invalidate_on_commit()"), connections[using]
     if watcher_of(using) is None:
         raise ImproperlyConfigured(f'The database {using!r} is not watched. Add it to SEAWALL["DATABASES"].')
     connection.ensure_connection()

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from django.conf import settings
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from seawall.core.scope import current
+from seawall.ext import running_load
 from seawall.orm.link import Link, dialect_of
 from seawall.orm.probes import PATH_AS_SET
 from seawall.orm.replay import Finished, unwrapped
 from seawall.orm.tracker import Tracker
-from seawall.orm.watcher import Watcher, read_unwatched
+from seawall.orm.watcher import DatabaseWatcher, read_unwatched
 
 if TYPE_CHECKING:
     from django.db.backends.utils import CursorWrapper as _Wrapper
@@ -35,7 +35,7 @@ def link(connection: Any) -> Link:
     return made
 
 
-def track(connection: Any, watcher: Watcher) -> None:
+def track(connection: Any, watcher: DatabaseWatcher) -> None:
     """Call it each time that Django has connected. Its object outlives the driver's connections."""
     if hasattr(connection, "_seawall"):
         connection._seawall.close()
@@ -70,7 +70,7 @@ def notice(connection: Any) -> None:
 
 
 def _unwatched(execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: dict[str, Any]) -> Any:
-    if current.get() is not None:
+    if running_load() is not None:
         alias = context["connection"].alias
         read_unwatched(
             f'Its loader reads the database {alias!r}, which is not watched. Add it to SEAWALL["DATABASES"].'
@@ -120,7 +120,7 @@ def _mixed(mixin: type, kind: type) -> type:
     return type(kind.__name__, (mixin, kind), {})
 
 
-def _side_door(name: str, passing: Callable[..., Any]) -> property:
+def _driver_method(name: str, passing: Callable[..., Any]) -> property:
     """One of a driver's own ways to run SQL, which Django passes on untouched. Each driver has only some of them."""
 
     def get(wrapper: _Cursor) -> Callable[..., Any]:
@@ -131,7 +131,7 @@ def _side_door(name: str, passing: Callable[..., Any]) -> property:
 
 
 def _call(wrapper: _Cursor, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with (tracker := wrapper._afresh()).unseen():
+    with (tracker := wrapper._begin_statement()).unseen():
         result = method(*args, **kwargs)
         if tracker.link.dialect == "mysql" and not hasattr(wrapper.cursor, "stored_results"):  # Connector/Python waits
             with wrapper.db.wrap_database_errors:
@@ -141,12 +141,12 @@ def _call(wrapper: _Cursor, method: Callable[..., Any], /, *args: Any, **kwargs:
 
 @contextlib.contextmanager
 def _copy(wrapper: _Cursor, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    with wrapper._afresh().unseen(), method(*args, **kwargs) as stream:
+    with wrapper._begin_statement().unseen(), method(*args, **kwargs) as stream:
         yield stream
 
 
 def _stream(wrapper: _Cursor, method: Callable[..., Any], /, query: Any, params: Any = None, **kwargs: Any) -> Any:
-    tracker = wrapper._afresh()
+    tracker = wrapper._begin_statement()
     with contextlib.nullcontext() if tracker.reads(_text(query, tracker), params) else tracker.unseen():
         yield from method(query, params, **kwargs)
 
@@ -162,9 +162,9 @@ class _Cursor(_Wrapper):  # type: ignore[misc,unused-ignore]
     """It sits below the `execute_wrappers`, as those may change a statement, repeat it or leave it out."""
 
     callproc, executescript, copy_from, copy_expert = (
-        _side_door(name, _call) for name in ("callproc", "executescript", "copy_from", "copy_expert")
+        _driver_method(name, _call) for name in ("callproc", "executescript", "copy_from", "copy_expert")
     )
-    copy, stream = _side_door("copy", _copy), _side_door("stream", _stream)
+    copy, stream = _driver_method("copy", _copy), _driver_method("stream", _stream)
     cursor: Any
 
     def _execute(self, sql: Any, params: Any, *_: object) -> Any:
@@ -174,7 +174,7 @@ class _Cursor(_Wrapper):  # type: ignore[misc,unused-ignore]
         return self._track(super()._executemany, sql, param_list, many=True)
 
     def _track(self, execute: Callable[[Any, Any], Any], sql: Any, parameters: Any, *, many: bool) -> Any:
-        database, tracker = self.db, self._afresh()
+        database, tracker = self.db, self._begin_statement()
         if database.needs_rollback:
             return execute(sql, parameters)  # which refuses it
         try:
@@ -197,7 +197,7 @@ class _Cursor(_Wrapper):  # type: ignore[misc,unused-ignore]
         self.cursor = replay
         return replay if results[0] is replay.spent else results[0]
 
-    def _afresh(self) -> Tracker:
+    def _begin_statement(self) -> Tracker:
         """Forget the last statement's results."""
         self.cursor = unwrapped(self.cursor)
         return self.db._seawall  # type: ignore[no-any-return]
@@ -210,27 +210,27 @@ class _SQLiteCursor(_Cursor):
     """While any query has rows left, SQLite shows the whole connection that query's snapshot."""
 
     def _track(self, *args: Any, **kwargs: Any) -> Any:
-        self._let_go()
+        self._release_snapshot()
         return super()._track(*args, **kwargs)
 
     def _reading(self, tracker: Tracker) -> None:
         self.cursor.hold = _Hold(tracker)  # on the driver's cursor, which `execute` returns and which may outlive us
 
-    def _let_go(self) -> None:
+    def _release_snapshot(self) -> None:
         self.cursor.hold = None
 
     def __iter__(self) -> Iterator[Any]:
         yield from super().__iter__()
-        self._let_go()
+        self._release_snapshot()
 
     def fetchall(self) -> Any:
         rows = self.__getattr__("fetchall")()
-        self._let_go()
+        self._release_snapshot()
         return rows
 
     def close(self) -> None:
         self.cursor.close()
-        self._let_go()
+        self._release_snapshot()
 
 
 class _Hold:

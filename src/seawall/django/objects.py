@@ -11,9 +11,9 @@ from django.db.models import Model, QuerySet
 from django.db.models.fields.files import FieldFile
 from django.db.models.query import RawQuerySet
 
-from seawall.core.frames import Frame
 from seawall.django.databases import watcher_of
 from seawall.django.origins import PREFETCHED, Origin, mark_of, origin_of
+from seawall.ext import Load
 from seawall.orm import loads
 from seawall.orm.arguments import UNKNOWN_AGE, Inspector
 from seawall.orm.reads import UNCLEAR
@@ -28,18 +28,28 @@ def inspector_of(cls: type) -> Inspector | None:
     return _inspect_queryset if issubclass(cls, QuerySet | RawQuerySet) else None
 
 
-def _inspect_instance(frame: Frame, instance: Any) -> Iterable[Any]:
+def has_unsaved_changes(value: Any) -> bool:
+    """Whether it is an instance with a field that is no longer as it was read."""
+    if not isinstance(value, Model) or (mark := mark_of(value)) is None:
+        return False
+    now, as_read = vars(value), mark[1]
+    for field in value._meta.concrete_fields:
+        if (name := field.attname) in now and not (name in as_read and _is_same(now[name], as_read[name])):
+            return True
+    return False
+
+
+def _inspect_instance(load: Load, instance: Any) -> Iterable[Any]:
     if watcher_of(instance._state.db or router.db_for_write(type(instance))) is None:
         return ()
     if (mark := mark_of(instance)) is None:
-        frame.do_not_share(UNKNOWN_AGE.format(type(instance).__name__))
+        load.do_not_share(UNKNOWN_AGE.format(type(instance).__name__))
+        return ()
+    if has_unsaved_changes(instance):
+        load.do_not_share()
         return ()
     origin, as_read = mark
     now, related = dict(vars(instance)), vars(instance._state).get("fields_cache", {})
-    for field in instance._meta.concrete_fields:
-        if (name := field.attname) in now and not (name in as_read and _is_same(now[name], as_read[name])):
-            frame.do_not_share()
-            return ()
     del now["_state"]
     prefetched = now.pop(PREFETCHED, {})
     statements = list(_own_rows(origin, instance, related))
@@ -53,20 +63,20 @@ def _inspect_instance(frame: Frame, instance: Any) -> Iterable[Any]:
         is_queryset = isinstance(queryset, QuerySet)
         statements += _compiled(origin, queryset.query) if is_queryset else [None]
         parts += (queryset._result_cache if is_queryset else queryset) or ()
-    _depend(frame, origin, type(instance), statements)
+    _depend(load, origin, type(instance), statements)
     return parts
 
 
-def _inspect_queryset(frame: Frame, queryset: Any) -> Iterable[Any]:
+def _inspect_queryset(load: Load, queryset: Any) -> Iterable[Any]:
     if queryset._result_cache is None:
         return ()
     origin = origin_of(queryset)
     if watcher_of(queryset.db if origin is None else origin.connection.alias) is None:
         return ()
     if origin is None:
-        frame.do_not_share(UNKNOWN_AGE.format(type(queryset).__name__))
+        load.do_not_share(UNKNOWN_AGE.format(type(queryset).__name__))
     else:
-        _depend(frame, origin, type(queryset), _compiled(origin, queryset.query))
+        _depend(load, origin, type(queryset), _compiled(origin, queryset.query))
     return queryset._result_cache  # type: ignore[no-any-return]
 
 
@@ -76,15 +86,15 @@ def _is_same(value: Any, as_read: Any) -> bool:
     return value is as_read or (type(value) is type(as_read) and (value == as_read) is True)
 
 
-def _depend(frame: Frame, origin: Origin, cls: type, statements: Iterable[_Statement]) -> None:
+def _depend(load: Load, origin: Origin, cls: type, statements: Iterable[_Statement]) -> None:
     if origin.is_doubtful:
-        frame.do_not_share()
-    loads.date_object(frame, origin.since, cls)
+        load.do_not_share()
+    loads.date_object(load, origin.since, cls)
     for statement in statements:
         if statement is None or origin.tracker is None:
-            loads.depend(frame, UNCLEAR, None)
+            loads.depend(load, UNCLEAR, None)
         else:
-            origin.tracker.recall(frame, [statement])
+            origin.tracker.depend_on_past(load, [statement])
 
 
 def _own_rows(origin: Origin, instance: Any, related: dict[str, Any]) -> Iterator[_Statement]:

@@ -11,9 +11,9 @@ from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 
 from seawall.cache import Cache
-from seawall.core.contexts import checked_contexts
-from seawall.core.errors import ConfigError
 from seawall.django.contexts import request_contexts
+from seawall.errors import ConfigError
+from seawall.ext.contexts import checked_contexts, mark_request_contexts
 from seawall.orm.watcher import Options
 
 _KEYS = ("URL", "NAMESPACE", "OPTIONS", "DATABASES", "WAIT", "OUTBOX", "RELAY", "GUARDS")
@@ -67,7 +67,7 @@ def configured() -> Configured:
         chosen = {"replica_lag": lag, **given.get("OPTIONS", {})}
         own, built_in = checked_contexts(chosen.pop("vary", None)), request_contexts()
         cache = _ProjectCache(given["URL"], namespace=given["NAMESPACE"], vary=built_in | own, **chosen)
-        cache._holder.settings.request_contexts.update(built_in.keys() - own.keys())
+        mark_request_contexts(cache, built_in.keys() - own.keys())
         options = Options.of(
             given.get("WAIT", True), given.get("OUTBOX", False), given.get("RELAY"), given.get("GUARDS")
         )

@@ -16,7 +16,7 @@ from django.db.models import Model, QuerySet
 from django.db.models.base import ModelState
 from django.db.models.query import ModelIterable, RawModelIterable
 
-from seawall.orm.loads import Moment
+from seawall.ext import Moment
 from seawall.orm.tracker import Tracker
 
 PREFETCHED = "_prefetched_objects_cache"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
-from seawall.runtime import url
-from seawall.wiring import Holder, Wiring
+from seawall import ext
+from seawall.cache import Cache
 
 
 def is_testing() -> bool:
@@ -16,20 +16,17 @@ def is_testing() -> bool:
     return sys.argv[1:2] == ["testserver"] and "django.core.management.commands.testserver" in sys.modules
 
 
-def keep_from_the_site(holder: Holder, on_test: Callable[[], None]) -> None:
+def keep_from_the_site(cache: Cache, on_test: Callable[[], object]) -> None:
     """Move the cache to `memory://` once tests have begun.
 
     Django sends no signal then. So ask whenever the cache is reached anew: at a function's first call, with each
     connection, and after a sandbox has put the site's Redis back.
     """
-    site = holder.live
 
-    def live() -> Wiring:
-        if is_testing():
-            on_test()
-            if holder.wiring.endpoint is holder.endpoint:
-                holder.wiring.close()
-                holder.wiring = Wiring(holder.settings, url.parse("memory://"))
-        return site()
+    def choose() -> str | None:
+        if not is_testing():
+            return None
+        on_test()
+        return "memory://"
 
-    holder.live = live  # type: ignore[method-assign]
+    ext.redirect(cache, choose)

@@ -2,28 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from typing import Any, TypeAlias
 
 from seawall import Cache, LoadOptions, SeawallError
-from seawall.core.units import milliseconds
 from seawall.drill.database import PRODUCTS, Database
 from seawall.drill.storms import Storm
-from seawall.runtime.nodes import Node, pack
-from seawall.runtime.streams import Stream
-from seawall.runtime.url import parse
+from seawall.ext.servers import AsyncConnection
+from seawall.ext.toolkit import milliseconds
 
 Read: TypeAlias = Callable[[int], Awaitable[str | None]]
-
-
-class _AnyServer(Node):
-    """The textbook cache borrows our connection code, so that the drill needs no client library."""
-
-    def greeting(self) -> tuple[bytes, int]:
-        return pack(("PING",)), 1
 
 
 @asynccontextmanager
@@ -34,27 +24,17 @@ async def no_cache(database: Database, url: str, storm: Storm, ttl: float) -> As
 @asynccontextmanager
 async def cache_aside(database: Database, url: str, storm: Storm, ttl: float) -> AsyncIterator[Read]:
     """GET, and on a miss query and SET. It caches "not found" too, and takes a failure of Redis for a miss."""
-    endpoint, loop = parse(url), asyncio.get_running_loop()
-    node = _AnyServer(endpoint, endpoint.addresses[0], endpoint.login, checked=False)
-    stream = Stream(node, loop)
-
-    async def redis(*command: str | int) -> Any:
-        nonlocal stream
-        if stream.closed:
-            stream = Stream(node, loop)
-        return (await stream.request(pack(command), 1, False))[0]
+    redis = AsyncConnection(url)
 
     async def product(id: int) -> Any:
-        if isinstance(stored := await redis("GET", f"product:{id}"), bytes):
+        if isinstance(stored := await redis.ask("GET", f"product:{id}"), bytes):
             return json.loads(stored)
         value = await database.product(id)
-        await redis("SET", f"product:{id}", json.dumps(value), "PX", milliseconds(ttl))
+        await redis.ask("SET", f"product:{id}", json.dumps(value), "PX", milliseconds(ttl))
         return value
 
-    try:
+    with closing(redis):
         yield product
-    finally:
-        stream.close()
 
 
 @asynccontextmanager

@@ -14,7 +14,7 @@ _POINTS = 40
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class Workload:
     seconds: float
     rate: int  # requests a second
 
@@ -25,14 +25,14 @@ class Outcome:
 
     storm: Storm
     contender: str
-    plan: Plan
+    workload: Workload
     requests: list[tuple[float, float]] = field(default_factory=list)  # when each was due, and how long it took
     queries: list[float] = field(default_factory=list)
     failed: int = 0
 
     @property
     def step(self) -> float:
-        return self.plan.seconds / _POINTS
+        return self.workload.seconds / _POINTS
 
     def load(self) -> list[float]:
         """Queries a second, for each step of the run."""
@@ -57,7 +57,7 @@ class Outcome:
     def _grouped(self, samples: Iterable[tuple[float, float]]) -> list[list[float]]:
         groups: list[list[float]] = [[] for _ in range(_POINTS)]
         for time, value in samples:
-            if time < self.plan.seconds:
+            if time < self.workload.seconds:
                 groups[min(int(time / self.step), _POINTS - 1)].append(value)
         return groups
 

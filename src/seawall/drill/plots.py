@@ -44,7 +44,7 @@ def _plot(
     more: str,
 ) -> str:
     first, parts = outcomes[0], []
-    seconds = first.plan.seconds
+    seconds = first.workload.seconds
     if first.storm.window:
         left, right = map(_across, first.storm.window)
         parts.append(f'<path class="storm" d="M{left:.1f} {_TOP}H{right:.1f}V{_BOTTOM}H{left:.1f}Z"/>')

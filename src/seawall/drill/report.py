@@ -37,7 +37,7 @@ tbody th { padding-left: 0; text-align: left; font-weight: inherit } tbody tr:la
 
 
 def as_html(outcomes: list[Outcome]) -> str:
-    plan = outcomes[0].plan
+    workload = outcomes[0].workload
     sections = "\n".join(_section(list(group)) for _, group in groupby(outcomes, lambda outcome: outcome.storm))
     return f"""<!doctype html>
 <html lang="en">
@@ -47,7 +47,7 @@ def as_html(outcomes: list[Outcome]) -> str:
 <title>Seawall drill</title>
 <style>{_STYLE}</style>
 <h1>Seawall drill</h1>
-<p>{plan.rate:,} requests a second for {plan.seconds:g} s, against a database with {CONNECTIONS} connections.
+<p>{workload.rate:,} requests a second for {workload.seconds:g} s, against a database with {CONNECTIONS} connections.
 A request fails after {PATIENCE:g} s.</p>
 <main>
 {sections}

@@ -14,34 +14,36 @@ from random import Random
 
 from seawall.drill.contenders import CONTENDERS, Read
 from seawall.drill.database import Database, name_of
-from seawall.drill.outcomes import PATIENCE, Outcome, Plan
+from seawall.drill.outcomes import PATIENCE, Outcome, Workload
 from seawall.drill.storms import Storm
 from seawall.testing import RedisServer
 
 
-def run(storm: Storm, contender: str, plan: Plan, progress: Callable[[float], None]) -> Outcome:
+def run(storm: Storm, contender: str, workload: Workload, progress: Callable[[float], None]) -> Outcome:
     """`progress` is told the share of the run that is over."""
-    outcome = Outcome(storm, contender, plan)
+    outcome = Outcome(storm, contender, workload)
     with RedisServer() as server, closing(Database(storm.query_time)) as database:
         asyncio.run(_run(outcome, server, database, progress))
     return outcome
 
 
 async def _run(outcome: Outcome, server: RedisServer, database: Database, progress: Callable[[float], None]) -> None:
-    storm, plan, chance = outcome.storm, outcome.plan, Random(0)  # the same requests for each contender
-    async with CONTENDERS[outcome.contender](database, server.url, storm, storm.ttl * plan.seconds) as read:
-        await asyncio.gather(*map(read, demand := storm.demand(plan.seconds)))
+    storm, workload, chance = outcome.storm, outcome.workload, Random(0)  # the same requests for each contender
+    async with CONTENDERS[outcome.contender](database, server.url, storm, storm.ttl * workload.seconds) as read:
+        await asyncio.gather(*map(read, demand := storm.demand(workload.seconds)))
         database.open()
         start = time.monotonic()
         async with asyncio.TaskGroup() as tasks:
             if storm.kills_redis and storm.window:
-                tasks.create_task(_outage(server, *(start + share * plan.seconds for share in storm.window)))
-            for number in range(round(plan.seconds * plan.rate)):
-                due = number / plan.rate
+                tasks.create_task(_outage(server, *(start + share * workload.seconds for share in storm.window)))
+            for number in range(round(workload.seconds * workload.rate)):
+                due = number / workload.rate
                 if (early := start + due - time.monotonic()) > 0 or not number % 100:
-                    progress(due / plan.seconds)
+                    progress(due / workload.seconds)
                     await asyncio.sleep(early)
-                tasks.create_task(_request(outcome, read, storm.pick(demand, due / plan.seconds, chance), start, due))
+                tasks.create_task(
+                    _request(outcome, read, storm.pick(demand, due / workload.seconds, chance), start, due)
+                )
         outcome.queries = [asked - start for asked in database.asked]
 
 

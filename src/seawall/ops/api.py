@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from seawall.core.invalidation import Receipt
-from seawall.core.steps import Steps
-from seawall.core.units import Duration
-from seawall.ops.attach import watcher_of
-from seawall.ops.switching import edits
+from seawall.ext import Receipt, in_every_process, process_of
+from seawall.ext.toolkit import Duration, Steps
+from seawall.ops.agent import agent_in, agent_of
+from seawall.ops.switching import canaries, edits
 from seawall.ops.switching.switches import Fault, Mode
 from seawall.ops.tuning.api import Tuning
 
@@ -24,6 +23,10 @@ class Operations(Tuning):
 
     All but `explain` raise `RedisError` when Redis is unreachable.
     """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        in_every_process(self, agent_in)
 
     def fleet(self) -> Fleet:
         """The counts of all processes of the namespace, with the processes, the switches and the latest findings."""
@@ -151,32 +154,31 @@ class Operations(Tuning):
         return await self._aoperate(self._change(edits.end_rehearsals))
 
     def _operate(self, job: Steps[T]) -> T:
-        return self._holder.live().blocking.run(job)
+        return process_of(self).run(job)
 
     async def _aoperate(self, job: Steps[T]) -> T:
-        return await self._holder.live().aio.run(job)
+        return await process_of(self).arun(job)
 
     def _change(self, edit: edits.Edit) -> Steps[Receipt]:
-        return watcher_of(self._holder).switches.change(edit)
+        return agent_of(self).switches.change(edit)
+
+    def _end_canary(self, function: Any, *, promote: bool) -> Steps[Receipt]:
+        agent = agent_of(self)
+        return canaries.end(agent.switches, agent.reporter, edits.scope_of(function), promote=promote)
 
     # What only operators use is imported when they do, to keep `import seawall` quick.
 
     def _fleet(self) -> Steps[Fleet]:
         from seawall.ops.observing.fleet import read
 
-        return read(watcher_of(self._holder))
+        return read(agent_of(self))
 
     def _top(self, count: int, window: Duration) -> Steps[list[HotKey]]:
         from seawall.ops.observing.fleet import top
 
-        return top(watcher_of(self._holder), count, window)
+        return top(agent_of(self), count, window)
 
     def _explain(self, name: str) -> Steps[Explanation]:
         from seawall.ops.observing.explain import explain
 
-        return explain(watcher_of(self._holder), name)
-
-    def _end_canary(self, function: Any, *, promote: bool) -> Steps[Receipt]:
-        from seawall.ops.switching.canaries import end
-
-        return end(watcher_of(self._holder), edits.scope_of(function), promote=promote)
+        return explain(agent_of(self), name)

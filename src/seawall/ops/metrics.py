@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from seawall.core.errors import ConfigError
+from seawall.errors import ConfigError
 
 # By metric: what it counts, the label that tells its series apart, and the field of `Counts` behind each.
 COUNTERS: dict[str, tuple[str, str, dict[str, str]]] = {

@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import functools
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import ExitStack
 from weakref import WeakKeyDictionary
 
-from seawall.core.calls import Call
-from seawall.ops.attach import watcher_of
+from seawall.ext import BaseCache, Event, Invalidated, Load, LoadEnded, LoadStarted, in_every_process, process_of
+from seawall.ops.agent import agent_of
 from seawall.ops.metrics import COUNTERS, needing
 from seawall.ops.observing.reports import BOUNDS, Process
-from seawall.ops.plans import Plans
 
 with needing("opentelemetry"):
     from opentelemetry import metrics, trace
     from opentelemetry.metrics import CallbackOptions, Observation
 
-if TYPE_CHECKING:
-    from seawall import Cache
-
 # The caches of each meter provider, with the module for the global one. A meter ignores an instrument that is
 # made again, and its callbacks with it.
-_exported: WeakKeyDictionary[object, list[Cache]] = WeakKeyDictionary()
+_exported: WeakKeyDictionary[object, list[BaseCache]] = WeakKeyDictionary()
 _GAUGES: dict[str, tuple[str, str, Callable[[Process], int]]] = {
     "local.entries": ("{entry}", "The entries of the local tier.", lambda process: process.local_entries),
     "local.capacity": ("By", "What the local tier may hold.", lambda process: process.local_capacity),
@@ -33,7 +29,7 @@ _GAUGES: dict[str, tuple[str, str, Callable[[Process], int]]] = {
 
 
 def instrument(
-    *caches: Cache,
+    *caches: BaseCache,
     tracer_provider: trace.TracerProvider | None = None,
     meter_provider: metrics.MeterProvider | None = None,
 ) -> None:
@@ -46,10 +42,19 @@ def instrument(
     for cache in caches:
         if cache not in exported:
             exported.append(cache)
-        Plans.of(cache._holder.settings).observer = _Observer(cache.namespace, tracer, meter)
+        _subscribe(cache, _Observer(cache.namespace, tracer, meter))
 
 
-def _observe(meter: metrics.Meter, caches: Sequence[Cache]) -> None:
+def _subscribe(cache: BaseCache, observer: _Observer) -> None:
+    """A later observer takes the place of an earlier one."""
+    current: list[_Observer] = process_of(cache).lasting_state(_Observer, list)
+    is_first, current[:] = not current, [observer]
+    if is_first:
+        kinds = LoadStarted, LoadEnded, Invalidated
+        in_every_process(cache, lambda process: process.subscribe(lambda event: current[0].on_event(event), *kinds))
+
+
+def _observe(meter: metrics.Meter, caches: Sequence[BaseCache]) -> None:
     for name, (about, label, series) in COUNTERS.items():
         observe = functools.partial(_counts, caches, label, series)
         meter.create_observable_counter(f"seawall.{name}", [observe], "{call}", about)
@@ -68,26 +73,31 @@ class _Observer:
         self._loads = histogram("seawall.load.duration", description="How long loaders take.")
         self._confirmations = histogram("seawall.confirmation.duration", description="How long confirmations take.")
         self._invalidations = meter.create_counter("seawall.invalidations", "{name}", "Names that were invalidated.")
+        self._running: dict[Load, tuple[trace.Span, ExitStack]] = {}
 
-    @contextmanager
-    def loading(self, call: Call) -> Iterator[None]:
-        function = call.function.name[1:]
-        labels, started = {**self._labels, "seawall.function": function}, time.perf_counter()
-        # An exception's message often holds the key, so only its type is recorded.
-        with self._tracer.start_as_current_span(
-            f"load {function}", attributes=labels, record_exception=False, set_status_on_exception=False
-        ) as span:
-            try:
-                yield
-            except Exception as error:
+    def on_event(self, event: Event) -> None:
+        if isinstance(event, LoadStarted):
+            self._load_started(event.load)
+        elif isinstance(event, LoadEnded) and event.load in self._running:
+            self._load_ended(event)
+        elif isinstance(event, Invalidated):
+            self._invalidated(len(event.names), event.seconds)
+
+    def _load_started(self, load: Load) -> None:
+        labels, stack = {**self._labels, "seawall.function": load.function}, ExitStack()
+        span = stack.enter_context(self._tracer.start_as_current_span(f"load {load.function}", attributes=labels))
+        self._running[load] = span, stack
+
+    def _load_ended(self, event: LoadEnded) -> None:
+        span, stack = self._running.pop(event.load)
+        with stack:
+            if isinstance(event.error, Exception):  # its message often holds the key, so only its type is recorded
                 span.set_status(trace.StatusCode.ERROR)
-                kind = f"{type(error).__module__}.{type(error).__qualname__}"
+                kind = f"{type(event.error).__module__}.{type(event.error).__qualname__}"
                 span.set_attribute("error.type", kind.removeprefix("builtins."))
-                raise
-            finally:
-                self._loads.record(time.perf_counter() - started, labels)
+            self._loads.record(event.seconds, {**self._labels, "seawall.function": event.load.function})
 
-    def invalidated(self, names: int, seconds: float | None) -> None:
+    def _invalidated(self, names: int, seconds: float | None) -> None:
         self._invalidations.add(names, self._labels)
         if seconds is not None:
             self._confirmations.record(seconds, self._labels)
@@ -95,21 +105,26 @@ class _Observer:
             self._tracer.start_span("invalidate", attributes=labels, start_time=started).end()  # type: ignore[arg-type]
 
 
-def _counts(caches: Sequence[Cache], label: str, series: dict[str, str], _: CallbackOptions) -> Iterator[Observation]:
+def _counts(
+    caches: Sequence[BaseCache], label: str, series: dict[str, str], _: CallbackOptions
+) -> Iterator[Observation]:
     for cache in caches:
-        for name, counts in cache.stats().functions.items():
+        inspector, totals = agent_of(cache).inspector, Counter[tuple[str, str]]()
+        inspector.local.count_hits()
+        for usage in inspector.functions():
             for value, field in series.items():
-                labels = {"seawall.cache": cache.namespace, "seawall.function": name}
-                labels |= {f"seawall.{label}": value} if label else {}
-                yield Observation(getattr(counts, field), labels)
+                totals[usage.function, value] += getattr(usage.counts, field)
+        for (function, value), total in totals.items():
+            labels = {"seawall.cache": cache.namespace, "seawall.function": function}
+            yield Observation(total, labels | ({f"seawall.{label}": value} if label else {}))
 
 
-def _gauge(caches: Sequence[Cache], read: Callable[[Process], int], _: CallbackOptions) -> Iterator[Observation]:
+def _gauge(caches: Sequence[BaseCache], read: Callable[[Process], int], _: CallbackOptions) -> Iterator[Observation]:
     for cache in caches:
-        yield Observation(read(watcher_of(cache._holder).reporter.describe()), {"seawall.cache": cache.namespace})
+        yield Observation(read(agent_of(cache).reporter.describe()), {"seawall.cache": cache.namespace})
 
 
-def _memory(caches: Sequence[Cache], _: CallbackOptions) -> Iterator[Observation]:
+def _memory(caches: Sequence[BaseCache], _: CallbackOptions) -> Iterator[Observation]:
     for cache in caches:
-        for function, size in watcher_of(cache._holder).reporter.describe().function_bytes.items():
+        for function, size in agent_of(cache).reporter.describe().function_bytes.items():
             yield Observation(size, {"seawall.cache": cache.namespace, "seawall.function": function})

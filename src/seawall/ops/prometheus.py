@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from seawall.core.errors import ConfigError, RedisError
-from seawall.ops.attach import watcher_of
+from seawall.errors import ConfigError, RedisError
+from seawall.ops.agent import agent_of
+from seawall.ops.api import Operations
 from seawall.ops.metrics import COUNTERS, needing
 from seawall.ops.observing.fleet import Histogram
 from seawall.ops.observing.reports import BOUNDS
@@ -17,9 +18,6 @@ with needing("prometheus"):
     from prometheus_client import Metric
     from prometheus_client.registry import Collector as _Collector
 
-if TYPE_CHECKING:
-    from seawall import Cache
-
 
 class Collector(_Collector):
     """Register it, as in `REGISTRY.register(Collector(cache))`. Each scrape reads the fleet's totals from Redis.
@@ -27,8 +25,8 @@ class Collector(_Collector):
     Give all caches to one collector. While Redis is unreachable there are no totals, and `seawall_redis_up` is 0.
     """
 
-    def __init__(self, *caches: Cache) -> None:
-        self._caches: dict[str, Cache] = {}
+    def __init__(self, *caches: Operations) -> None:
+        self._caches: dict[str, Operations] = {}
         for cache in caches:
             if self._caches.setdefault(cache.namespace, cache) is not cache:
                 raise ConfigError(f"Two caches have the namespace {cache.namespace!r}, their only label. Give one.")
@@ -46,8 +44,8 @@ class Collector(_Collector):
                 metrics[name].add_sample(f"seawall_{name}{suffix}", {"cache": cache.namespace, **labels}, value)
         return iter(metrics.values())
 
-    def _samples(self, cache: Cache) -> Iterator[tuple[Any, ...]]:
-        fleet, own = None, watcher_of(cache._holder).reporter.describe()
+    def _samples(self, cache: Operations) -> Iterator[tuple[Any, ...]]:
+        fleet, own = None, agent_of(cache).reporter.describe()
         with contextlib.suppress(RedisError):
             fleet = cache.fleet()
         yield _gauge("redis_up", "Whether this process can reach Redis.", fleet is not None)

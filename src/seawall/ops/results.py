@@ -1,6 +1,6 @@
 """What the methods for operating a cache return."""
 
-from seawall.ops.observing.copies import Copy
+from seawall.ext.inspection import Copy
 from seawall.ops.observing.explain import Explanation, LastInvalidation
 from seawall.ops.observing.fleet import Fleet, Histogram, HotKey
 from seawall.ops.observing.reports import Event, Process, Progress

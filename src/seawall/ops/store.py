@@ -1,13 +1,11 @@
 """Where a namespace's processes post what they have seen. In Redis, after `seawall:{NS}:ops1:`, that is:
 
-    totals             hash: the fleet's counters
-    processes, heard   hash and sorted set: each process's description, and when it was last heard of
-    events:KIND        list: the latest of each kind
-    rank:NAME          sorted set: hot keys for two seconds, or a function's arguments for an hour
-    turn:NAME          string: some process is seeing to this scheduled job
-    answers:TOKEN      list: what the processes hold of a name that is being explained
-
-The switches are a field of the namespace's state, so that they come with each renewal of the reader lease.
+totals             hash: the fleet's counters
+processes, heard   hash and sorted set: each process's description, and when it was last heard of
+events:KIND        list: the latest of each kind
+rank:NAME          sorted set: hot keys for two seconds, or a function's arguments for an hour
+turn:NAME          string: some process is seeing to this scheduled job
+answers:TOKEN      list: what the processes hold of a name that is being explained
 """
 
 from __future__ import annotations
@@ -21,15 +19,11 @@ from typing import Any
 
 import msgspec
 
-from seawall.core.steps import Steps, at_once
-from seawall.core.units import milliseconds
+from seawall.ext.redis import Redis, Script, checked, pack
+from seawall.ext.toolkit import Steps, at_once, milliseconds
 from seawall.ops.observing.reports import EVENT_KINDS, Event, Process, decoded
-from seawall.runtime.nodes import pack
-from seawall.runtime.router import checked
-from seawall.runtime.scripts import Script
-from seawall.tiers.redis import RedisTier
 
-_RANK, _REPORT, _SWITCH = (Script(Path(__file__).parent / "lua" / f"{n}.lua") for n in ("rank", "report", "switch"))
+_RANK, _REPORT = (Script(Path(__file__).parent / "lua" / f"{n}.lua") for n in ("rank", "report"))
 _RANKED_AT_ONCE = 1000
 _encode = msgspec.json.encode
 
@@ -53,10 +47,10 @@ class Posted:
 class RedisStore:
     """Every method raises `RedisError`."""
 
-    def __init__(self, redis: RedisTier) -> None:
-        self.redis = redis
-        self.id = redis.id.decode()
-        self._prefix = redis.keys.home + b"ops1:"
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+        self.id = redis.process_id
+        self._prefix = redis.home + b"ops1:"
         self._totals, self._processes, self._heard = map(self.key, ("totals", "processes", "heard"))
 
     def key(self, name: str) -> bytes:
@@ -64,13 +58,7 @@ class RedisStore:
 
     def send(self, *commands: bytes) -> Steps[list[Any]]:
         """Run commands in the slot of the namespace's state."""
-        return checked((yield from self.redis.router.send([self._totals] * len(commands), commands)))
-
-    def switches(self) -> Steps[bytes]:
-        return (yield from self.send(pack(("HGET", self.redis.keys.state, "switches"))))[0] or b""
-
-    def swap_switches(self, old: bytes, new: bytes) -> Steps[bool]:
-        return bool((yield from self.send(_SWITCH((self.redis.keys.state,), old, new)))[0])
+        return checked((yield from self._redis.send([self._totals] * len(commands), commands)))
 
     def post(self, report: Report, process: Process | None, now: float) -> Steps[None]:
         keys = (self._totals, self._processes, self._heard, *(self.key(f"events:{e.kind}") for e in report.events))
@@ -99,24 +87,24 @@ class RedisStore:
             *(pack(("LRANGE", self.key(f"events:{kind}"), 0, -1)) for kind in EVENT_KINDS),
         )
         posted = Posted(
-            {name.decode(errors="replace"): float(value) for name, value in pairs(totals)},
-            decoded((data for name, data in pairs(processes) if name.startswith(b"d")), Process),
+            {name.decode(errors="replace"): float(value) for name, value in _pairs(totals)},
+            decoded((data for name, data in _pairs(processes) if name.startswith(b"d")), Process),
             decoded(chain.from_iterable(events), Event),
         )
-        times = dict(pairs(heard))
+        times = dict(_pairs(heard))
         for process in posted.processes:
             process.heard = float(times.get(process.id.encode(), 0))
         return posted
 
-    def rank(self, ranking: str, counts: dict[bytes, int], most: int, keep: int) -> Steps[None]:
+    def rank(self, ranking: str, counts: dict[bytes, int], most: int, ttl: int) -> Steps[None]:
         items: list[Any] = [*chain.from_iterable(counts.items())]
         for start in range(0, len(items) or 1, 2 * _RANKED_AT_ONCE):
             chunk = items[start : start + 2 * _RANKED_AT_ONCE]
-            yield from self.send(_RANK((self.key(f"rank:{ranking}"),), most, keep, *chunk))
+            yield from self.send(_RANK((self.key(f"rank:{ranking}"),), most, ttl, *chunk))
 
     def ranked(self, ranking: Sequence[str], most: int) -> Steps[list[dict[bytes, float]]]:
         commands = [pack(("ZRANGE", self.key(f"rank:{name}"), 0, most - 1, "REV", "WITHSCORES")) for name in ranking]
-        return [{member: float(n) for member, n in pairs(reply)} for reply in (yield from self.send(*commands))]
+        return [{member: float(n) for member, n in _pairs(reply)} for reply in (yield from self.send(*commands))]
 
     def take_turn(self, job: str, seconds: float) -> Steps[float]:
         """0 if the turn is ours for that long. Otherwise, how long it is until the next."""
@@ -137,19 +125,10 @@ class MemoryStore:
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
-        self._switches = b""
         self._totals: dict[str, float] = {}
         self._process: list[Process] = []
         self._events: dict[str, deque[Event]] = {kind: deque(maxlen=50) for kind in EVENT_KINDS}
         self._rankings: dict[str, tuple[float, Counter[bytes]]] = {}
-
-    def switches(self) -> Steps[bytes]:
-        return at_once(self._switches)
-
-    def swap_switches(self, old: bytes, new: bytes) -> Steps[bool]:
-        if old == self._switches:
-            self._switches = new
-        return at_once(self._switches is new)
 
     def post(self, report: Report, process: Process | None, now: float) -> Steps[None]:
         for name, growth in report.growth.items():
@@ -171,10 +150,10 @@ class MemoryStore:
         events = [event for kind in self._events.values() for event in list(kind)]
         return at_once(Posted(self._totals.copy(), self._process, events))
 
-    def rank(self, ranking: str, counts: dict[bytes, int], most: int, keep: int) -> Steps[None]:
+    def rank(self, ranking: str, counts: dict[bytes, int], most: int, ttl: int) -> Steps[None]:
         now = self._now()
         rankings = {name: kept for name, kept in self._rankings.items() if kept[0] > now}
-        expires, members = rankings.get(ranking, (now + keep, Counter()))
+        expires, members = rankings.get(ranking, (now + ttl, Counter()))
         rankings[ranking] = expires, Counter(dict((members + Counter(counts)).most_common(most)))
         self._rankings = rankings
         return at_once(None)
@@ -189,5 +168,5 @@ class MemoryStore:
         return at_once(None)
 
 
-def pairs(flat: list[Any]) -> list[tuple[Any, Any]]:
+def _pairs(flat: list[Any]) -> list[tuple[Any, Any]]:
     return list(zip(flat[::2], flat[1::2], strict=True))

@@ -15,5 +15,5 @@ triggers are known as they really are.
 A row is the value of its primary key. `tokens`, `reads` and `writes` turn a statement into a plan, with no I/O.
 `catalog` reads the `schema`. `changes` turns written rows into names. `tenants` gives each schema its own.
 `effects` tells what else a statement does. `tracker` follows one `connection`, with its `transaction`, its `locks` and
-its `settings`, for the `watcher` of a cache.
+its `settings`, for the `watcher` of a database. `schema_cache` keeps what a process has read of the catalog.
 """

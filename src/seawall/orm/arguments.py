@@ -6,18 +6,29 @@ import contextlib
 import dis
 import functools
 import gc
+import re
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
-from seawall.core.engine import Settings
-from seawall.core.frames import Frame
-from seawall.core.scope import current
+from seawall.ext import (
+    BaseCache,
+    Load,
+    LoadStarted,
+    Lookup,
+    Request,
+    Result,
+    Wrapper,
+    in_every_process,
+    is_bypassed,
+    wrap_lookups,
+)
+from seawall.ext.toolkit import Steps
 
 # Makes the load depend on one ORM object, and returns the values that the object holds besides its columns.
-Inspector: TypeAlias = Callable[[Frame, Any], Iterable[Any]]
+Inspector: TypeAlias = Callable[[Load, Any], Iterable[Any]]
 
 UNKNOWN_AGE = (
     "Its loader was given a {} that was not read from the database here, so there is no telling how old it is. "
@@ -37,33 +48,58 @@ _FIRST_PARTS = 1000
 _DEEPEST = 3
 _MOST_INSIDE = 300
 
+_ATTRIBUTE_FIELD = re.compile(r"\{\w+\.")
+
 _orms: list[Callable[[type], Inspector | None]] = []
+_change_checks: list[Callable[[Any], bool]] = []
 
 
-def add_orm(inspector_of: Callable[[type], Inspector | None]) -> None:
-    """`inspector_of` gives None for a class that is not this ORM's."""
+def add_orm(inspector_of: Callable[[type], Inspector | None], has_unsaved_changes: Callable[[Any], bool]) -> None:
+    """`inspector_of` gives None for a class that is not this ORM's, and `has_unsaved_changes` False for its objects."""
     _orms.append(inspector_of)
+    _change_checks.append(has_unsaved_changes)
     _treatment.cache_clear()
 
 
-def watch(settings: Settings) -> None:
-    if _depend not in settings.load_hooks:
-        settings.load_hooks.append(_depend)
+def watch(cache: BaseCache) -> None:
+    """Call it once for a cache."""
+    in_every_process(cache, lambda process: process.subscribe(_depend, LoadStarted))
+    wrap_lookups(cache, _UnsavedChanges())
 
 
-def _depend(frame: Frame, arguments: tuple[Any, ...]) -> None:
-    if (here := current.get()) is not None and frame.call is not None and here.skips(frame.call):
-        frame.do_not_share()  # as it would not be anyway, so there is nothing to look for or to warn of
+class _UnsavedChanges(Wrapper):
+    """Sends a call to the source if an argument differs from its row, since a hit would show the row.
+
+    An ORM object enters a key by an attribute, as in `{user.id}`, so other functions are left alone.
+    """
+
+    def applies_to(self, function: str) -> bool:
+        return _ATTRIBUTE_FIELD.search(function) is not None
+
+    def lookup(self, requests: Sequence[Request], inner: Lookup) -> Steps[list[Result]]:
+        given = [each for request in requests for each in request.arguments if _is_orm_object(each)]
+        is_changed = any(check(each) for each in given for check in _change_checks)
+        return inner.load(requests) if is_changed else inner.get(requests)
+
+    def allows_fast_hits(self, request: Request, entry: object) -> bool:
+        return not any(map(_is_orm_object, request.arguments))
+
+
+def _is_orm_object(value: object) -> bool:
+    return _treatment(type(value))[0] is not None  # type: ignore[arg-type]
+
+
+def _depend(event: LoadStarted) -> None:
+    load, arguments = event.load, (*event.arguments, event.load.loader)
+    if is_bypassed(load, load.request):
+        load.do_not_share()  # it would not be shared anyway, so there is nothing to look for or to warn of
         return
-    if frame.call is not None:
-        recipe = frame.call.recipe
-        arguments = (*arguments, recipe.batch.load if frame.is_batch and recipe.batch else recipe.load)
     # The collector tracks whatever can refer to an object, and so not text, numbers or tuples of them.
     pending = deque((argument, 0) for argument in filter(gc.is_tracked, arguments))
     postponed: list[Iterable[Any]] = []
     seen: dict[int, object] = {}
     has_found, inside = False, 0
-    while not frame.spoiled:
+    while load.is_shared:
         if has_found and postponed:
             pending.extend((part, 0) for part in filter(gc.is_tracked, postponed.pop()))
             continue
@@ -76,7 +112,7 @@ def _depend(frame: Frame, arguments: tuple[Any, ...]) -> None:
         inspector, parts_of, step = _treatment(type(value))  # type: ignore[arg-type]
         if inspector is not None:
             has_found = True
-            pending.extend((part, 0) for part in filter(gc.is_tracked, inspector(frame, value)))
+            pending.extend((part, 0) for part in filter(gc.is_tracked, inspector(load, value)))
         elif parts_of is not None and (depth := depth + step) <= _DEEPEST and (not depth or inside < _MOST_INSIDE):
             parts = _first(parts_of, value, _FIRST_ITEMS if depth or len(seen) < _FIRST_PARTS else 0)
             if not depth and (len(parts) == _FIRST_ITEMS or len(seen) >= _FIRST_PARTS):
@@ -131,7 +167,7 @@ def _captured(function: FunctionType) -> Iterable[Any]:
         named = [value]
         if _treatment(type(value))[1] is _proxied:  # type: ignore[arg-type]
             named = [part for target in _proxied(value) for part in (target, *map(_attributes(target).get, names))]
-        parts += (part for part in named if _treatment(type(part))[0] is not None)  # type: ignore[arg-type]
+        parts += filter(_is_orm_object, named)
     return parts
 
 

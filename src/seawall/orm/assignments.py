@@ -64,7 +64,7 @@ class _Parser:
         elif verb == "pragma" and len(parts := split(rest, ("=",))) == 2 and parts[0]:
             yield self.assignment(parts[0][-1].name, parts[1])
         elif verb in ("reset", "discard") and rest:
-            yield Assignment(_named(rest)[0], None)
+            yield Assignment(_filters(rest)[0], None)
         elif verb == "set":
             for part in split(rest) if self._dialect == "mysql" else [rest]:
                 yield from self._set(part)
@@ -82,7 +82,7 @@ class _Parser:
             return (yield from self._set(tokens[4:] if words[3:] == ["."] and words[2] != "global" else tokens[2:]))
         is_scoped = words[:1] in (["local"], ["session"]) and words[1:2] != ["authorization"]
         prefix = "@" if words[:1] == ["@"] else ""
-        name, value = _named(tokens[is_scoped or bool(prefix) :], phrases=not prefix)
+        name, value = _filters(tokens[is_scoped or bool(prefix) :], phrases=not prefix)
         if value and value[0].word in ("=", ":=", "to"):
             value = value[1:]
         if name and value:
@@ -116,7 +116,7 @@ class _Parser:
         return token.name if by_name and token.name else None
 
 
-def _named(tokens: Tokens, *, phrases: bool = True) -> tuple[str, Tokens]:
+def _filters(tokens: Tokens, *, phrases: bool = True) -> tuple[str, Tokens]:
     """The setting that the tokens start with, and the rest of them."""
     for phrase, name in _PHRASES.items() if phrases else ():
         if tuple(token.word for token in tokens[: len(phrase)]) == phrase and not _is_dotted(tokens):

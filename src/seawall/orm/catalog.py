@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-from seawall.core.names import digest
+from seawall.ext.toolkit import digest
 from seawall.orm import policies
 from seawall.orm.dialects import Facts, facts_of
 from seawall.orm.effects import NONE, StoredCode

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from seawall.core.arguments import SIMPLE
+from seawall.ext.toolkit import SIMPLE_TYPES
 from seawall.orm.schema import ANY_WRITE, ANYWHERE, EVERY_READ, MOST_VALUES, Table, at_home
+from seawall.orm.schema_cache import Layout
 from seawall.orm.writes import Sweep
-
-if TYPE_CHECKING:
-    from seawall.orm.knowledge import Layout
 
 UNKNOWN: Any = object()  # a value that the database worked out
 _MOST_NEW_ROWS = 10_000  # more than this, and a Bloom filter is rebuilt instead
@@ -59,30 +57,30 @@ class Changes:
             self.everything(layout.resets)
         for table in sweep.tables:
             updates = table.columns.keys() if sweep.updates is None else sweep.updates
-            self._whole(table, self._homes)
+            self._whole_table(table, self._homes)
             self._reset_guards(layout, table, table.columns if sweep.adds else updates)
-            self._beyond(layout, table, deletes=sweep.deletes, updates=updates)
+            self._side_effects(layout, table, deletes=sweep.deletes, updates=updates)
 
     def inserted(self, layout: Layout, table: Table, rows: list[Row]) -> None:
         self._values(table, rows)
-        self._arrived(layout, table, rows, None)
-        self._beyond(layout, table, deletes=False, updates=())
+        self._add_to_guards(layout, table, rows, None)
+        self._side_effects(layout, table, deletes=False, updates=())
 
     def deleted(self, layout: Layout, table: Table, rows: list[Row]) -> None:
         self._values(table, rows)
-        self._beyond(layout, table, deletes=True, updates=())
+        self._side_effects(layout, table, deletes=True, updates=())
 
     def updated(self, layout: Layout, table: Table, old: list[Row], new: list[Row], columns: Collection[str]) -> None:
         self._values(table, [*old, *new])
-        self._arrived(layout, table, new, columns)
-        self._beyond(layout, table, deletes=False, updates=columns)
+        self._add_to_guards(layout, table, new, columns)
+        self._side_effects(layout, table, deletes=False, updates=columns)
 
     def _values(self, table: Table, rows: list[Row]) -> None:
         self._plain.update((ANY_WRITE, *_placed([table.label], self._homes)))
         for column in table.keyed():
             names = set()
             values: Collection[Any] = [row.get(column.name, UNKNOWN) for row in rows]
-            if len(rows) > 2 and SIMPLE.issuperset(map(type, values)):
+            if len(rows) > 2 and SIMPLE_TYPES.issuperset(map(type, values)):
                 values = set(values)  # most come twice or more, and naming one costs a hash
             for value in values:
                 if value is not None:
@@ -95,7 +93,7 @@ class Changes:
             for home in self._homes:
                 self._add(at_home(column.label, home), _placed(filter(None, names), [home]) if known else None)
 
-    def _arrived(self, layout: Layout, table: Table, rows: list[Row], columns: Collection[str] | None) -> None:
+    def _add_to_guards(self, layout: Layout, table: Table, rows: list[Row], columns: Collection[str] | None) -> None:
         for guard in layout.guards.get(table.name, ()):
             keys = {column.name for column in guard.columns}
             if not keys.isdisjoint(table.rewritten):
@@ -106,7 +104,7 @@ class Changes:
                     if not any(value is None for value in values):
                         self._add(guard.reset, guard.names(values))
 
-    def _whole(self, table: Table, homes: Sequence[str]) -> None:
+    def _whole_table(self, table: Table, homes: Sequence[str]) -> None:
         self._plain.update((ANY_WRITE, *_placed([table.label, *(column.label for column in table.keyed())], homes)))
 
     def _reset_guards(self, layout: Layout, table: Table, columns: Collection[str]) -> None:
@@ -114,15 +112,15 @@ class Changes:
             if columns and (not guard.columns or any(column.name in columns for column in guard.columns)):
                 self._add(guard.reset, None)
 
-    def _beyond(self, layout: Layout, table: Table, *, deletes: bool, updates: Collection[str]) -> None:
-        reached = layout.schema.beyond(table, deletes=deletes, updates=updates)
+    def _side_effects(self, layout: Layout, table: Table, *, deletes: bool, updates: Collection[str]) -> None:
+        reached = layout.schema.side_effects(table, deletes=deletes, updates=updates)
         if reached is None:
             self.everything(layout.resets)
         others = {layout.schema.tables[name]: adds for name, adds in (reached or {}).items()}
         # A trigger may write to any schema.
         stays_home = not any(each.triggers or each.reaches_out for each in (table, *others))
         for other, adds in others.items():
-            self._whole(other, self._homes if stays_home else ())
+            self._whole_table(other, self._homes if stays_home else ())
             self._reset_guards(layout, other, other.columns if adds else ())
 
 

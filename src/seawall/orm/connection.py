@@ -4,27 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from seawall.core import scope
-from seawall.core.frames import Frame
-from seawall.core.scope import current
+from seawall.ext import running_load
 from seawall.orm import probes, tenants
 from seawall.orm.assignments import Assignment, assignments
 from seawall.orm.effects import NONE, Effects, own_effects
-from seawall.orm.knowledge import Layout
 from seawall.orm.link import Link
 from seawall.orm.locks import TAKES_LOCK, SessionLocks
 from seawall.orm.reads import Read
-from seawall.orm.schema import ANY_WRITE, Schema
-from seawall.orm.settings import TRANSLATION, Settings
+from seawall.orm.schema import ANY_WRITE, EVERY_READ, Schema
+from seawall.orm.schema_cache import Layout
+from seawall.orm.settings import TRANSLATION, ConnectionSettings
 from seawall.orm.statements import Control, may_assign, named_database
 from seawall.orm.temporary import Temporary
 from seawall.orm.transaction import Transaction
-from seawall.orm.watcher import Watcher
+from seawall.orm.watcher import DatabaseWatcher
 from seawall.orm.writes import Sweep, Write
-
-
-def running_load() -> Frame | None:
-    return None if (here := current.get()) is None else here.running()
 
 
 def _is_vague(plan: Read | Write | Control) -> bool:
@@ -33,17 +27,19 @@ def _is_vague(plan: Read | Write | Control) -> bool:
 
 
 class Connection(Transaction):
+    """The part of a `Tracker` that follows that state. Only the thread or task that has the connection calls it."""
+
     _is_locking = False  # its transaction has taken a lock
 
-    def __init__(self, watcher: Watcher, link: Link) -> None:
-        self.settings = Settings(link, watcher.usual)
-        self._locks = SessionLocks()
+    def __init__(self, watcher: DatabaseWatcher, link: Link) -> None:
+        self.settings = ConnectionSettings(watcher.cache, link, watcher.usual)
+        self._locks = SessionLocks(watcher.cache)
         self._temporary = Temporary(link)
         super().__init__(watcher, link)
 
     def connected(self, origin: object, *, unseen: bool) -> None:
         """The connection is set up, and no caller has had it. With `unseen`, we may have missed statements."""
-        settings, self.known = self.settings, self.watcher.knowledge()
+        settings, self.schemas = self.settings, self.watcher.schema_cache()
         is_first = settings.usual.origin != origin
         may_differ = settings.changes or (unseen and ((schema := self._schema()) is None or schema.has_tenants))
         if not is_first and not may_differ:
@@ -52,17 +48,21 @@ class Connection(Transaction):
         if is_first:
             settings.release()
             settings.database = ""
-            settings.learn_usual(None if link.dialect == "sqlite" else self.known.current(link).schema, origin)
-        elif not settings.confirm_usual(self._schema()):
-            self.known.doubt_reads(link)  # those made with the first connection's settings
+            schema = None if link.dialect == "sqlite" else self.schemas.current(link).schema
+            settings.learn_usual(schema, origin)
+            differs = schema is not None and settings.compare_engines(schema)
+        else:
+            differs = not settings.confirm_usual(self._schema())
+        if differs:
+            self.schemas.invalidate(link, [EVERY_READ])  # what was stored until now may be one tenant's
         if not was_open and link.in_transaction():
             link.roll_back()  # the driver began it for us, and the caller may want another isolation level
 
-    def end(self, *, rolled_back: bool = True) -> None:
+    def end(self) -> None:
         self._is_locking = False
         if self.settings.changes:
             self.settings.end_transaction()
-        super().end(rolled_back=rolled_back)
+        super().end()
 
     def close(self) -> None:
         """The connection is gone, with all that it held."""
@@ -74,21 +74,21 @@ class Connection(Transaction):
         """The next statement names these schemas in place of its tables' own, by a choice of the caller's."""
         change = self.settings.changes.get((TRANSLATION, False))
         if change is None or change.values != schemas:
-            self._assign(Assignment(TRANSLATION, schemas, is_constant=False))
-        if (here := current.get()) is not None and (frame := here.dependent()) is not None:
-            self.settings.check(frame, {TRANSLATION: schemas}, None)
+            self.settings.note(Assignment(TRANSLATION, schemas, is_constant=False), self._schema())
+        if (load := running_load()) is not None:
+            self.settings.check(load, {TRANSLATION: schemas}, None)
 
     def _style(self, parameters: Any) -> str:
         return "" if parameters is None else self.link.style
 
     def _layout(self, *, ask: bool = False) -> Layout:
         """The one for the database that the connection is in. With `ask`, our notes of that are not enough."""
-        known, settings = self.known, self.settings
+        schemas, settings = self.schemas, self.settings
         if self.link.dialect == "mysql":
-            layout = None if settings.database is None else known.layouts.get(settings.database)
-            if ask or layout is None or known.engine.now() >= layout.until:
+            layout = None if settings.database is None else schemas.layouts.get(settings.database)
+            if ask or layout is None or schemas.process.now() >= layout.until:
                 settings.ask_database()
-        layout = known.current(self.link, self._began, settings.database or "")
+        layout = schemas.current(self.link, self._began, settings.database or "")
         if settings.usual.values is None:  # the connection was in use before its engine was watched
             settings.learn_usual(layout.schema, None)
         return layout
@@ -96,48 +96,46 @@ class Connection(Transaction):
     def _plan(self, layout: Layout, sql: str, style: str) -> tuple[Layout, Read | Write | Control, str]:
         """A statement's plan, with the layout that it goes by, and that one's database if it is not the usual one."""
         plan = layout.get(sql, style)
-        is_vague = self.link.dialect == "mysql" and _is_vague(plan) and layout.glance(sql)[0] is NONE
+        is_vague = self.link.dialect == "mysql" and _is_vague(plan) and layout.effects_of(sql)[0] is NONE
         if is_vague and (named := named_database(sql)) and named.lower() not in layout.schema.qualifiers:
-            other = self.known.current(self.link, self._began, named)
-            if other.glance(sql)[0] is NONE and not _is_vague(better := other.get(sql, style, named)):
+            other = self.schemas.current(self.link, self._began, named)
+            if other.effects_of(sql)[0] is NONE and not _is_vague(better := other.get(sql, style, named)):
                 return other, better, named
         return layout, plan, self.settings.database or ""
 
     def _schema(self) -> Schema | None:
-        layout = self.known.layouts.get(self.settings.database or "")
+        layout = self.schemas.layouts.get(self.settings.database or "")
         return None if layout is None else layout.schema
 
     def _effects(self, sql: str) -> Effects:
         """With no query, since the transaction may have failed."""
-        layout = self.known.layouts.get(self.settings.database or "")
-        effects = own_effects(sql.lower(), self.link.dialect) if layout is None else layout.glance(sql)[0]
+        layout = self.schemas.layouts.get(self.settings.database or "")
+        effects = own_effects(sql.lower(), self.link.dialect) if layout is None else layout.effects_of(sql)[0]
         return NONE if effects == NONE else effects
 
-    def _heed(self, sql: str, parameters: Any, effects: Effects) -> None:
+    def _note_effects(self, sql: str, parameters: Any, effects: Effects) -> None:
         """Note what a statement does to the connection."""
-        if (effects.locks or effects.changes_session_locks()) and (frame := running_load()) is not None:
-            frame.do_not_share(TAKES_LOCK)
+        if (effects.locks or effects.changes_session_locks()) and (
+            load := running_load(even_untracked=True)
+        ) is not None:
+            load.do_not_share(TAKES_LOCK)
         if effects.locks and self._is_open():
             self._is_locking = True
-            self._heed_writes()
+            self._skip_cache()
         if effects.sets or may_assign(sql):
             for made in assignments(sql, parameters, self.link.dialect, self._style(parameters), effects.sets):
                 if not made.is_local or self._is_open():
-                    self._assign(made)
-        self._temporary.heed(sql)
+                    self.settings.note(made, self._schema())
+        self._temporary.note_statement(sql)
 
-    def _assign(self, made: Assignment) -> None:
-        cache = self.known.engine.settings
-        self.settings.note(made, self._schema(), cache, cache.contexts)
-
-    def _heed_state(self) -> None:
+    def _share_state(self) -> None:
         """Whoever uses the connection has its locks and its settings, whichever thread or task gave it those."""
         if self._is_locking:
-            self._heed_writes()
+            self._skip_cache()
         if self._locks.bypass is not None:
-            scope.carry(self._locks.bypass)
-            if (frame := running_load()) is not None:
-                frame.do_not_share()
+            self._locks.bypass.carry()
+            if (load := running_load(even_untracked=True)) is not None:
+                load.do_not_share()
         self.settings.carry()
 
     def _homes(self, write: Write, database: str) -> list[str]:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
-from seawall.core.errors import ConfigError
-from seawall.core.names import Template, function_name, parse
+from seawall.errors import ConfigError
+from seawall.ext.guards import reset_name
+from seawall.ext.toolkit import Template, parse_template
 from seawall.orm.schema import SPELLINGS, Column, Schema, Table
 
 _HEX = re.compile(r"[0-9a-fA-F]{32}")
@@ -19,7 +20,7 @@ _HEX = re.compile(r"[0-9a-fA-F]{32}")
 class Guard:
     pattern: Template
     columns: list[Column]  # for its fields; none if the table has no such columns
-    reset: str  # the name that drops the filter, which then lets everything through until it is rebuilt
+    reset: str  # the name that drops the filter
 
     def names(self, values: list[Any]) -> list[str] | None:
         """The names of a row, or None if these values do not tell."""
@@ -37,22 +38,19 @@ class Guard:
         return list({self.pattern.render(each)[1] for each in (plain, uuids)})
 
 
-def reset_name(pattern: str) -> str:
-    return function_name(f"bloom {pattern}")
-
-
 def checked_guards(guards: Mapping[str, Any] | None) -> dict[str, str]:
     """Patterns, each with the name of its table or of its table and columns: "product", "product.sku"."""
     if not isinstance(guards or {}, Mapping) or not all(isinstance(v, str) for v in (guards or {}).values()):
         raise ConfigError('guards maps a pattern to the name of a table, as in {"item:{id}": "product"}.')
     for pattern in guards or {}:
-        parse(pattern)
+        parse_template(pattern)
     return dict(guards or {})
 
 
 def bind(pattern: str, place: str | None, schema: Schema) -> list[tuple[Table, Guard]]:
     """With no `place`, the tables are those that the pattern's first word names: product, products, shop_product."""
-    fields = [field.lower() for field in parse(pattern)[1]]
+    written = parse_template(pattern)[1]
+    fields = [field.lower() for field in written]
     if not place:
         word = _plain(re.split(r"[^\w-]", pattern)[0])
         forms = {word, f"{word}s", f"{word}es", f"{word[:-1]}ies"}
@@ -65,7 +63,7 @@ def bind(pattern: str, place: str | None, schema: Schema) -> list[tuple[Table, G
             name, _, listed = name.rpartition(".")
             fields = listed.split(",")
         tables = [schema.tables[name]] if name in schema.tables else []
-    template = Template(pattern, list(dict.fromkeys(f.partition(".")[0] for f in parse(pattern)[1])), "the guard")
+    template = Template(pattern, list(dict.fromkeys(f.partition(".")[0] for f in written)), "the guard")
     bound = []
     for table in tables:
         columns = [column for field in fields if (column := _column(table, field)) is not None]

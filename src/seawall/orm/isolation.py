@@ -44,7 +44,7 @@ class Isolation:
     def forget(self) -> None:
         self._lasting = None
 
-    def heed(self, sql: str, *, in_transaction: bool) -> None:
+    def note_statement(self, sql: str, *, in_transaction: bool) -> None:
         """Call it before each statement that neither reads nor writes rows."""
         if self._link.dialect not in _ASK or not _MENTION.search(sql):
             return

@@ -12,7 +12,7 @@ from enum import Enum
 from itertools import pairwise
 from typing import Any
 
-from seawall.core.calls import Call
+from seawall.ext import Request
 
 SCHEMAS = frozenset({"search_path", "database", "schema_translate_map", "attached"})
 _FILLERS = frozenset({"", "id", "pk", "uuid", "name", "slug", "current", "active"})
@@ -31,6 +31,8 @@ def subject(name: str) -> str:
 
 
 class Key:
+    """The parts of one key, as text, each with what its name is about."""
+
     def __init__(self, context: Mapping[str, Any], fields: Iterable[tuple[str, Any]] = ()) -> None:
         self._parts = [(subject(name), _text(value), True) for name, value in context.items()]
         for name, value in fields:
@@ -41,12 +43,10 @@ class Key:
             self._parts += [(subject(label), piece, False) for label, piece in pairwise(["", *text.split(":")])]
 
     @classmethod
-    def of(cls, call: Call, items: Collection[Any] = ()) -> Key:
+    def of(cls, request: Request, items: Collection[Any] = ()) -> Key:
         """`items` are those of a batch, which have keys of their own."""
-        template = call.recipe.template
-        fields = zip(template.fields, template.values(call.arguments), strict=True)
-        context = dict(zip(call.recipe.vary.names, call.context, strict=True))
-        return cls(context, [(name, value) for name, value in fields if not any(value is item for item in items)])
+        fields = [(name, value) for name, value in request.key_fields if not any(value is item for item in items)]
+        return cls(request.contexts, fields)
 
     def has(self, setting: str, value: str) -> bool:
         value, about = value.lower(), subject(setting)

@@ -11,8 +11,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from seawall.core import scope
-from seawall.core.scope import Bypass
+from seawall.ext import BaseCache, Bypass
 from seawall.orm.effects import Effects
 from seawall.orm.link import Link
 
@@ -25,29 +24,32 @@ _NO_TABLES = re.compile(r"\b(?:unlock\s+tables?|begin|start\s+transaction)\b", r
 
 
 class SessionLocks:
-    __slots__ = ("_count", "_has_tables", "_verified", "bypass")
+    """Counts them for one connection. Its users skip the cache while it holds any."""
 
-    def __init__(self) -> None:
+    __slots__ = ("_cache", "_count", "_has_tables", "_verified", "bypass")
+
+    def __init__(self, cache: BaseCache) -> None:
+        self._cache = cache
         self.bypass: Bypass | None = None  # while it holds any
         self._count = 0
         self._verified = -math.inf
         self._has_tables = False
 
-    def count(self, cache: object, sql: str, effects: Effects, rows: Sequence[Sequence[Any]]) -> None:
+    def count(self, sql: str, effects: Effects, rows: Sequence[Sequence[Any]]) -> None:
         """Call it after a statement that may have taken or released some, with its result."""
         times = 1
         if effects.takes + effects.releases == 1 and _PLAIN_CALL.match(sql) and all(len(row) == 1 for row in rows):
             times = sum(row[0] != 0 for row in rows)  # each call that failed says so, with false or 0
         self._count = 0 if effects.releases_all else self._count
         self._count = max(self._count + times * (effects.takes - effects.releases), 0)
-        self._settle(cache)
+        self._update_bypass()
 
-    def heed_tables(self, cache: object, sql: str) -> None:
+    def note_table_locks(self, sql: str) -> None:
         """Call it after each statement of MySQL that is not about rows."""
         taken, released = ([match.start() for match in each.finditer(sql)] for each in (_TABLES, _NO_TABLES))
         if taken or released:
             self._has_tables = taken[-1:] > released[-1:]
-            self._settle(cache)
+            self._update_bypass()
 
     def verify(self, link: Link, now: float) -> None:
         """The count is too high if a pool has reset the connection, or an attempt inside a function has failed."""
@@ -58,13 +60,12 @@ class SessionLocks:
 
     def close(self) -> None:
         self._count, self._has_tables = 0, False
-        self._settle(None)
+        self._update_bypass()
 
-    def _settle(self, cache: object) -> None:
+    def _update_bypass(self) -> None:
         if self._count or self._has_tables:
-            self.bypass = self.bypass or Bypass(cache, lasting=True)
-            scope.carry(self.bypass)
+            self.bypass = self.bypass or Bypass(self._cache, lasting=True)
+            self.bypass.carry()
         elif self.bypass is not None:
-            self.bypass.end()
+            self.bypass.close()
             self.bypass = None
-            scope.tidy()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from seawall.orm.link import Link, described
@@ -24,7 +25,7 @@ class Replay:
         return next(self._rows, None)
 
     def fetchmany(self, size: int | None = None) -> list[Any]:
-        return [row for _, row in zip(range(size or self.spent.arraysize), self._rows, strict=False)]
+        return list(islice(self._rows, size or self.spent.arraysize))
 
     def fetchall(self) -> list[Any]:
         return list(self._rows)

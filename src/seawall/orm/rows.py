@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from seawall.orm.changes import UNKNOWN, Changes, Row
-from seawall.orm.knowledge import Layout
 from seawall.orm.link import Link, has_code, quoted
 from seawall.orm.schema import MOST_VALUES, Table
+from seawall.orm.schema_cache import Layout
 from seawall.orm.tokens import Operand
 from seawall.orm.writes import Assignments, Change, Insert, Sweep, Write
 
@@ -84,7 +84,7 @@ def _select(
     link: Link, table: Table, target: str, alias: str, condition: str, values: list[Any], *, locking: bool
 ) -> list[Row] | None:
     """A column may have been dropped since the catalog was read, and that must not fail the user's write."""
-    columns = table.telling()
+    columns = table.lookup_columns()
     names = [_escaped(link, c.written) if values else quoted(c.written, link.dialect) for c in columns]
     rest = f"FROM {target} WHERE {condition} LIMIT {MOST_VALUES + 1}"
     if link.dialect == "postgresql":

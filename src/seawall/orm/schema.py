@@ -10,7 +10,7 @@ from enum import Enum, IntEnum
 from typing import Any
 from uuid import UUID
 
-from seawall.core.names import bounded, digest
+from seawall.ext.toolkit import bounded, digest
 from seawall.orm.effects import StoredCode
 from seawall.orm.tokens import Operand
 
@@ -120,8 +120,8 @@ class Table:
     def keyed(self) -> list[Column]:
         return [column for column in self.columns.values() if column.keyed]
 
-    def telling(self) -> list[Column]:
-        """The columns that reads go by, and those that Bloom filters and foreign keys may."""
+    def lookup_columns(self) -> list[Column]:
+        """The columns by which reads find rows, and those that Bloom filters and foreign keys may use."""
         return [c for c in self.columns.values() if c.keyed or (c.kind and c.rank < Rank.PLAIN)]
 
 
@@ -168,7 +168,7 @@ class Schema:
         table = self.tables.get(path[-1]) if path and self.qualifiers.issuperset(path[:-1]) else None
         return None if table is None or table.opaque else table
 
-    def beyond(self, table: Table, *, deletes: bool, updates: Collection[str]) -> dict[str, bool] | None:
+    def side_effects(self, table: Table, *, deletes: bool, updates: Collection[str]) -> dict[str, bool] | None:
         """The tables that cascades and triggers change as well, and whether each may get new keys. None is "any"."""
         reached: dict[str, bool] = {}
         pending = list(_next(table, deletes, updates, adds=True))

@@ -11,21 +11,20 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from types import FrameType
 
-from seawall.core import scope
-from seawall.core.calls import Call
-from seawall.core.frames import Frame
-from seawall.core.scope import Bypass
+from seawall.ext import BaseCache, Bypass, Load, Request, process_of, running_load
+from seawall.ext.contexts import contexts_of
 from seawall.orm import probes
 from seawall.orm.assignments import ALL, Assignment
 from seawall.orm.effects import ANY_SETTING
 from seawall.orm.keys import SCHEMAS, Key, is_custom, subject
 from seawall.orm.link import Link
 from seawall.orm.probes import PATH_AS_SET, Values
-from seawall.orm.schema import Schema
+from seawall.orm.reads import Read
+from seawall.orm.schema import ANY_WRITE, Schema
 
 TRANSLATION = "schema_translate_map"  # SQLAlchemy's, which the server never hears of
 
@@ -38,7 +37,7 @@ _HOOKS = frozenset({"sqlalchemy.event.attr", "django.dispatch.dispatcher", "djan
 
 
 @dataclass(slots=True)
-class Usual:
+class UsualSettings:
     """What one process knows of the settings of all connections to one database."""
 
     values: Values | None = None  # on a new connection
@@ -53,33 +52,38 @@ class Usual:
             self.has_built_in_changes |= not is_custom(name) and name != TRANSLATION
 
 
+# By database and setting: the values with which the engines of one cache connect. Several mean an engine per tenant.
+EngineValues = dict[tuple[str, str], set[str]]
+
+
 class _Unkeyed(Bypass):
     """For the calls whose keys lack a setting's values."""
 
     __slots__ = ("_setting", "_values")
 
-    def __init__(self, cache: object, setting: str, values: list[str], *, lasting: bool) -> None:
+    def __init__(self, cache: BaseCache, setting: str, values: list[str], *, lasting: bool) -> None:
         super().__init__(cache, lasting=lasting)
         self._setting = setting
         self._values = values
 
-    def applies(self, call: Call) -> bool:
-        return super().applies(call) and not all(Key.of(call).has(self._setting, value) for value in self._values)
+    def applies(self, request: Request) -> bool:
+        key = Key.of(request)
+        return not all(key.has(self._setting, value) for value in self._values)
 
 
 @dataclass(slots=True)
 class _Change:
     values: tuple[str, ...] | None
-    authors: list[Frame] = field(default_factory=list)  # the loads whose own code made it
+    authors: list[Load] = field(default_factory=list)  # the loads whose own code made it
     bypass: Bypass | None = None
 
-    def end(self) -> None:
-        if self.bypass is not None:
-            self.bypass.end()
 
+class ConnectionSettings:
+    """How one connection's settings differ from the usual ones. Only the thread or task that has it calls this."""
 
-class Settings:
-    def __init__(self, link: Link, usual: Usual) -> None:
+    def __init__(self, cache: BaseCache, link: Link, usual: UsualSettings) -> None:
+        self._cache = cache
+        self._engine_values: EngineValues = process_of(cache).lasting_state(ConnectionSettings, dict)
         self.usual = usual
         self.database: str | None = ""  # the one that MySQL's USE has chosen, if not the usual one; None if unknown
         self.changes: dict[tuple[str, bool], _Change] = {}  # by setting, and whether it ends with the transaction
@@ -104,6 +108,16 @@ class Settings:
         self._drop(lambda name, _: name in usual and name not in differing)
         return not differing
 
+    def compare_engines(self, schema: Schema) -> bool:
+        """Call it after `learn_usual`. True if this is the first sign that a setting differs between engines."""
+        is_news = False
+        for name, values in (self.usual.values or {}).items():
+            if values and (is_custom(name) or (name == "search_path" and values[0].lower() in schema.tenants)):
+                seen = self._engine_values.setdefault((schema.database, name), set())
+                is_news |= len(seen) == 1 and values[0] not in seen
+                seen.add(values[0])
+        return is_news
+
     def _all(self, schema: Schema | None) -> Values:
         custom = filter(_is_custom_name, self.usual.changed | (schema.code.sees if schema else frozenset()))
         return {**self._ask(list(custom)), **self.managed}
@@ -114,9 +128,7 @@ class Settings:
             self.usual.values = {**usual, "search_path": values["search_path"]}  # a migration may have made a schema
         return values
 
-    def note(
-        self, made: Assignment, schema: Schema | None, cache: object, contexts: Mapping[str, Callable[[], object]]
-    ) -> None:
+    def note(self, made: Assignment, schema: Schema | None) -> None:
         """Call it before a statement that makes this assignment."""
         name = made.name
         if name == ALL:
@@ -130,21 +142,20 @@ class Settings:
         if name in self.managed or len(self.changes) >= _MOST_NAMES:
             return None
         change = self.changes[name, made.is_local] = _Change(made.values)
-        here = scope.current.get()
-        if here is not None and (frame := here.running()) is not None and made.is_constant and not _is_in_hook():
-            change.authors = list(frame.lineage())
+        if (load := running_load(even_untracked=True)) is not None and made.is_constant and not _is_in_hook():
+            change.authors = list(load.lineage())
         if made.values is not None and self._can_alter_results(name, schema):
-            key = Key({label: _read(function) for label, function in contexts.items()})
+            key = Key({label: _read(function) for label, function in contexts_of(self._cache).items()})
             if lacking := [value for value in self._unusual(name, made.values, schema) if not key.has(name, value)]:
-                change.bypass = _Unkeyed(cache, name, lacking, lasting=not change.authors)
-                scope.carry(change.bypass)
+                change.bypass = _Unkeyed(self._cache, name, lacking, lasting=not change.authors)
+                change.bypass.carry()
         return None
 
     def carry(self) -> None:
         """Whoever uses the connection is the caller that it was changed for."""
         for change in self.changes.values():
             if change.bypass is not None and change.bypass.lasting:
-                scope.carry(change.bypass)
+                change.bypass.carry()
 
     def end_transaction(self) -> None:
         self._drop(lambda _, is_local: is_local)
@@ -155,8 +166,8 @@ class Settings:
 
     def _drop(self, is_over: Callable[[str, bool], bool]) -> None:
         for key in [key for key in self.changes if is_over(*key)]:
-            self.changes.pop(key).end()
-        scope.tidy()
+            if (bypass := self.changes.pop(key).bypass) is not None:
+                bypass.close()
 
     def ask(self, schema: Schema, sees: frozenset[str]) -> Values | None:
         """The settings that a statement can be affected by. None if there is no sign that they ever differ."""
@@ -193,33 +204,44 @@ class Settings:
         visible = (item for item in changes if not is_custom(item[0][0]) or sees & {item[0][0], ANY_SETTING})
         return {name: change.values for (name, _), change in visible if change.values is not None}
 
-    def check(self, frame: Frame, values: Values, schema: Schema | None) -> None:
+    def check(self, load: Load, values: Values, schema: Schema | None) -> None:
         """Keep a load from being shared unless its key accounts for these settings."""
         for name, given in values.items():
             if name == PATH_AS_SET or not (unusual := self._unusual(name, given, schema)):
                 continue
             change = self.changes.get((name, True)) or self.changes.get((name, False))
-            for load in frame.lineage():
-                is_own = change is not None and load in change.authors
-                if not is_own and not self._is_keyed(load, name, unusual):
-                    load.do_not_share(_advice(name))
+            for each in load.lineage():
+                is_own = change is not None and each in change.authors
+                if not is_own and not self._is_keyed(each, name, unusual):
+                    each.do_not_share(_advice(name))
 
-    def check_origin(self, frame: Frame, homes: Collection[str]) -> None:
+    def check_engine(self, load: Load, values: Values, schema: Schema, read: Read) -> None:
+        """The same for what this engine's connections all have, if another engine's have something else."""
+        for (database, name), seen in self._engine_values.copy().items():
+            if len(seen) < 2 or database != schema.database or not (own := seen.intersection(values.get(name, ())[:1])):
+                continue
+            if name != "search_path" or read.is_shared or ANY_WRITE in read.fixed:
+                for each in load.lineage():
+                    if not self._is_keyed(each, name, list(own)):
+                        each.do_not_share(_advice(name))
+
+    def check_origin(self, load: Load, homes: Collection[str]) -> None:
         """The load was given rows that were read earlier, from one of these schemas. Its key must name one."""
         if setting := min(self.usual.changed & SCHEMAS, default=""):
-            for load in frame.lineage():
-                texts = [str(value).lower() for value in load.keyed]
+            for each in load.lineage():
+                keyed = [*each.request.context, *(value for _, value in each.request.key_fields)]
+                texts = [str(value).lower() for value in keyed]
                 likely = (home for home in homes if any(text in home for text in texts))
-                if not any(self._is_keyed(load, setting, [home]) for home in likely):
-                    load.do_not_share(_advice(setting))
+                if not any(self._is_keyed(each, setting, [home]) for home in likely):
+                    each.do_not_share(_advice(setting))
 
-    def _is_keyed(self, load: Frame, name: str, values: list[str]) -> bool:
-        context = Key(load.context)
+    def _is_keyed(self, load: Load, name: str, values: list[str]) -> bool:
+        context = Key(load.request.contexts)
         if not (rest := [value for value in values if not context.has(name, value)]) or self._is_reading_key:
             return not rest
         self._is_reading_key = True  # a field such as {user.id} may have expired, and then runs a query of its own
         try:
-            key = context if load.call is None else Key.of(load.call, load.items)
+            key = Key.of(load.request, load.items or ())
         except Exception:
             return False
         finally:
@@ -278,7 +300,8 @@ def _is_in_hook() -> bool:
     """Whether a listener or a wrapper stands between the running loader and this statement."""
     frame: FrameType | None = sys._getframe()
     wrappers = 0
-    while frame is not None and not (module := frame.f_globals.get("__name__", "")).startswith("seawall.runtime"):
+    # The first frame of one of Seawall's private packages is the one that has called the loader.
+    while frame is not None and not (module := frame.f_globals.get("__name__", "")).startswith("seawall._"):
         wrappers += frame.f_code.co_name == "_execute_with_wrappers"  # every statement of Django's passes one
         if module in _HOOKS or wrappers > 1:
             return True

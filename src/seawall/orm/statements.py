@@ -92,7 +92,7 @@ def may_assign(sql: str) -> bool:
     return verb_of(sql) in _ASSIGNING or (is_script(sql) and any(verb_of(p) in _ASSIGNING for p in sql.split(";")))
 
 
-def may_steer(script: str) -> bool:
+def may_begin_or_end(script: str) -> bool:
     """Whether one of its statements may begin or end a transaction."""
     return re.search(r"(?i)\b(begin|start|commit|end|rollback)\b", script) is not None
 
@@ -136,6 +136,8 @@ def _only_sets(script: str) -> bool:
 
 
 class Plans:
+    """Remembers the plans and effects of statements for one schema, within a bound. Any thread may call it."""
+
     def __init__(self, schema: Schema, dialect: str) -> None:
         self.schema = schema
         self._dialect = dialect
@@ -143,18 +145,18 @@ class Plans:
         self._size = [0]  # shared with its copies, as are the dictionaries
         self._effects: dict[str, tuple[Effects, bool]] = {}
 
-    def glance(self, sql: str) -> tuple[Effects, bool]:
+    def effects_of(self, sql: str) -> tuple[Effects, bool]:
         """A statement's effects, and whether it surely only reads. This spares the parser the queries of no loader."""
         found = self._effects.get(sql)
         if found is None:
             effects = self.schema.code.of(sql)
             if (effects.locks or effects.sets or effects.changes_session_locks()) and verb_of(sql) in _DATA:
-                effects = self._without_prose(sql, effects)
+                effects = self._without_text_constants(sql, effects)
             self._make_room(len(sql) + 200)
             found = self._effects[sql] = effects, is_select(sql) and not effects.writes
         return found
 
-    def _without_prose(self, sql: str, effects: Effects) -> Effects:
+    def _without_text_constants(self, sql: str, effects: Effects) -> Effects:
         """A user's text that mentions a lock takes none. Of the constants, only names and queries matter."""
         try:
             tokens = list(walk(tokenize(sql, self._dialect, "")))
@@ -185,7 +187,7 @@ class Plans:
         return plan
 
     def _parse(self, sql: str, style: str, schema: Schema) -> Read | Write | Control:
-        effects, only_reads = self.glance(sql)
+        effects, only_reads = self.effects_of(sql)
         try:
             tokens = tokenize(sql.rstrip("; \t\r\n"), self._dialect, style)
         except Unclear:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from seawall.core.frames import Frame
+from seawall.ext import Load
 from seawall.orm.link import Link
 from seawall.orm.statements import temporary_table
 
@@ -20,7 +20,7 @@ class Temporary:
         self._has_triggers = None if link.dialect == "sqlite" else False
         self.tables: dict[str, None] = {}
 
-    def heed(self, sql: str) -> None:
+    def note_statement(self, sql: str) -> None:
         """Call it for each statement that is not a plain SELECT."""
         if name := temporary_table(sql):
             self.tables[name] = None
@@ -34,6 +34,6 @@ class Temporary:
             self._has_triggers = bool(self._link.query("SELECT 1 FROM temp.sqlite_master WHERE type = 'trigger'"))
         return self._has_triggers
 
-    def check(self, frame: Frame, sql: str) -> None:
+    def check(self, load: Load, sql: str) -> None:
         if not self.tables.keys().isdisjoint(_WORD.findall(sql.lower())):
-            frame.do_not_share("Its loader reads a temporary table, whose rows no other connection has.")
+            load.do_not_share("Its loader reads a temporary table, whose rows no other connection has.")

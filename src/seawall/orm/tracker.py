@@ -7,25 +7,23 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from seawall.core.frames import Frame
-from seawall.core.scope import current
+from seawall.ext import Load, running_load
 from seawall.orm import loads, policies, rows, tenants
 from seawall.orm.changes import Changes
-from seawall.orm.connection import Connection, running_load
+from seawall.orm.connection import Connection
 from seawall.orm.effects import ANY_SETTING, NONE
-from seawall.orm.knowledge import Layout
 from seawall.orm.link import described
 from seawall.orm.reads import UNCLEAR, Read
 from seawall.orm.replay import Finished, Replay
 from seawall.orm.schema import ANY_WRITE, EVERY_READ, SCHEMA
+from seawall.orm.schema_cache import Layout
 from seawall.orm.settings import TRANSLATION
-from seawall.orm.statements import Control, chains, control, is_script, is_select, may_steer, verb_of
+from seawall.orm.statements import Control, chains, control, is_script, is_select, may_begin_or_end, verb_of
 from seawall.orm.watcher import read_unwatched
 from seawall.orm.writes import Insert, Sweep, Write
 from seawall.outbox import table as outbox
-from seawall.runtime.forks import ALIVE
 
-_MOST_RECALLED = 200
+MOST_PAST_READS = 200
 _MAY_COMMIT = (Control.MAY_COMMIT, Control.LOCK, Control.ALTER, Control.UNKNOWN)  # on MySQL
 # A query of ours must not come between these and the statement that they ask about.
 _ABOUT_LAST_STATEMENT = re.compile(
@@ -37,120 +35,126 @@ _NO_TRIGGERS = (
     "unnoticed. Run `seawall outbox --install --triggers` again."
 )
 
-Recalled = list[tuple[str, Any]]
+PastReads = list[tuple[str, Any]]
 
 
 class Tracker(Connection):
-    recalled: Recalled | None = None  # collects the reads, for a session that keeps their results
+    """An ORM's adapter makes one for each connection, and calls `reads`, `execute`, `commit` and `end` as it works."""
+
+    past_reads: PastReads | None = None  # collects the reads, for a session that keeps their results
     _locks_tables = False  # it has used MySQL's LOCK TABLES, so a BEGIN might release them
 
     def reads(self, sql: str | None, parameters: Any) -> bool:
         """Call it before each statement, with None for one that is sure to write. If it says no, call `execute`."""
-        known, settings = self.known, self.settings
-        if not known.wiring.gate[ALIVE]:
-            known = self.known = self.watcher.knowledge()
+        schemas, settings = self.schemas, self.settings
+        if not schemas.process.is_alive:
+            schemas = self.schemas = self.watcher.schema_cache()
         if (self._changes is not None or self._is_locking) and not self._is_open():
             self.commit()  # it ended on the driver's own connection
         if self._began is None and self._is_open():
             self._begin()
         if self._is_locking or self._locks.bypass is not None or settings.changes:
-            self._heed_state()
+            self._share_state()
         if sql is None:
             return False
         if self._changes is not None:
-            self._heed_writes()
+            self._skip_cache()
             if EVERY_READ in self._changes:  # its view of the catalog may be its own, and is not for the others
                 return is_select(sql) and self._effects(sql) is NONE
-        layout = known.layouts.get(settings.database)  # type: ignore[arg-type]
-        if layout is None or known.engine.now() >= layout.until:
+        layout = schemas.layouts.get(settings.database)  # type: ignore[arg-type]
+        if layout is None or schemas.process.now() >= layout.until:
             if control(sql) is not None:
                 return False
             layout = self._layout()
-        effects, only_reads = layout.glance(sql)
+        effects, only_reads = layout.effects_of(sql)
         if not only_reads and type(layout.get(sql, self._style(parameters))) is not Read:
             return False
-        if (recalled := self.recalled) is not None and len(recalled) <= _MOST_RECALLED:
-            recalled.append((sql, parameters))
+        if (past_reads := self.past_reads) is not None and len(past_reads) <= MOST_PAST_READS:
+            past_reads.append((sql, parameters))
         if effects is not NONE or not only_reads:
             if effects.changes_session_locks():
                 return False  # its result tells whether it got them
-            self._heed(sql, parameters, effects)
-        here = current.get()
-        if here is not None and (frame := here.dependent()) is not None:
-            if frame.engine.settings is not known.engine.settings:
+            self._note_effects(sql, parameters, effects)
+        running = running_load(even_untracked=True)
+        if running is not None and (load := running_load()) is not None:
+            if not load.belongs_to(self.watcher.cache):
                 read_unwatched(_OF_ANOTHER_CACHE)
-            elif not self._serve(frame, layout, sql, parameters):
+            elif not self._add_dependencies(load, layout, sql, parameters):
                 return False
-        if (self.session is not None or (here is not None and here.frame is not None)) and self.isolation.is_dirty():
-            self._read_dirty()
+        if (self.session is not None or running is not None) and self.isolation.is_dirty():
+            self._note_dirty_read()
         return True
 
-    def _serve(self, frame: Frame, layout: Layout, sql: str, parameters: Any) -> bool:
+    def _add_dependencies(self, load: Load, layout: Layout, sql: str, parameters: Any) -> bool:
         """Make the load depend on the statement. False if that turns out not to be a read."""
         settings, values = self.settings, None
         if self.link.dialect != "mysql" or not _ABOUT_LAST_STATEMENT.fullmatch(sql):
             former = settings.database
-            values = settings.ask(layout.schema, layout.glance(sql)[0].sees)
+            values = settings.ask(layout.schema, layout.effects_of(sql)[0].sees)
             if settings.database != former:  # it was chosen on the driver's own cursor
                 layout = self._layout()
-                values = settings.ask(layout.schema, layout.glance(sql)[0].sees)
+                values = settings.ask(layout.schema, layout.effects_of(sql)[0].sees)
         layout, plan, database = self._plan(layout, sql, self._style(parameters))
         if type(plan) is not Read:
             return False
         if plan.lacks_triggers:
-            frame.do_not_share(_NO_TRIGGERS)
-        if values is not None and not layout.glance(sql)[0].sets:
-            plan = policies.confined(plan, self.link, values)
+            load.do_not_share(_NO_TRIGGERS)
+        if values is not None:
+            settings.check(load, values, layout.schema)
+            settings.check_engine(load, values, layout.schema, plan)
+            if not layout.effects_of(sql)[0].sets:
+                plan = policies.confined(plan, self.link, values)
         if ANY_WRITE in plan.fixed:  # it was not understood
-            layout.doubt()
+            layout.review_soon()
         elif plan.is_shared or database:
             plan = tenants.placed(plan, database, (values or {}).get("search_path", ()))
-        if values is not None:
-            settings.check(frame, values, layout.schema)
         if self._locks.bypass is not None:
-            self._locks.verify(self.link, self.known.engine.now())
+            self._locks.verify(self.link, self.schemas.process.now())
         if self._temporary.tables:
-            self._temporary.check(frame, sql)
+            self._temporary.check(load, sql)
         if self._began is not None:
-            self._began.date(frame)
+            load.backdate(self._began)
         if self._held:
-            self._held[0].date(frame)
+            load.backdate(self._held[0])
         if self.session is not None:
-            self.session.serve(frame)
-        loads.depend(frame, plan, parameters)
+            self.session.note_load(load)
+        loads.depend(load, plan, parameters)
         return True
 
-    def _read_dirty(self) -> None:
+    def _note_dirty_read(self) -> None:
         if self.session is not None:
-            self.session.wrote()
-        if (frame := running_load()) is not None:
-            frame.do_not_share(
+            self.session.saw_uncommitted()
+        if (load := running_load(even_untracked=True)) is not None:
+            load.do_not_share(
                 "Its loader reads at the isolation level READ UNCOMMITTED. "
                 "Give loaders connections at READ COMMITTED or above."
             )
 
-    def recall(self, frame: Frame, recalled: Recalled) -> None:
+    def depend_on_past(self, load: Load, past_reads: PastReads) -> None:
         """Make a load depend on reads that were made before it. It runs no query."""
-        layout = self.known.layouts.get("")
-        if layout is None or len(recalled) > _MOST_RECALLED or "database" in self.settings.usual.changed:
-            loads.depend(frame, UNCLEAR, None)
+        layout = self.schemas.layouts.get("")
+        if layout is None or len(past_reads) > MOST_PAST_READS or "database" in self.settings.usual.changed:
+            loads.depend(load, UNCLEAR, None)
             sees = frozenset({ANY_SETTING})
-            homes = [name.lower() for name in list(self.known.layouts) if name]
+            if layout is not None:
+                self.settings.check_engine(load, self.settings.usual.values or {}, layout.schema, UNCLEAR)
+            homes = [name.lower() for name in list(self.schemas.layouts) if name]
             if (homes := homes or list(layout.schema.tenants if layout else ())) or layout is None:
-                self.settings.check_origin(frame, homes)
+                self.settings.check_origin(load, homes)
         else:
             sees = frozenset()
-            for sql, parameters in recalled:
+            for sql, parameters in past_reads:
                 plan = layout.get(sql, self._style(parameters))
                 read = plan if isinstance(plan, Read) else UNCLEAR
                 # The search path may have been another one then.
-                loads.depend(frame, tenants.placed(read, "", ()) if read.is_shared else read, parameters)
-                sees |= layout.glance(sql)[0].sees
+                loads.depend(load, tenants.placed(read, "", ()) if read.is_shared else read, parameters)
+                sees |= layout.effects_of(sql)[0].sees
+                self.settings.check_engine(load, self.settings.usual.values or {}, layout.schema, read)
                 for table, qualifier in read.tables if read.is_shared else ():
                     if table.homes and (not qualifier or TRANSLATION in self.settings.usual.changed):
-                        self.settings.check_origin(frame, [qualifier] if qualifier else table.homes)
+                        self.settings.check_origin(load, [qualifier] if qualifier else table.homes)
         if self.settings.changes:
-            self.settings.check(frame, self.settings.noted(sees), self._schema())
+            self.settings.check(load, self.settings.noted(sees), self._schema())
 
     def execute(self, sql: str, sets: Sequence[Any], cursor: Any, run: Callable[[], Any]) -> Replay | None:
         """Call `run`, which executes the statement for these sets of parameters. It may return a new cursor to read."""
@@ -158,14 +162,13 @@ class Tracker(Connection):
             replay = self._execute(sql, sets, cursor, run)
         finally:
             # Afterwards, as it may have begun the transaction. Even if it failed, a part of a script may have run.
-            self._heed(sql, sets[0] if sets else None, effects := self._effects(sql))
-        cache = self.known.engine.settings
+            self._note_effects(sql, sets[0] if sets else None, effects := self._effects(sql))
         if effects.changes_session_locks():
             columns, returned = described(cursor) if replay is None else ([], [()])
-            self._locks.count(cache, sql, effects, returned)
+            self._locks.count(sql, effects, returned)
             replay = Replay(cursor, returned) if columns else replay
         if self.link.dialect == "mysql" and control(sql) is not None:
-            self._locks.heed_tables(cache, sql)
+            self._locks.note_table_locks(sql)
         return replay
 
     def _execute(self, sql: str, sets: Sequence[Any], cursor: Any, run: Callable[[], Any]) -> Replay | None:
@@ -178,11 +181,11 @@ class Tracker(Connection):
             layout, plan, database = self._plan(layout, sql, style)
             if isinstance(plan, Write) and sets:
                 write = Sweep() if self._temporary.has_triggers() else plan
-                with self._alone() if self._commits_itself(sql) else contextlib.nullcontext():
+                with self._own_transaction() if self._commits_itself(sql) else contextlib.nullcontext():
                     return self._write(layout, write, self._homes(write, database), sets, style, cursor, run)
         if self.link.dialect == "sqlite" and verb_of(sql) in ("begin", "savepoint") and not self.link.in_transaction():
-            self.known.current(self.link)  # a transaction that has read, if only the catalog, does not wait to write
-        self.isolation.heed(sql, in_transaction=self._is_open())
+            self.schemas.current(self.link)  # a transaction that has read, if only the catalog, does not wait to write
+        self.isolation.note_statement(sql, in_transaction=self._is_open())
         replay, script = None, sql if plan in (Control.ALTER, Control.UNKNOWN, Control.QUIET) and is_script(sql) else ""
         if plan is Control.COMMIT:
             self.commit(run)
@@ -206,7 +209,7 @@ class Tracker(Connection):
         return not self._is_open()
 
     @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _own_transaction(self) -> Iterator[None]:
         """A transaction for one statement, which keeps the old rows locked and takes the outbox along."""
         link, by_switch = self.link, self._locks_tables
         try:
@@ -231,12 +234,12 @@ class Tracker(Connection):
         cursor: Any,
         run: Callable[[], Any],
     ) -> Replay | None:
-        self._era = layout.era if self._era is None else min(self._era, layout.era)
-        self._go_by(layout.places)
+        self._generation = layout.generation if self._generation is None else min(self._generation, layout.generation)
+        self._note_filters(layout.places)
         if isinstance(write, Insert):
-            self.known.warn_of_unplaced(layout)
+            self.schemas.warn_of_unplaced(layout)
         elif isinstance(write, Sweep) and not write.tables:
-            layout.doubt()
+            layout.review_soon()
         old = rows.before(self.link, write, sets, style)
         may_have_written = len(sets) > 1 or isinstance(write, Sweep)  # if it fails; others are all or nothing
         try:
@@ -259,7 +262,7 @@ class Tracker(Connection):
 
     @contextlib.contextmanager
     def _controlled(self, kind: Control, script: str = "") -> Iterator[None]:
-        dialect, changes, steers = self.link.dialect, Changes(), bool(script) and may_steer(script)
+        dialect, changes, begins_or_ends = self.link.dialect, Changes(), bool(script) and may_begin_or_end(script)
         # These may commit a part of their work, and then fail.
         early = dialect == "mysql" and (kind is Control.CALL or bool(script))
         if kind in (Control.ALTER, Control.CALL, Control.UNKNOWN):
@@ -267,19 +270,19 @@ class Tracker(Connection):
             changes = self._everything(SCHEMA) if kind is Control.ALTER else self._everything()
             self._record(changes, durably=False)
             if early:
-                self._keep(changes)
+                self._put_in_outbox(changes)
         self._locks_tables |= kind is Control.LOCK and dialect == "mysql"
         try:
             try:
                 yield
             finally:
-                if dialect == "mysql" and (steers or (self._explicit and kind in _MAY_COMMIT)):
+                if dialect == "mysql" and (begins_or_ends or (self._explicit and kind in _MAY_COMMIT)):
                     self._explicit = self.link.keeps_savepoints()
             if kind is Control.BEGIN:
                 self._explicit = True
                 self._begin()
             elif changes and (not early or kind is Control.ALTER):
-                self._keep(changes)
+                self._put_in_outbox(changes)
         finally:
             if kind is Control.ROLLBACK:
                 self.end()
@@ -287,14 +290,14 @@ class Tracker(Connection):
                 pass
             elif not self._is_open():
                 self.commit()
-            elif steers:
+            elif begins_or_ends:
                 self._send()  # it may have committed, and begun again
             elif dialect == "sqlite" and kind is not Control.QUIET and not self.link.in_transaction():
                 self._send()  # a RELEASE, or a statement for which the driver begins no transaction
             elif dialect == "mysql" and kind not in (Control.QUIET, Control.RELEASE):
                 self._send()  # it commits before many statements, without being asked
 
-    def _keep(self, changes: Changes) -> None:
+    def _put_in_outbox(self, changes: Changes) -> None:
         # The statement may be a migration that runs before the outbox exists, or that has just dropped it.
         if self.watcher.options.outbox and outbox.exists(self.link):
             was_open = self.link.dialect != "sqlite" or self.link.in_transaction()

@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from seawall.core import scope
-from seawall.core.frames import Frame
-from seawall.core.invalidation import invalidate
-from seawall.core.scope import Bypass, current
-from seawall.core.steps import Steps, Wait
-from seawall.orm import arguments
+from seawall.ext import Bypass, Load, Moment, running_load
+from seawall.ext.guards import reset_name
+from seawall.ext.toolkit import Steps, Wait
 from seawall.orm.changes import Changes
-from seawall.orm.guards import reset_name
 from seawall.orm.isolation import Isolation
-from seawall.orm.knowledge import Knowledge
 from seawall.orm.link import Link
-from seawall.orm.loads import Moment
 from seawall.orm.schema import EVERY_READ, SCHEMA
+from seawall.orm.schema_cache import SchemaCache
+from seawall.orm.watcher import DatabaseWatcher
 from seawall.outbox import table as outbox
-from seawall.runtime.forks import ALIVE
-
-if TYPE_CHECKING:
-    from seawall.orm.watcher import Watcher
 
 _SETTLING = 1.0  # how long after its connection was lost a COMMIT is expected to have ended
 
@@ -30,9 +22,10 @@ _SETTLING = 1.0  # how long after its connection was lost a COMMIT is expected t
 class Session(Protocol):
     """Something that keeps the results of the connection's reads."""
 
-    def serve(self, frame: Frame) -> None: ...
+    def note_load(self, load: Load) -> None:
+        """The load is about to run a query through it."""
 
-    def wrote(self) -> None:
+    def saw_uncommitted(self) -> None:
         """It may have been shown what was never committed."""
 
     def flushed(self) -> None:
@@ -41,14 +34,14 @@ class Session(Protocol):
     def changed(self) -> None:
         """Its transaction skips the cache from now on."""
 
-    def settled(self, *, rolled_back: bool) -> None:
-        """That transaction has ended."""
+    def transaction_ended(self) -> None:
+        """A transaction that may have skipped the cache is over."""
 
 
 class Transaction:
-    """One object serves all of a connection's transactions in turn."""
+    """One object serves all of a connection's transactions in turn. It is the base of `Tracker`."""
 
-    def __init__(self, watcher: Watcher, link: Link) -> None:
+    def __init__(self, watcher: DatabaseWatcher, link: Link) -> None:
         self.watcher = watcher
         self.link = link
         self.isolation = Isolation(link)
@@ -58,11 +51,10 @@ class Transaction:
         self._explicit = False  # it began by a statement, on a connection that otherwise commits each one
         self._changes: Changes | None = None  # None until it writes
         self._bypass: Bypass | None = None
-        self._era: int | None = None  # of the oldest layout that the changes go by
-        self._named: Collection[str] | None = None  # the Bloom filters that the first of them goes by
+        self._generation: int | None = None  # of the oldest layout that the changes were named by
+        self._filters: Collection[str] | None = None  # the Bloom filters that were known at the first change
         self._pin = object()
-        self.known: Knowledge = watcher.knowledge()
-        arguments.watch(self.known.engine.settings)
+        self.schemas: SchemaCache = watcher.schema_cache()
 
     def __del__(self) -> None:
         self._release()  # and no more, as the collector runs in anybody's context
@@ -73,11 +65,12 @@ class Transaction:
     def skips_cache(self) -> bool:
         return self._bypass is not None and self._bypass.active
 
-    def expect_writes(self) -> None:
+    def expect_writes(self) -> Bypass:
         """This context owns the transaction, so it must read the writes of the tasks and threads that it starts."""
         if self._bypass is None:
-            self._bypass = Bypass(self.known.engine.settings, lasting=True, active=False)
-        scope.carry(self._bypass)
+            self._bypass = Bypass(self.watcher.cache, lasting=True, active=False)
+        self._bypass.carry()
+        return self._bypass
 
     def oldest(self, moment: Moment) -> Moment:
         """The oldest that anything can be which the connection has read since this moment."""
@@ -90,12 +83,9 @@ class Transaction:
         """The oldest that anything can be which the connection reads from now on."""
         if self._began is not None:
             return self._began
-        known = self.known
-        if not known.wiring.gate[ALIVE]:
-            known = self.known = self.watcher.knowledge()
-        if not known.has_met:
-            known.meet(self.link)
-        return Moment(known.engine)
+        if not self.schemas.process.is_alive:
+            self.schemas = self.watcher.schema_cache()
+        return self.schemas.moment(self.link)
 
     def hold(self) -> Callable[[], object]:
         """The connection may show the present state, transaction or not, until the result is called."""
@@ -104,14 +94,14 @@ class Transaction:
 
     def add(self, names: Iterable[str]) -> None:
         """Invalidate these names too when the transaction commits, or now if there is none."""
-        self.known = self.watcher.knowledge()
+        self.schemas = self.watcher.schema_cache()
         self._record(Changes(names))
         if not self._is_open():
             self.commit()
 
     def recovered(self) -> None:
         """The connection has committed a transaction that another one prepared, and only that one knew its writes."""
-        self.known = self.watcher.knowledge()
+        self.schemas = self.watcher.schema_cache()
         self._record(self._everything(), durably=False)
         self.commit()
 
@@ -132,25 +122,25 @@ class Transaction:
         try:
             self._send()
         finally:
-            self.end(rolled_back=False)
+            self.end()
 
-    def end(self, *, rolled_back: bool = True) -> None:
+    def end(self) -> None:
         """The transaction is over. What was not sent by now was rolled back."""
-        had_bypass = self._bypass is not None
+        bypass = self._bypass
         self._release()
         if self._changes is not None:
             if SCHEMA in self._changes:
-                self.known.forget()
-            self._changes = self._era = self._named = None
-        if had_bypass:
+                self.schemas.forget()
+            self._changes = self._generation = self._filters = None
+        if bypass is not None:
             if self.session is not None:
-                self.session.settled(rolled_back=rolled_back)
-            scope.tidy()
+                self.session.transaction_ended()
+            bypass.close()
 
     def _release(self) -> None:
         self._explicit = self.isolation.for_now = False
         if self._began is not None:
-            self._began.engine.ledger.pins.pop(self._pin, None)
+            self._began.unpin(self._pin)
             self._began = None
         if self._bypass is not None:
             self._bypass.end()
@@ -158,63 +148,60 @@ class Transaction:
 
     def _begin(self) -> None:
         """Note the time, since from here on the connection may show a snapshot."""
-        known = self.known
-        began = self._began = self._began or (Moment(known.engine) if known.has_met else self.moment())
-        began.engine.ledger.pins[self._pin] = began.tick
+        self._began = self._began or self.schemas.moment(self.link)
+        self._began.pin(self._pin)
 
     def _is_open(self) -> bool:
         return self._explicit or not self.link.is_autocommit() or self.link.in_transaction()
 
     def _everything(self, *names: str) -> Changes:
         """For writes that cannot be followed."""
-        self._go_by(patterns := self.known.all_filters(self.link))
+        self._note_filters(patterns := self.schemas.all_filters(self.link))
         return Changes([*names, EVERY_READ, *map(reset_name, patterns)])
 
-    def _go_by(self, patterns: Collection[str]) -> None:
-        if self._named is None:
-            self._named = patterns
+    def _note_filters(self, patterns: Collection[str]) -> None:
+        if self._filters is None:
+            self._filters = patterns
 
     def _record(self, changes: Changes, *, durably: bool = True) -> None:
         if self._changes is None:
             self._changes = Changes()
         self._changes.merge(changes)
-        self._heed_writes()
+        self._skip_cache()
         if self.session is not None:
             self.session.flushed()
         if durably and changes and self.watcher.options.outbox:
             # With each statement, as there are more ways to commit than can be seen coming.
-            outbox.put(self.link, self.known.engine.settings.namespace, changes.names())
+            outbox.put(self.link, self.watcher.cache.namespace, changes.names())
 
-    def _heed_writes(self) -> None:
+    def _skip_cache(self) -> None:
         """This context reads its own writes, and a load that can see them is kept from everybody else."""
-        self.expect_writes()
-        assert self._bypass is not None
-        self._bypass.active = True
+        self.expect_writes().activate()
         if self.session is not None:
             self.session.changed()
-        if (here := current.get()) is not None and (frame := here.running()) is not None:
-            frame.do_not_share()
+        if (load := running_load(even_untracked=True)) is not None:
+            load.do_not_share()
 
     def _send(self) -> None:
         if not self._changes:
             return
-        known, wait = self.watcher.knowledge(), self.watcher.options.wait
-        receipt = known.run(self.link, invalidate(known.engine, self._changes.names(), wait=wait))
-        # That has brought us up to date with the log, which may tell of a newer schema or of a new Bloom filter.
-        if self._era is not None and known.era != self._era:
-            self._era = None
+        schemas, wait = self.watcher.schema_cache(), self.watcher.options.wait
+        is_sent = schemas.invalidate(self.link, self._changes.names(), wait=wait)
+        # That has brought us up to date, so we may have heard of a newer schema or of a new Bloom filter.
+        if self._generation is not None and schemas.generation != self._generation:
+            self._generation = None
             self._changes.everything(())
-            known.run(self.link, invalidate(known.engine, [EVERY_READ, *known.resets(self.link)], wait=wait))
-        if self._named is not None:
-            known.run(self.link, known.filters.drop_missed(self._named, sent=receipt.sent, wait=wait))
+            schemas.invalidate_all(self.link, wait=wait)
+        if self._filters is not None:
+            schemas.run(self.link, schemas.filters.drop_missed(self._filters, sent=is_sent, wait=wait))
 
     def _send_in_doubt(self, names: list[str]) -> None:
         """The COMMIT gave no answer. It may have succeeded, or be about to."""
-        wiring = self.watcher.knowledge().wiring
+        process = self.watcher.schema_cache().process
 
         def again() -> Steps[None]:
-            yield Wait([wiring.closing], wiring.engine.now() + _SETTLING)
-            yield from invalidate(wiring.engine, names, wait=False)
+            yield Wait([process.closing], process.now() + _SETTLING)
+            yield from process.invalidate(names, wait=False)
 
-        wiring.spawn(again(), "commit")
+        process.spawn(again(), "commit")
         self._send()

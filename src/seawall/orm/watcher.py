@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
 
-from seawall.core.errors import ConfigError
-from seawall.core.scope import current
+from seawall.cache import Cache
+from seawall.errors import ConfigError
+from seawall.ext import Process, in_every_process, process_of, running_load
+from seawall.orm import arguments
 from seawall.orm.guards import checked_guards
-from seawall.orm.knowledge import Knowledge
-from seawall.orm.settings import Usual
+from seawall.orm.schema_cache import SchemaCache
+from seawall.orm.settings import UsualSettings
 from seawall.outbox.relay import Opener, Relay
 
-if TYPE_CHECKING:
-    from seawall.cache import Cache
-    from seawall.wiring import Wiring
-
-_WATCHING = "watches a database"
+# Only its keys are used. Unlike a WeakSet, it can list them while another thread adds one.
+_watching: weakref.WeakKeyDictionary[Cache, None] = weakref.WeakKeyDictionary()
 
 
 def read_unwatched(advice: str) -> None:
@@ -25,9 +24,9 @@ def read_unwatched(advice: str) -> None:
 
     A cache that watches no database at all goes by its lifetimes and its explicit invalidations, and is left alone.
     """
-    frame = None if (here := current.get()) is None else here.dependent()
-    if frame is not None and _WATCHING in frame.engine.settings.extras:
-        frame.do_not_share(f"{advice} If its rows may be as old as the ttl, read them `with untracked():`.")
+    load = running_load()
+    if load is not None and any((cache := ref()) is not None and load.belongs_to(cache) for ref in _watching.keyrefs()):
+        load.do_not_share(f"{advice} If its rows may be as old as the ttl, read them `with untracked():`.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,35 +45,39 @@ class Options:
         return cls(wait, outbox, relay, checked_guards(guards))
 
 
-class Watcher:
+class DatabaseWatcher:
+    """What all connections to one watched database share. It lasts through forks, unlike its `schema_cache`."""
+
     def __init__(self, cache: Cache, opener: Opener, options: Options) -> None:
         self.cache = cache
         self.options = options
-        self.usual = Usual()
+        self.usual = UsualSettings()
         self._opener = opener
-        self._relayed: Wiring | None = None
+        self._relayed: Process | None = None
 
     def activate(self) -> None:
-        """From now on the relay, if there is one, runs in each process that uses the cache or the database."""
-        settings = self.cache._holder.settings
-        settings.extras[_WATCHING] = True
+        """From now on, in each process, loads depend on the objects that they are given, and any relay runs."""
+        if self.cache not in _watching:
+            _watching[self.cache] = None
+            arguments.watch(self.cache)
         if self.options.relay:
-            settings.starters.append(self._start_relay)
-            if (wiring := self.cache._holder.live())._keeper is not None:
-                self._start_relay(wiring)
+            in_every_process(self.cache, lambda process: process.on_start(lambda: self._start_relay(process)))
 
-    def knowledge(self) -> Knowledge:
-        wiring = self.cache._holder.live()
-        if self.options.relay and self._relayed is not wiring:
-            self._start_relay(wiring)
-        return self._known(wiring)
+    def stop_starting_relays(self) -> None:
+        self.options = replace(self.options, relay=False)
 
-    def _known(self, wiring: Wiring) -> Knowledge:
-        return wiring.part(self, lambda _: Knowledge(wiring, self.options.guards))
+    def schema_cache(self) -> SchemaCache:
+        process = process_of(self.cache)
+        if self.options.relay and self._relayed is not process:
+            self._start_relay(process)
+        return self._schema_cache_in(process)
 
-    def _start_relay(self, wiring: Wiring) -> None:
-        with wiring.engine.lock:
-            if self._relayed is wiring or not self.options.relay:
+    def _schema_cache_in(self, process: Process) -> SchemaCache:
+        return process.state(self, lambda _: SchemaCache(process, self.options.guards))
+
+    def _start_relay(self, process: Process) -> None:
+        with process.lock:
+            if self._relayed is process or not self.options.relay:
                 return
-            self._relayed = wiring
-        wiring.spawn(Relay(self._known(wiring), self._opener).job(), "relay")
+            self._relayed = process
+        process.spawn(Relay(self._schema_cache_in(process), self._opener).job(), "relay")

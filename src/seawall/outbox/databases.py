@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from seawall.core.errors import ConfigError, SeawallError
+from seawall.errors import ConfigError, SeawallError
 
 T = TypeVar("T")
 

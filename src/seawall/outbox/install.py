@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from seawall.core.errors import ConfigError
+from seawall.errors import ConfigError
 from seawall.orm import catalog
 from seawall.orm.link import Link
 from seawall.orm.schema import Table

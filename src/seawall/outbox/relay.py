@@ -10,23 +10,18 @@ import json
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from seawall.core.engine import log
-from seawall.core.errors import SeawallError
-from seawall.core.invalidation import invalidate
-from seawall.core.names import EVERYTHING, bounded
-from seawall.core.steps import Run, Steps, Wait
+from seawall.errors import SeawallError
+from seawall.ext.toolkit import EVERYTHING, Run, Steps, Wait, bounded, log
 from seawall.orm.changes import Changes
 from seawall.orm.isolation import read_committed
 from seawall.orm.link import Link
-from seawall.orm.schema import ANY_WRITE, EVERY_READ
+from seawall.orm.schema import ANY_WRITE
+from seawall.orm.schema_cache import Layout, SchemaCache
 from seawall.orm.writes import Sweep
 from seawall.outbox import table as outbox
 from seawall.outbox.refreshes import Refreshes
-
-if TYPE_CHECKING:
-    from seawall.orm.knowledge import Knowledge, Layout
 
 INTERVAL = 0.2
 _AT_ONCE = 1000
@@ -44,7 +39,9 @@ class ReadOnly(SeawallError):
 
 @dataclass(slots=True)
 class Relay:
-    known: Knowledge
+    """Delivers one database's outbox. One thread runs it."""
+
+    schemas: SchemaCache
     opener: Opener
     interval: float = INTERVAL
     delivered: int = 0
@@ -54,21 +51,21 @@ class Relay:
 
     def job(self) -> Steps[None]:
         """Deliver until the cache is closed, whatever happens to the database."""
-        wiring = self.known.wiring
-        while not wiring.closing.fired:
+        process = self.schemas.process
+        while not process.closing.fired:
             try:
                 yield Run(self.opener, (self._serve,), None)
             except ReadOnly as error:
                 log.debug("The relay waits. %s", error)
-                yield Wait([wiring.closing], wiring.engine.now() + _ON_REPLICA)
+                yield Wait([process.closing], process.now() + _ON_REPLICA)
             except Exception as error:
-                now = wiring.engine.now()
+                now = process.now()
                 if self._failing_since is None:
                     self._failing_since = now
-                if now >= self._failing_since + _PATIENCE and not self._has_warned and not wiring.closing.fired:
+                if now >= self._failing_since + _PATIENCE and not self._has_warned and not process.closing.fired:
                     log.warning("The relay cannot work through the outbox, and keeps trying: %s", error)
                     self._has_warned = True
-                yield Wait([wiring.closing], now + _AFTER_FAILURE)
+                yield Wait([process.closing], now + _AFTER_FAILURE)
 
     @staticmethod
     def prepare(link: Link) -> None:
@@ -78,24 +75,24 @@ class Relay:
 
     def drain(self, link: Link) -> bool:
         """Deliver all that is there. False if Redis cannot be reached."""
-        known, namespace = self.known, self.known.engine.settings.namespace
+        schemas, namespace = self.schemas, self.schemas.process.namespace
         if self._refreshes.are_pending(link):
             # Each read of a view depends on this name.
-            if not known.run(link, invalidate(known.engine, [ANY_WRITE], wait=False)).sent:
+            if not schemas.invalidate(link, [ANY_WRITE]):
                 return False
             self._refreshes.mark_delivered()
         while rows := outbox.take(link, namespace, _AT_ONCE):
             if outbox.is_read_only(link):
                 raise ReadOnly("This database is read-only, as a replica is. A relay needs the primary.")
-            layout, changes = known.current(link), Changes()
+            layout, changes = schemas.current(link), Changes()
             for _, version, payload in rows:
                 changes.merge(self._changes(layout, version, payload))
-            receipt = known.run(link, invalidate(known.engine, changes.names(), wait=False))
-            if receipt.sent and known.era != layout.era:  # the names went by a schema that others have left behind
-                receipt = known.run(link, invalidate(known.engine, [EVERY_READ, *known.resets(link)], wait=False))
-            if not receipt.sent:
+            is_sent = schemas.invalidate(link, changes.names())
+            if is_sent and schemas.generation != layout.generation:  # the schema has changed since
+                is_sent = schemas.invalidate_all(link)
+            if not is_sent:
                 return False
-            known.run(link, known.filters.drop_missed(layout.places, sent=True, wait=False))
+            schemas.run(link, schemas.filters.drop_missed(layout.places, sent=True, wait=False))
             link.begin()
             outbox.remove(link, namespace, [row[0] for row in rows])
             link.commit()
@@ -105,21 +102,21 @@ class Relay:
         return True
 
     def _serve(self, link: Link) -> None:
-        wiring = self.known.wiring
+        process = self.schemas.process
         self.prepare(link)
-        while not wiring.closing.fired:
+        while not process.closing.fired:
             self.drain(link)
             if link.finish is not None:
                 link.finish()
             if self._has_warned:
                 log.info("The relay works again.")
             self._failing_since, self._has_warned = None, False
-            self.known.run(link, self._pause())
+            self.schemas.run(link, self._pause())
 
     def _pause(self) -> Steps[None]:
         # At random, so that relays do not fall into step and deliver the same rows.
-        wiring = self.known.wiring
-        yield Wait([wiring.closing], wiring.engine.now() + self.interval * random.uniform(0.5, 1))
+        process = self.schemas.process
+        yield Wait([process.closing], process.now() + self.interval * random.uniform(0.5, 1))
 
     def _changes(self, layout: Layout, version: int, payload: str | bytes) -> Changes:
         try:
@@ -142,7 +139,7 @@ class Relay:
             {k.lower(): v for k, v in message[key].items()} if key in message else None for key in ("old", "new")
         )
         if table is None:
-            layout.doubt()
+            layout.review_soon()
             changes.sweep(layout, Sweep())
         elif old is not None and new is not None:
             same = {name for name in old if name in new and old[name] == new[name]}

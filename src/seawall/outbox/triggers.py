@@ -190,5 +190,5 @@ def _tag(text: str) -> str:
 
 def _carried(table: Table) -> list[Column]:
     # The relay has no use for the values of an opaque table, and a policy may hide them from the outbox's readers.
-    columns = [] if table.opaque or table.policed else table.telling()
+    columns = [] if table.opaque or table.policed else table.lookup_columns()
     return sorted(columns, key=lambda column: (column.rank, column.name))[:_MOST_COLUMNS]

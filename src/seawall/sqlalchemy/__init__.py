@@ -1,6 +1,6 @@
 """Invalidation that follows SQLAlchemy's commits: `watch(cache, Session)`."""
 
-from seawall.core.errors import ConfigError
+from seawall.errors import ConfigError
 
 try:
     import sqlalchemy  # noqa: F401

@@ -10,10 +10,10 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from seawall.cache import Cache
-from seawall.core.errors import ConfigError
-from seawall.core.names import checked
+from seawall.errors import ConfigError
+from seawall.ext.toolkit import checked_names
 from seawall.orm.link import dialect_of
-from seawall.orm.watcher import Options, Watcher
+from seawall.orm.watcher import DatabaseWatcher, Options
 from seawall.outbox import table
 from seawall.sqlalchemy import engines, sessions
 
@@ -44,7 +44,7 @@ def watch(
         raise ConfigError(f"watch() takes a Cache first, not a {type(cache).__name__}.")
     options = Options.of(wait, outbox, relay, guards)
     for engine in _engines(source):
-        engines.follow(engine, Watcher(cache, engines.opener(engine), options))
+        engines.follow(engine, DatabaseWatcher(cache, engines.opener(engine), options))
     sessions.follow()
 
 
@@ -55,7 +55,7 @@ def invalidate_on_commit(target: Session | scoped_session[Any] | Connection, *na
             f"invalidate_on_commit() takes a Session or a Connection first, not a {type(target).__name__}. "
             "For their async kinds, await ainvalidate_on_commit()."
         )
-    ready = checked(names, "invalidate_on_commit()")
+    ready = checked_names(names, "invalidate_on_commit()")
     connection = target if isinstance(target, Connection) else target.connection()
     tracker = engines.tracker_of(connection)
     if tracker is None:

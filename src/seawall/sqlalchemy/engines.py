@@ -16,12 +16,11 @@ from sqlalchemy import Connection, Engine, event
 from sqlalchemy.engine.default import DefaultDialect
 from sqlalchemy.util import await_only, greenlet_spawn
 
-from seawall.core.errors import ConfigError
-from seawall.core.scope import current
+from seawall.errors import ConfigError
 from seawall.orm.link import Link, dialect_of
 from seawall.orm.replay import unwrapped
 from seawall.orm.tracker import Tracker
-from seawall.orm.watcher import Watcher, read_unwatched
+from seawall.orm.watcher import DatabaseWatcher, read_unwatched
 from seawall.outbox.relay import Opener
 
 _KEY = "seawall"
@@ -34,7 +33,7 @@ _UNWATCHED = (
 _trackers: weakref.WeakValueDictionary[int, Tracker] = weakref.WeakValueDictionary()  # by the DBAPI connection's id
 
 
-def follow(engine: Engine, watcher: Watcher) -> None:
+def follow(engine: Engine, watcher: DatabaseWatcher) -> None:
     dialect: Any = engine.dialect
     dialect_of(dialect.name)
     if (former := vars(dialect).get("_seawall")) is not None:
@@ -102,7 +101,7 @@ def _notice_unwatched() -> None:
     def noticing(execute: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(execute)
         def notice(dialect: Any, *args: Any, **kwargs: Any) -> None:
-            if current.get() is not None and "_seawall" not in vars(dialect):
+            if "_seawall" not in vars(dialect):
                 read_unwatched(_UNWATCHED)
             execute(dialect, *args, **kwargs)
 

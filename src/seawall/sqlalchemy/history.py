@@ -9,9 +9,8 @@ from typing import Any
 from sqlalchemy import Dialect, Table
 from sqlalchemy.orm import InstanceState
 
-from seawall.core.frames import Frame
-from seawall.orm.loads import Moment
-from seawall.orm.tracker import _MOST_RECALLED, Recalled, Tracker
+from seawall.ext import Load, Moment
+from seawall.orm.tracker import MOST_PAST_READS, PastReads, Tracker
 
 
 @dataclass(slots=True)
@@ -21,15 +20,19 @@ class Reads:
     tracker: Tracker
     dialect: Dialect
     since: Moment
-    statements: Recalled
+    statements: PastReads
 
-    def recall(self, frame: Frame, tables: Collection[str] | None) -> None:
+    def belongs_to(self, load: Load) -> bool:
+        """Whether the load's cache is the one that watches this database."""
+        return load.belongs_to(self.tracker.watcher.cache)
+
+    def depend_on_past(self, load: Load, tables: Collection[str] | None) -> None:
         """Make a load depend on the reads that mention one of these tables, or on all of them."""
         statements = self.statements
-        if tables is not None and len(statements) <= _MOST_RECALLED:
+        if tables is not None and len(statements) <= MOST_PAST_READS:
             names = [table.lower() for table in tables]
             statements = [each for each in statements if any(name in each[0].lower() for name in names)]
-        self.tracker.recall(frame, statements)
+        self.tracker.depend_on_past(load, statements)
 
     def qualifies(self, table: Table) -> bool:
         """Whether a read has put the table in a schema other than its own, as `schema_translate_map` does."""
@@ -48,8 +51,8 @@ class History:
 def history_of(state: InstanceState[Any]) -> History | None:
     """None if the object did not come from a session of this process, as after unpickling."""
     objects: Any = state._instance_dict() if state.session_id else None
-    if (memory := getattr(objects, "memory", None)) is not None:
-        return memory.shown()  # type: ignore[no-any-return]
+    if (tracked := getattr(objects, "tracked", None)) is not None:
+        return tracked.shown()  # type: ignore[no-any-return]
     return getattr(state, "_seawall", None)
 
 

@@ -11,7 +11,7 @@ from sqlalchemy.orm import InstanceState, Mapper, RelationshipProperty
 from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.orm.instrumentation import opt_manager_of_class
 
-from seawall.core.frames import Frame
+from seawall.ext import Load
 from seawall.orm import loads
 from seawall.orm.arguments import UNKNOWN_AGE, Inspector
 from seawall.sqlalchemy.history import History, Reads, history_of
@@ -24,17 +24,23 @@ def inspector_of(cls: type) -> Inspector | None:
     return _inspect if manager is not None and manager.is_mapped else None
 
 
-def _inspect(frame: Frame, instance: Any) -> Iterable[Any]:
+def has_unsaved_changes(value: Any) -> bool:
+    """This is for a detached object. While a session's own object has changes, its caller skips the cache anyway."""
+    state = getattr(value, "_sa_instance_state", None)
+    return state is not None and state.key is not None and bool(state.modified)
+
+
+def _inspect(load: Load, instance: Any) -> Iterable[Any]:
     state = instance_state(instance)
     if state.key is not None and state.expired and not state.modified and _is_empty(state):
         return ()  # the loader will have to read it again
     history = history_of(state)
     if state.key is not None and (state.modified or state.was_deleted):
-        frame.do_not_share()
+        load.do_not_share()
     elif state.key is None or history is None:
-        frame.do_not_share("" if state.pending else UNKNOWN_AGE.format(type(instance).__name__))
+        load.do_not_share("" if state.pending else UNKNOWN_AGE.format(type(instance).__name__))
     else:
-        _depend(frame, state, history)
+        _depend(load, state, history)
     return list(state.dict.values())
 
 
@@ -42,25 +48,25 @@ def _is_empty(state: InstanceState[Any]) -> bool:
     return state.dict.keys() <= {state.manager.STATE_ATTR}
 
 
-def _depend(frame: Frame, state: InstanceState[Any], history: History) -> None:
+def _depend(load: Load, state: InstanceState[Any], history: History) -> None:
     mapper = state.mapper
     tables = _other_tables(state)
     for reads in history.reads.values():
-        if reads.since.engine.settings is not frame.engine.settings:
+        if not reads.belongs_to(load):
             continue
         if history.is_doubtful:
-            frame.do_not_share()
-        loads.date_object(frame, reads.since, state.class_)
+            load.do_not_share()
+        loads.date_object(load, reads.since, state.class_)
         if not _has_plain_rows(mapper) or any(reads.qualifies(table) for table in mapper.tables):  # type: ignore[arg-type]
             if history.has_written:
-                frame.do_not_share()  # it may have been inserted, and then no read stands for its row
-            reads.recall(frame, None)
+                load.do_not_share()  # it may have been inserted, and then no read stands for its row
+            reads.depend_on_past(load, None)
             continue
-        reads.tracker.recall(frame, list(_rows(state, reads)))
+        reads.tracker.depend_on_past(load, list(_rows(state, reads)))
         if tables is None or tables:
-            reads.recall(frame, tables)
+            reads.depend_on_past(load, tables)
     if not history.reads and history.is_doubtful:
-        frame.do_not_share(UNKNOWN_AGE.format(state.class_.__name__))
+        load.do_not_share(UNKNOWN_AGE.format(state.class_.__name__))
 
 
 def _other_tables(state: InstanceState[Any]) -> set[str] | None:

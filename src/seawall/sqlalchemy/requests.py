@@ -19,8 +19,7 @@ from typing import Any
 from sqlalchemy import Connection, Engine
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from seawall.core import scope
-from seawall.core.scope import Bypass, Scope
+from seawall.ext import BaseCache, Bypass, lasting_bypasses
 from seawall.sqlalchemy.engines import tracker_of
 
 # A token can be reset only in the context that made it, and there is no other way to tell contexts apart.
@@ -28,13 +27,12 @@ _probe: ContextVar[None] = ContextVar("seawall.probe")
 
 
 class Writes:
-    """Whether a session has uncommitted changes, for all contexts that carry its bypass."""
+    """Whether a session has uncommitted changes, for all contexts that carry its bypass. Its session calls it."""
 
-    __slots__ = ("__weakref__", "_bypass", "_cache", "_home", "_is_shared")
-    _home: Token[None] | None  # of the context that opened it
-    _is_shared: bool  # another context has written to it
+    __slots__ = ("__weakref__", "_bypass", "_cache", "_opener")
+    _opener: Token[None] | None  # of the context that opened it
 
-    def __init__(self, cache: object) -> None:
+    def __init__(self, cache: BaseCache | None) -> None:
         self._cache = cache
         self._open()
 
@@ -47,42 +45,33 @@ class Writes:
     def begin(self) -> None:
         if self._bypass.ended:
             self._open()
-        elif not self._bypass.active and not self._is_home():
-            self._is_shared = True
-        self._bypass.active = True
-        scope.carry(self._bypass)
+        self._bypass.activate()
 
-    def end(self, *, rolled_back: bool = False) -> None:
-        if not self._bypass.active:
-            return
-        self._bypass.active = False
-        if self._is_home():
+    def end(self) -> None:
+        self._bypass.deactivate()
+        if self._is_opener():
             # A long-lived task may keep one session while it starts requests. Each of those inherits the bypass, and
             # with a new one it skips the cache for one transaction at most.
-            is_shared = self._is_shared
             self.close()
-            if is_shared or not rolled_back:  # otherwise its work is most likely over, and the next change opens one
-                self._open()
+            self._open()
 
     def close(self) -> None:
-        self._bypass.end()
-        self._home = None
-        scope.tidy()
+        self._bypass.close()
+        self._opener = None
 
     def _open(self) -> None:
         self._bypass = Bypass(self._cache, lasting=True, active=False)
-        self._home = _probe.set(None)
-        self._is_shared = False
-        scope.carry(self._bypass)
+        self._opener = _probe.set(None)
+        self._bypass.carry()
 
-    def _is_home(self) -> bool:
-        if (token := self._home) is None:
+    def _is_opener(self) -> bool:
+        if (token := self._opener) is None:
             return False
         try:
             _probe.reset(token)
         except (ValueError, RuntimeError):  # it is another context's, which may be using it just now
             return False
-        self._home = _probe.set(None)
+        self._opener = _probe.set(None)
         return True
 
 
@@ -119,18 +108,18 @@ def _adopting(to_thread: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitab
     @functools.wraps(to_thread)
     async def run(*given: Any, **options: Any) -> Any:
         func, *rest = given or [options.pop("func", None)]
-        left: Scope | None = None
+        left: list[Bypass] = []
 
         def work(*args: Any, **kwargs: Any) -> Any:
-            nonlocal left
             try:
                 return func(*args, **kwargs)
             finally:
-                left = scope.current.get()
+                left.extend(lasting_bypasses())
 
         try:
             return await to_thread(work, *rest, **options)
         finally:
-            scope.adopt(left)
+            for bypass in left:
+                bypass.carry()
 
     return run

@@ -14,8 +14,7 @@ from typing import Any
 from sqlalchemy import Connection, event
 from sqlalchemy.orm import Session, SessionTransaction
 
-from seawall.core.frames import Frame
-from seawall.core.scope import current
+from seawall.ext import Load, running_load
 from seawall.orm import arguments
 from seawall.orm.tracker import Tracker
 from seawall.sqlalchemy import objects, requests
@@ -27,21 +26,21 @@ _IdentityMap: Any = type(Session().identity_map)  # whose name differs between r
 _MOST_TOLD_APART = 500  # in a larger identity map, every object counts as old, or each load would copy all the keys
 
 
-class _Memory:
+class _SessionState:
     """What is known of one session. A pooled connection may keep this after the session has been dropped."""
 
-    __slots__ = ("frame", "history", "older", "session", "states", "trackers", "was_lent")
+    __slots__ = ("has_past_dependencies", "history", "load", "older", "session", "states", "trackers")
 
     def __init__(self, session: Session) -> None:
         self.session = weakref.ref(session)
         self.states: dict[Any, Any] = session.identity_map._dict
         self.history = History(is_doubtful=bool(self.states))
         self.trackers: list[Tracker] = []  # of the open transaction
-        self.frame: Frame | None = None
-        self.older: set[Any] | None = None  # the keys that were there before `frame`; None for all
-        self.was_lent = False
+        self.load: Load | None = None
+        self.older: set[Any] | None = None  # the keys that were there before `load`; None for all
+        self.has_past_dependencies = False
 
-    def wrote(self) -> None:
+    def saw_uncommitted(self) -> None:
         self.history.is_doubtful = True
 
     def flushed(self) -> None:
@@ -51,13 +50,13 @@ class _Memory:
         if (session := self.session()) is not None and (writes := _writes(session)) is not None:
             writes.begin()
 
-    def settled(self, *, rolled_back: bool = False) -> None:
+    def transaction_ended(self) -> None:
         session: Any = self.session()
         writes = None if session is None else vars(session).get("_seawall_writes")
         if writes is None or not writes.exist() or not session._is_clean():
             return
         if not any(tracker.session is self and tracker.skips_cache() for tracker in self.trackers):
-            writes.end(rolled_back=rolled_back)
+            writes.end()
 
     def is_uncommitted(self) -> bool:
         for tracker in self.trackers:  # noqa: SIM110  # every session asks, and `any` is slower
@@ -69,13 +68,13 @@ class _Memory:
         """The history of the objects as they are now."""
         return History(self.history.reads, is_doubtful=True) if self.is_uncommitted() else self.history
 
-    def serve(self, frame: Frame) -> None:
-        if frame is not self.frame:
-            self.frame, self.was_lent = frame, False
+    def note_load(self, load: Load) -> None:
+        if load is not self.load:
+            self.load, self.has_past_dependencies = load, False
             self.older = set(self.states) if len(self.states) <= _MOST_TOLD_APART else None
 
-    def lend(self, frame: Frame, key: Any, state: Any) -> None:
-        self.serve(frame)
+    def depend_on_object(self, load: Load, key: Any, state: Any) -> None:
+        self.note_load(load)
         if self.older is not None and key not in self.older:
             return
         if _is_blank(state):  # the load is about to read it again
@@ -83,28 +82,28 @@ class _Memory:
                 self.older.discard(key)
             return
         if self.history.is_doubtful or self.history.has_written:  # no read accounts for such values
-            frame.do_not_share()
-        if not self.was_lent:
-            self.was_lent = True
+            load.do_not_share()
+        if not self.has_past_dependencies:
+            self.has_past_dependencies = True
             for reads in self.history.reads.values():
-                if reads.since.engine.settings is frame.engine.settings:
-                    reads.since.date(frame)
-                    reads.recall(frame, None)
+                if reads.belongs_to(load):
+                    load.backdate(reads.since)
+                    reads.depend_on_past(load, None)
 
 
 class _Modified(set[Any]):
     """The identity map's changed objects. Every kind of attribute and collection adds to it, and no event says so."""
 
-    __slots__ = ("memory",)
-    memory: _Memory
+    __slots__ = ("tracked",)
+    tracked: _SessionState
 
     def add(self, state: Any) -> None:
         set.add(self, state)
-        self.memory.changed()
+        self.tracked.changed()
 
 
-class _Watched(_IdentityMap):  # type: ignore[misc]
-    memory: _Memory
+class _WatchedMap(_IdentityMap):  # type: ignore[misc]
+    tracked: _SessionState
 
     def get(self, key: Any, default: Any = None) -> Any:
         if key not in self._dict:  # as for most rows of most queries
@@ -112,15 +111,15 @@ class _Watched(_IdentityMap):  # type: ignore[misc]
         state = self._dict.get(key)
         if state is None or (instance := state.obj()) is None:
             return default
-        if (here := current.get()) is not None and here.frame is not None and (frame := here.dependent()) is not None:
+        if (load := running_load()) is not None:
             if self._modified:
-                frame.do_not_share()  # it may show changes that were not even flushed
+                load.do_not_share()  # it may show changes that were not even flushed
             else:
-                self.memory.lend(frame, key, state)
+                self.tracked.depend_on_object(load, key, state)
         return instance
 
     def safe_discard(self, state: Any) -> None:
-        leave_with(state, self.memory.shown())
+        leave_with(state, self.tracked.shown())
         super().safe_discard(state)
 
 
@@ -128,13 +127,13 @@ def _is_blank(state: Any) -> bool:
     return bool(state.expired) and state.manager.keys().isdisjoint(state.dict)
 
 
-def _memory(session: Session, former: _Memory | None = None) -> _Memory:
+def _tracked(session: Session, former: _SessionState | None = None) -> _SessionState:
     states: Any = session.identity_map
-    if type(states) is not _Watched:
-        memory, modified = former or _Memory(session), _Modified(states._modified)
-        modified.memory, memory.states = memory, states._dict
-        states.__class__, states.memory, states._modified = _Watched, memory, modified
-    return states.memory  # type: ignore[no-any-return]
+    if type(states) is not _WatchedMap:
+        tracked, modified = former or _SessionState(session), _Modified(states._modified)
+        modified.tracked, tracked.states = tracked, states._dict
+        states.__class__, states.tracked, states._modified = _WatchedMap, tracked, modified
+    return states.tracked  # type: ignore[no-any-return]
 
 
 def _writes(session: Session) -> Writes | None:
@@ -146,7 +145,7 @@ def _writes(session: Session) -> Writes | None:
         if session.bind is not None and not binds and type(session).get_bind is Session.get_bind:
             if (watcher := vars(session.bind.dialect).get("_seawall")) is None:
                 return None
-            cache = watcher.cache._holder.settings
+            cache = watcher.cache
         writes = attributes["_seawall_writes"] = Writes(cache)
     return writes
 
@@ -154,33 +153,34 @@ def _writes(session: Session) -> Writes | None:
 def _began(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
     if transaction.nested:
         return
-    memory = _memory(session)
+    tracked = _tracked(session)
     if (tracker := tracker_of(connection)) is None:
         return
-    history = memory.history
-    has_past = not memory.trackers and (history.reads or history.is_doubtful)
+    history = tracked.history
+    has_past = not tracked.trackers and (history.reads or history.is_doubtful)
     if has_past and all(map(_is_blank, session.identity_map.all_states())):
-        history = memory.history = History()
+        history = tracked.history = History()
     if (reads := history.reads.get(tracker.watcher)) is None:
         reads = history.reads[tracker.watcher] = Reads(tracker, connection.dialect, tracker.moment(), [])
-    if tracker.session is not None and tracker.session is not memory:
-        tracker.session.wrote()  # two sessions share the connection, and from here on its reads count for this one
-    tracker.session, tracker.recalled = memory, reads.statements
-    memory.trackers.append(tracker)
+    if tracker.session is not None and tracker.session is not tracked:
+        # Two sessions share the connection, and from here on its reads count for this one.
+        tracker.session.saw_uncommitted()
+    tracker.session, tracker.past_reads = tracked, reads.statements
+    tracked.trackers.append(tracker)
 
 
 def _ended(session: Session, transaction: SessionTransaction) -> None:
     states = session.identity_map
-    if type(states) is _Watched:
-        memory = states.memory
+    if type(states) is _WatchedMap:
+        tracked = states.tracked
         if transaction._parent is None:
-            if memory.is_uncommitted():  # the session was given a connection whose transaction goes on
-                memory.wrote()
-            for tracker in memory.trackers:
-                if tracker.session is memory:  # another session may have the connection by now
-                    tracker.session = tracker.recalled = None
-            memory.trackers.clear()
-        memory.settled()
+            if tracked.is_uncommitted():  # the session was given a connection whose transaction goes on
+                tracked.saw_uncommitted()
+            for tracker in tracked.trackers:
+                if tracker.session is tracked:  # another session may have the connection by now
+                    tracker.session = tracker.past_reads = None
+            tracked.trackers.clear()
+        tracked.transaction_ended()
 
 
 def _after(name: str, then: Callable[[Session], object]) -> None:
@@ -202,7 +202,7 @@ def _closed(session: Session) -> None:
 
 
 def _changed(session: Session, _: object = None) -> None:
-    _memory(session).changed()
+    _tracked(session).changed()
 
 
 @functools.cache
@@ -215,12 +215,12 @@ def follow() -> None:
         # It makes a new identity map in the middle of a transaction, and no event says so.
         former = session.identity_map
         expunge_all(session)
-        if type(former) is _Watched:
+        if type(former) is _WatchedMap:
             if states := list(former._dict.values()):
-                history = former.memory.shown()
+                history = former.tracked.shown()
                 for state in states:
                     leave_with(state, history)
-            _memory(session, former.memory)
+            _tracked(session, former.tracked)
 
     Session.expunge_all = expunge_and_follow  # type: ignore[method-assign,assignment]
     _after("__init__", _writes)
@@ -230,12 +230,12 @@ def follow() -> None:
     event.listen(Session, "after_transaction_end", _ended)
     event.listen(Session, "transient_to_pending", _changed)
     event.listen(Session, "detached_to_persistent", _attached)
-    arguments.add_orm(objects.inspector_of)
+    arguments.add_orm(objects.inspector_of, objects.has_unsaved_changes)
     requests.follow()
 
 
 def _attached(session: Session, _: object) -> None:
-    memory = _memory(session)
-    memory.wrote()
+    tracked = _tracked(session)
+    tracked.saw_uncommitted()
     if session.identity_map._modified:
-        memory.changed()
+        tracked.changed()

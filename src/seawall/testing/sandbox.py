@@ -7,21 +7,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-from seawall.core.errors import ConfigError
-from seawall.core.invalidation import deliver_backlog
-from seawall.core.units import Duration, seconds
-from seawall.runtime import url as urls
-from seawall.tiers.solitary import Solitary
-from seawall.wiring import Holder, Wiring, adopters, holders
+from seawall._base.units import Duration, seconds
+from seawall._core.invalidation import deliver_backlog
+from seawall._decorator.cached import cached_of
+from seawall._memory.backend import MemoryBackend
+from seawall._redis import url as urls
+from seawall._runtime.refs import RuntimeRef, adopters, all_refs, ref_of
+from seawall._runtime.runtime import Runtime
+from seawall.errors import ConfigError
 
 
-class _Staged(Wiring):
+class _Staged(Runtime):
     """A cache that is closed during a test, as by an application's shutdown, reopens inside the same sandbox."""
 
-    rewire: Callable[[], Wiring]
+    restage: Callable[[], Runtime]
 
-    def successor(self) -> Wiring:
-        return self._successor.setdefault(None, self.rewire())
+    def successor(self) -> Runtime:
+        return self._successor.setdefault(None, self.restage())
 
 
 class Sandbox:
@@ -38,22 +40,21 @@ class Sandbox:
         self._endpoint = urls.parse(url)
         self._ahead = 0.0
         self._down = False
-        self._adopted: dict[Holder, Wiring] = {}  # each with the closed wiring to go back to
-        self._wirings: list[tuple[Holder, Wiring]] = []  # those that were closed too, as they hold counts
+        self._adopted: dict[RuntimeRef, Runtime] = {}  # each with the closed runtime to go back to
+        self._runtimes: list[tuple[RuntimeRef, Runtime]] = []  # those that were closed too, as they hold counts
 
     def __enter__(self) -> Self:
-        for holder in list(holders):
-            self._adopt(holder)
+        for ref in list(all_refs):
+            self._adopt(ref)
         adopters.append(self._adopt)
         return self
 
     def __exit__(self, *_: object) -> None:
         adopters.remove(self._adopt)
-        for holder, former in self._adopted.items():
-            holder.wiring.close()
-            holder.wiring = former
+        for ref, former in self._adopted.items():
+            ref.replace(former)
             for adopt in adopters[-1:]:  # an outer sandbox does not know the caches that were made in this one
-                adopt(holder)
+                adopt(ref)
         self._adopted.clear()
 
     def advance(self, duration: Duration) -> None:
@@ -67,52 +68,51 @@ class Sandbox:
         self._require_memory("outage")
         if self._down:
             raise ConfigError("An outage is already staged.")
-        wirings = [holder.live() for holder in list(self._adopted)]
-        for wiring in wirings:
-            wiring.blocking.run(wiring.engine.reader.catch_up())
+        runtimes = [ref.live() for ref in list(self._adopted)]
+        for runtime in runtimes:
+            runtime.blocking.run(runtime.engine.reader.catch_up())
         self._set_down(True)
-        for wiring in wirings:
-            wiring.engine.reader.surrender()
+        for runtime in runtimes:
+            runtime.engine.reader.surrender()
         try:
             yield
         finally:
             self._set_down(False)
-            for holder in list(self._adopted):
-                wiring = holder.live()
-                wiring.blocking.run(deliver_backlog(wiring.engine))
+            for ref in list(self._adopted):
+                runtime = ref.live()
+                runtime.blocking.run(deliver_backlog(runtime.engine))
 
     def loads(self, function: Any = None) -> int:
         """How many values were asked of the source: by this cached function, or by all."""
-        site = getattr(function, "_seawall", None)
-        if function is not None and site is None:
+        cached = cached_of(function)
+        if function is not None and cached is None:
             raise TypeError(f"{function!r} is not a cached function.")
         return sum(
             f.counts.loads
-            for holder, wiring in self._wirings
-            for f in wiring.functions
-            if site is None or (holder is site.cache._holder and f.name == site.name)
+            for ref, runtime in self._runtimes
+            for f in runtime.functions
+            if cached is None or (ref is ref_of(cached.cache) and f.name == cached.name)
         )
 
-    def _adopt(self, holder: Holder) -> None:
-        holder.wiring.close()
-        self._adopted.setdefault(holder, holder.wiring)
-        holder.wiring = self._wire(holder)
+    def _adopt(self, ref: RuntimeRef) -> None:
+        self._adopted.setdefault(ref, ref.runtime)
+        ref.replace(self._stage(ref))
 
-    def _wire(self, holder: Holder) -> Wiring:
-        wiring = _Staged(holder.settings, self._endpoint, self._now)
-        wiring.rewire = lambda: self._wire(holder)
-        self._wirings.append((holder, wiring))
+    def _stage(self, ref: RuntimeRef) -> Runtime:
+        runtime = _Staged(ref.settings, self._endpoint, self._now)
+        runtime.restage = lambda: self._stage(ref)
+        self._runtimes.append((ref, runtime))
         self._set_down(self._down)
-        return wiring
+        return runtime
 
     def _now(self) -> float:
         return time.monotonic() + self._ahead
 
     def _set_down(self, down: bool) -> None:
         self._down = down
-        for _, wiring in self._wirings:
-            if isinstance(wiring.engine.shared, Solitary):
-                wiring.engine.shared.is_down = down
+        for _, runtime in self._runtimes:
+            if isinstance(runtime.engine.backend, MemoryBackend):
+                runtime.engine.backend.stage_outage(down)
 
     def _require_memory(self, method: str) -> None:
         if self._endpoint.topology != "memory":

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
-from seawall.core.errors import SeawallError
+from seawall.errors import SeawallError
 
 _START_TIMEOUT = 20.0
 

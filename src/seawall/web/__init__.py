@@ -1,7 +1,7 @@
 """A page cache: the lookup path with HTTP's rules on top.
 
-`headers` says what each request header means, `requests` what a request may be answered with, `terms` whether and for
-how long a response may be kept, and `page` how a kept one answers. `render` follows one run of the application and
+`headers` says what each request header means, `requests` what a request may be answered with, `freshness` whether and
+for how long a response may be kept, and `page` how a kept one answers. `render` follows one run of the application and
 `pages` leads a request through the cache. None of them does I/O: that is left to `asgi`, `wsgi` and `proxy`.
 """
 

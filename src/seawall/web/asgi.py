@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
+from typing import Any, TypeAlias, Unpack
 
-from seawall.core.scope import current
+from seawall import Cache
+from seawall.ext.toolkit import carry_into
 from seawall.web.fields import Changes, Header, changed
 from seawall.web.headers import SERVER_USER
 from seawall.web.page import Page, Reply
@@ -16,9 +17,6 @@ from seawall.web.render import Render
 from seawall.web.requests import Request, names_changed
 from seawall.web.routes import Routes
 from seawall.web.rules import PageOptions, Rules
-
-if TYPE_CHECKING:
-    from seawall.cache import Cache
 
 Scope: TypeAlias = MutableMapping[str, Any]
 Message: TypeAlias = MutableMapping[str, Any]
@@ -29,7 +27,7 @@ Application: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
 START, BODY = "http.response.start", "http.response.body"
 RENDER = "seawall.render"  # in the scope of a request whose response may be kept
 
-_SIGNED = (SERVER_USER, b"")
+_KNOWN_USER = (SERVER_USER, b"")
 
 _detached: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
@@ -67,20 +65,20 @@ class ASGIPageCache(Pages):
             scope["path"],
             get("raw_path"),
             get("query_string", b""),
-            [*headers, _SIGNED] if ("user" in scope or "extensions" in scope) and _names_client(scope) else headers,
+            [*headers, _KNOWN_USER] if ("user" in scope or "extensions" in scope) and _names_client(scope) else headers,
             client[0] if (client := get("client")) else "",
         )
         reply = self._hit(request, headers)
         if reply is None:
-            return await self._miss(ASGIRender(self._rules, request, self.app, scope, receive, send))
+            return await self._serve_miss(ASGIRender(self._rules, request, self.app, scope, receive, send))
         # Not through `deliver`: a hit is short enough for one more coroutine to show.
         await send({"type": START, "status": reply[0], "headers": reply[1]})
         return await send({"type": BODY, "body": reply[2]})
 
-    async def _miss(self, render: ASGIRender) -> None:
+    async def _serve_miss(self, render: ASGIRender) -> None:
         try:
-            reply = await self._wiring().aio.run(self._serve(render))
-            if reply is not None and not render.is_heard:
+            reply = await self._process().arun(self._serve(render))
+            if reply is not None and not render.is_relaying:
                 await deliver(reply, render.send)
                 if render.started and not render.detached:
                     await render.discard()
@@ -102,7 +100,7 @@ class ASGIPageCache(Pages):
                 if request.is_unsafe and message["status"] < 400:
                     # Before the client hears of its write, so that its next read shows it.
                     names.extend(self._changed(request, headers))
-                    await self._wiring().aio.run(self._void(names))
+                    await self._invalidate(names)
                 message = {**message, "headers": [*headers, self._passing(render, message["status"], headers)]}
             await render.send(message)
 
@@ -114,7 +112,11 @@ class ASGIPageCache(Pages):
             if hidden:
                 render.report(scope)
             if names and self._commits_late:
-                await self._wiring().aio.run(self._void(names, wait=False))
+                await self._invalidate(names, wait=False)
+
+    async def _invalidate(self, names: Sequence[str], *, wait: bool = True) -> None:
+        process = self._process()  # `Cache.ainvalidate` would escape the internal name of a gateway's Bloom filter
+        await process.arun(process.invalidate(names, wait=wait))
 
     def _changed(self, request: Request, headers: Sequence[Header]) -> list[str]:
         return names_changed(request, headers)
@@ -125,7 +127,7 @@ class ASGIRender(Render):
 
     blocking = False
     copies_streams_for = 0.0  # a body of no stated length is passed on at once, and kept if it ends within this time
-    is_heard = False  # what the application sends goes to the client
+    is_relaying = False  # what the application sends goes to the client
 
     def __init__(
         self, rules: Rules, request: Request, app: Application, scope: Scope, receive: Receive, send: Send
@@ -136,7 +138,7 @@ class ASGIRender(Render):
         self.scope, self.receive, self.send = scope, receive, send
         self._app = app
         self._context = contextvars.copy_context()  # a background refresh needs what outer middleware has set
-        self._held: list[Message] = []
+        self._buffered: list[Message] = []
         self._task: asyncio.Task[None] | None = None
         self._whole = self._has_asked = self._has_body = False
 
@@ -150,7 +152,7 @@ class ASGIRender(Render):
     async def load(self) -> Page | None:
         scope = {**self.scope_with(self.start()), RENDER: self}
         self._decided, self._released = asyncio.Event(), asyncio.Event()
-        self._context.run(current.set, current.get())
+        carry_into(self._context)
         self._task = asyncio.create_task(self._run(scope), context=self._context)
         try:
             await self._decided.wait()
@@ -182,13 +184,13 @@ class ASGIRender(Render):
             self._task.cancel()
 
     async def _flush(self) -> None:
-        held, self._held, self.is_heard = self._held, [], True
-        for message in held:
+        buffered, self._buffered, self.is_relaying = self._buffered, [], True
+        for message in buffered:
             await self.send(message)
 
     async def _end(self) -> None:
         assert self._task is not None
-        self._held.clear()
+        self._buffered.clear()
         self.chunks.clear()
         self._released.set()
         await asyncio.wait([self._task])
@@ -215,14 +217,14 @@ class ASGIRender(Render):
         if not self._has_body:
             # Others may be waiting for this render, so it does not hear that its own client has left.
             await self._released.wait()
-            if not self.is_heard:
+            if not self.is_relaying:
                 return {"type": "http.disconnect"}
         return await self.receive()
 
     async def _send(self, message: Message) -> None:
         if self._decided.is_set():
             await self._released.wait()
-            if self.is_heard:
+            if self.is_relaying:
                 await self.send(message)
             elif message.get("more_body"):
                 self.cancel()  # a stream that nobody reads
@@ -231,9 +233,9 @@ class ASGIRender(Render):
         if message["type"] == START:
             headers = _headers_of(message)
             wants_more = self.begin(message["status"], self._with_session(headers)) and not message.get("trailers")
-            self._held.append({**message, "headers": [*headers, self.forwarded()]})
+            self._buffered.append({**message, "headers": [*headers, self.forwarded()]})
         elif self.status:
-            self._held.append(message)
+            self._buffered.append(message)
             # Any other type is an extension that sends the body in its own way.
             wants_more = message["type"] == BODY and await self._take(message)
         else:  # an early hint, or a test client's note
@@ -247,7 +249,7 @@ class ASGIRender(Render):
     def _with_session(self, headers: list[Header]) -> list[Header]:
         """Starlette's session middleware may stand outside of us, and add Set-Cookie and Vary where we cannot see."""
         session = self.scope.get("session")
-        if session and (not self.request.signed or getattr(session, "modified", True)):
+        if session and (not self.request.has_credentials or getattr(session, "modified", True)):
             self.is_unfit = True
         return [*headers, (b"vary", b"Cookie")] if getattr(session, "accessed", False) else headers
 

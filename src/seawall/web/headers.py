@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 
-from seawall.core.errors import ConfigError
-from seawall.core.policy import text_list
+from seawall.errors import ConfigError
+from seawall.ext.toolkit import text_list
 
 CONDITIONS = (b"if-none-match", b"if-modified-since", b"range", b"if-range")
 UNUSUAL = frozenset({b"if-match", b"if-unmodified-since", b"upgrade", b"transfer-encoding"})

@@ -12,9 +12,9 @@ from time import time
 from typing import TypeAlias
 
 from seawall.web.fields import Header, by_name, changed, date, directives, end_to_end, media_type, members, number
+from seawall.web.freshness import Freshness, varies_by
 from seawall.web.requests import Request
 from seawall.web.rules import Rules
-from seawall.web.terms import Terms, varies_by
 
 Reply: TypeAlias = tuple[int, list[Header], bytes]
 
@@ -36,7 +36,7 @@ class Page:
     given: tuple[Header, ...]  # the application's own headers, if they have a validator
     vary: tuple[bytes, ...]
     selector: bytes
-    terms: Terms
+    freshness: Freshness
     born: float  # on the wall clock: when its age was 0
 
     def __eq__(self, other: object) -> bool:
@@ -72,7 +72,12 @@ class Page:
 
 
 def make_page(
-    rules: Rules, request: Request, asked: Sequence[Header], response: Reply, terms: Terms, echoed: Iterable[bytes]
+    rules: Rules,
+    request: Request,
+    asked: Sequence[Header],
+    response: Reply,
+    freshness: Freshness,
+    echoed: Iterable[bytes],
 ) -> Page:
     """`asked` are the request's headers, and `echoed` the names of those that the response turned out to depend on."""
     status, given, body = response
@@ -84,7 +89,7 @@ def make_page(
         added[b"content-length"] = b"%d" % len(body)
     if status == 200 and b"etag" not in fields:
         added[b"etag"] = b'"%b"' % urlsafe_b64encode(sha256(media_type(fields) + b"\n" + body).digest()[:15])
-    if terms.by_rule and b"last-modified" in fields and b"cache-control" not in fields:
+    if freshness.by_rule and b"last-modified" in fields and b"cache-control" not in fields:
         # A browser would work out a lifetime from Last-Modified, and no invalidation reaches its copy.
         added[b"cache-control"] = b"no-cache"
     vary = varies_by(fields)
@@ -113,8 +118,8 @@ def make_page(
         tuple(given) if has_validator else (),
         tuple(vary),
         request.selector(asked, vary),
-        terms,
-        time() - terms.age,
+        freshness,
+        time() - freshness.age,
     )
 
 

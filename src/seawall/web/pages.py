@@ -7,51 +7,53 @@ serves as the index to a second entry, whose name includes the request's values.
 from __future__ import annotations
 
 import time
-from collections.abc import Coroutine, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, cast
 
-from seawall.core import hits
-from seawall.core.engine import log
-from seawall.core.errors import ConfigError, Overloaded, UnstableArgument
-from seawall.core.frames import Frame
-from seawall.core.invalidation import Receipt, invalidate
-from seawall.core.lookup import find
-from seawall.core.names import digest
-from seawall.core.scope import current
-from seawall.core.steps import Run, Steps
-from seawall.signatures import ABSENT, returns_coroutine, signature_of
-from seawall.web.calls import PageCall, site_of
+from seawall import Cache, Receipt, ext
+from seawall.errors import ConfigError, Overloaded, UnstableArgument
+from seawall.ext import Process, Result, process_of
+from seawall.ext.contexts import contexts_of, request_contexts_of
+from seawall.ext.named import NamedCalls
+from seawall.ext.toolkit import ABSENT, Run, Steps, chance, digest, log, returns_coroutine, signature_of
 from seawall.web.fields import Header
 from seawall.web.headers import printable
 from seawall.web.page import Page, Reply, outcome, plain_reply
-from seawall.web.render import Failed, Render
+from seawall.web.render import Render
 from seawall.web.requests import Reader, Request, page_name
 from seawall.web.routes import Routes
 from seawall.web.rules import PageOptions, Rules
-from seawall.wiring import Holder, Wiring
+from seawall.web.stale import RenderFailed, StalePage
 
-if TYPE_CHECKING:
-    from seawall.cache import Cache
+FUNCTION = "pages"  # what statistics and switches call them
 
-_PASS = 10.0  # shorter than the core's pass mark, which the first request after it renews
+_RENDER_WAIT = 30.0  # for another request's render
+_JITTER = 0.1
+_PASS = 10.0  # shorter than the core's own pass mark, which the first request after it renews
 _MOST_PASSES = 10_000
 _MOST_NAMED = 32  # unknown headers in the log, whose names any client can make up
 
 _HIT = outcome(b"hit")
+_UNSET = "\0unset"
+_UNREADABLE = object()  # no key can hold it, so the request goes to the application
 
 
 class Pages:
-    """What the ASGI and the WSGI page cache have in common."""
+    """What the ASGI and the WSGI page cache have in common. One object serves all requests, on any thread."""
 
     def __init__(self, cache: Cache, routes: Routes | None, options: PageOptions) -> None:
-        if not isinstance(getattr(cache, "_holder", None), Holder):
+        if not isinstance(cache, Cache):
             raise ConfigError(f"A page cache takes the application and then a Cache, not a {type(cache).__name__}.")
         self.cache = cache
-        self._rules = Rules(routes, options, has_contexts=bool(cache._holder.settings.contexts))
+        self._rules = Rules(routes, options, has_contexts=bool(contexts_of(cache)))
         self._read = Reader(self._rules).read
-        self._site = site_of(cache)
-        self._peek = self._site.peek
-        # Names whose responses were not kept: until when they skip Redis, and whether their headers were to blame.
+        # Pages vary by the contexts as they are before the render, which derives the others from the request.
+        derived = request_contexts_of(cache)
+        self._vary = {name: _tolerant(read) for name, read in contexts_of(cache).items() if name not in derived}
+        self._calls = NamedCalls(cache, FUNCTION, lifetime=_lifetime, vary=self._vary, timeout=_RENDER_WAIT)
+        self._peek = self._calls.peek
+        # Hit-for-pass. For a name whose responses were not kept: until when it skips the cache, and whether their
+        # headers were the reason.
         self._passes: dict[str, tuple[float, bool]] = {}
         self._named: set[bytes] = set()
 
@@ -64,8 +66,8 @@ class Pages:
         """Like `purge`, to be awaited."""
         return self.cache.ainvalidate(*map(page_name, urls))
 
-    def _wiring(self) -> Wiring:
-        return self._site.bind()[0]
+    def _process(self) -> Process:
+        return process_of(self.cache)
 
     def _hit(self, request: Request, headers: Sequence[Header]) -> Reply | None:
         """The local hit."""
@@ -76,90 +78,96 @@ class Pages:
             page = self._peek(_variant(request, headers, page))
             if page is ABSENT or not page.suits(request, headers):
                 return None
-        return None if page.terms.always_validate else page.reply(request, _HIT)
+        return None if page.freshness.always_validate else page.reply(request, _HIT)
 
     def _serve(self, render: Render) -> Steps[Reply | None]:
         """The reply, or None if the client is to get the application's own: from the render, if that has started."""
         request, arrival = render.request, time.time()
-        if request.bypass or not self._can_name_context():
+        if request.bypass or (context := self._context_suffix()) is None:
             render.reason = request.bypass or b"bypass"
             return None
-        if (page := self._from_other_entry(render)) is not None:
-            return page.reply(request, _HIT)
-        if request.signed:
+        if (public := (yield from self._from_other_entry(render))) is not None:
+            return public.reply(request, _HIT)
+        if request.has_credentials:
             render.reason = b"bypass"
         try:
-            page = yield from self._look_up(request.name, render)
-            if page is not None and not page.suits(request, render.asked):
+            result = yield from self._look_up(request.name, context, render)
+            if result is not None and not result.value.suits(request, render.asked):
                 render.reason = b"vary-miss"
-                page = yield from self._look_up(_variant(request, render.asked, page), render)
+                result = yield from self._look_up(_variant(request, render.asked, result.value), context, render)
         except Overloaded:
             return plain_reply(503, "Too busy.", (b"retry-after", b"1"), outcome(b"fwd=miss; detail=overloaded"))
+        page: Page | None = None if result is None else result.value
         if page is not None and not page.suits(request, render.asked):
             return None
-        if page is not None and page.terms.always_validate and not render.started:
+        if page is not None and page.freshness.always_validate and not render.started:
             if request.is_partial:
                 return None
-            render.old, render.call.entry = page, None
-            page = yield Run(render.load, (), current.get())
+            render.old, result = page, None
+            page = yield Run(render.load, ())
         if page is not None:
-            return page.reply(request, _describe(render, page, arrival))
+            return page.reply(request, _cache_status(render, page, result, arrival))
         if (alone := render.confirmed()) is not None:
             return alone[0], [*alone[1], outcome(b"fwd=stale; fwd-status=304")], alone[2]
         return None
 
-    def _can_name_context(self) -> bool:
-        vary = self._site.vary
+    def _context_suffix(self) -> str | None:
+        """None if the caller's context cannot be part of a key."""
         try:
-            return not vary.names or bool(vary.suffix(vary.read()))
+            return self._calls.context_suffix()
         except UnstableArgument:
-            self._wiring().engine.warn_once(
+            self._process().warn_once(
                 "page context",
-                f"Pages are not cached while a context ({', '.join(vary.names)}) fails or gives an object where the "
-                "page cache runs. Let its function return an id, or None before the context is set.",
+                f"Pages are not cached while a context ({', '.join(sorted(self._vary))}) fails or gives an object "
+                "where the page cache runs. Let its function return an id, or None before the context is set.",
             )
-            return False
-
-    def _look_up(self, name: str, render: Render) -> Steps[Page | None]:
-        wiring, function = self._site.bind()
-        vary = self._site.vary
-        marked = name + vary.suffix(vary.read()) if vary.names else name  # one tenant's 403 says nothing of another
-        if wiring.engine.now() < self._passes.get(marked, (0.0,))[0]:
-            render.watched = marked
             return None
-        call = render.call = PageCall(self._site, name, render.request, render.asked, render.load)
-        call.blocking = render.blocking
-        # Most misses are of pages that are never kept, and say nothing about the next. And a HEAD makes no claim.
-        function.missed = False
+
+    def _request(self, name: str, render: Render) -> ext.Request:
+        target = render.request.target
+        # A request has only one render, and a mode or a check may need it after the cache has answered.
+        render.stale = StalePage(render.request, render.asked, allows_background=not self._calls.is_wrapped)
+        return self._calls.request(
+            name,
+            render.load,
+            blocking=render.blocking,
+            tags=target.tags,
+            stale_policy=render.stale,
+            expected_ttl=target.rule.ttl + max(target.rule.while_revalidating, target.rule.if_error),
+        )
+
+    def _look_up(self, name: str, context: str, render: Render) -> Steps[Result | None]:
+        """A result that has a page, or None."""
+        now, marked = self._process().now, name + context  # one tenant's 403 says nothing of another
+        if now() < self._passes.get(marked, (0.0,))[0]:
+            render.passed_name = marked
+            return None
         if render.request.is_partial:
-            if _is_ordinary(call):
-                yield from find((call,))
-            return call.value if call.answered or hits.from_held(call) else None
+            return (yield from self._calls.find(self._request(name, render)))
         try:
-            page: Page | None = yield from function.lookup(call)
-        except Failed as failure:
-            return (yield from _despite(call, failure))
+            result = yield from self._calls.get(self._request(name, render))
+        except RenderFailed:
+            return None
         self._name_unknown_header(render)
-        if page is not None:
+        if result.value is not None:
             self._passes.pop(marked, None)
-        elif 0 < render.status < 500:
+            return result
+        if 0 < render.status < 500:
             if len(self._passes) >= _MOST_PASSES:
                 self._passes.clear()
             # From the second in a row: one odd response should not keep the next from being stored.
-            until = wiring.engine.now() + _PASS if marked in self._passes else 0.0
-            self._passes[marked] = until, render.terms is None
-        return page
+            self._passes[marked] = now() + _PASS if marked in self._passes else 0.0, render.freshness is None
+        return None
 
-    def _from_other_entry(self, render: Render) -> Page | None:
+    def _from_other_entry(self, render: Render) -> Steps[Page | None]:
         """A public page serves requests with and without credentials alike, whichever kind it was rendered for."""
-        request = render.request
-        for name in request.other_names:
+        for name in render.request.other_names:
             if (page := self._peek(name)) is ABSENT:
-                call = PageCall(self._site, name, request, render.asked, render.load)
-                call.trusted = call.engine.reader.is_trusted()
-                page = call.value if call.trusted and _is_ordinary(call) and hits.from_local(call) else None
-            usable = page is not None and page.terms.public and not page.terms.always_validate
-            if usable and page.suits(request, render.asked):
+                if (result := (yield from self._calls.find(self._request(name, render), local_only=True))) is None:
+                    continue
+                page = result.value
+            is_usable = page.freshness.public and not page.freshness.always_validate
+            if is_usable and page.suits(render.request, render.asked):
                 return cast(Page, page)
         return None
 
@@ -176,36 +184,36 @@ class Pages:
 
     def _passing(self, render: Render, status: int, headers: Sequence[Header]) -> Header:
         """Note the start of a response that goes to its client as it is. Returns the header to add."""
-        if self._passes.get(render.watched, (0.0, False))[1] and render.judge(status, headers) is not None:
-            self._passes.pop(render.watched, None)
+        if self._passes.get(render.passed_name, (0.0, False))[1] and render.freshness_of(status, headers) is not None:
+            self._passes.pop(render.passed_name, None)
         return render.forwarded()
 
-    def _void(self, names: Sequence[str], *, wait: bool = True) -> Steps[Receipt]:
-        return invalidate(self._wiring().engine, names, wait=wait)
+
+def _lifetime(page: Page) -> tuple[float, float]:
+    """A route's ttl gets jitter, so that its pages do not expire together. A response's own is exact."""
+    freshness = page.freshness
+    return freshness.ttl * (1 - _JITTER * chance.random() * freshness.by_rule), float(freshness.stale_ttl)
+
+
+def _tolerant(context: Callable[[], object]) -> Callable[[], object]:
+    def read() -> object:
+        try:
+            return context()
+        except (LookupError, AttributeError, RuntimeError):  # an unset ContextVar, thread local, or Flask's `g`
+            return _UNSET
+        except Exception:
+            return _UNREADABLE
+
+    return read
 
 
 def _variant(request: Request, headers: Sequence[Header], index: Page) -> str:
     return f"{request.name}/{digest(repr((index.vary, request.selector(headers, index.vary))), 18)}"
 
 
-def _is_ordinary(call: PageCall) -> bool:
-    """Whether the tiers may be read directly: no mode or bypass stands in front of them."""
-    return not call.function.is_steered and call.scope is None
-
-
-def _despite(call: PageCall, failure: Failed) -> Steps[Page | None]:
-    call.held = call.spare(unreachable=failure.unreachable)
-    try:
-        yield from hits.despite(call, failure, Frame(call.engine, None, frozenset()))
-    except Failed:
-        return None
-    return cast(Page, call.value)
-
-
-def _describe(render: Render, page: Page, arrival: float) -> Header:
-    call = render.call
+def _cache_status(render: Render, page: Page, result: Result | None, arrival: float) -> Header:
     if not render.started or render.detached:
-        if call.is_stale():
+        if result is not None and result.source == "stale":
             return outcome(b"hit; detail=stale")
         return outcome(b"fwd=miss; collapsed") if page.born > arrival else _HIT
     parts = [b"fwd=" + (b"miss" if render.reason == b"bypass" else render.reason)]
@@ -213,7 +221,7 @@ def _describe(render: Render, page: Page, arrival: float) -> Header:
         parts.append(b"fwd-status=%d" % render.status)
     if render.status == 0 or render.status >= 500:
         parts.append(b"detail=stale-if-error")
-    elif call.entry is not None:
+    elif result is not None and result.entry is not None:
         parts.append(b"stored")
     return outcome(b"; ".join(parts))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from seawall.core.names import digest
+from seawall.ext.toolkit import digest
 from seawall.web.clients import has_public_address, is_mobile
 from seawall.web.fields import accepts_gzip, by_name, members
 from seawall.web.headers import CONDITIONS, UNUSUAL, Role, plain_name
@@ -37,12 +37,12 @@ class Profile:
             if role is Role.PROTOCOL:
                 read.append((name, value))
             if plain in vary:
-                keyed.append((name, rules.heeded(value) if plain == b"cookie" else value))
+                keyed.append((name, rules.without_ignored(value) if plain == b"cookie" else value))
             elif role in _KEYED:
                 keyed.append((name, _without_nodes(value) if plain == b"forwarded" else value))
                 if role is Role.KEYED_CREDENTIAL:
                     self.credential = self.credential or plain
-            elif role is Role.CREDENTIAL and (plain != b"cookie" or rules.heeded(value)):
+            elif role is Role.CREDENTIAL and (plain != b"cookie" or rules.without_ignored(value)):
                 self.credential = self.credential or plain
             elif role is Role.UNKNOWN and (plain != b"baggage" or _has_own_baggage(value)):
                 unknown.add(plain)
@@ -66,7 +66,7 @@ def summary_of(rules: Rules, name: bytes, role: Role) -> Callable[[bytes], objec
     if plain == b"forwarded":
         return _without_nodes
     if plain == b"cookie":
-        return lambda value: bool(rules.heeded(value))
+        return lambda value: bool(rules.without_ignored(value))
     if plain == b"baggage":
         return _has_own_baggage
     if plain in _TRAITS:

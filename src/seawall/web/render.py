@@ -6,42 +6,39 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from seawall.core.engine import log
-from seawall.core.scope import current
-from seawall.web.calls import PageCall
+from seawall.ext import running_load
+from seawall.ext.toolkit import log
 from seawall.web.clients import echoed_headers, shows_address
 from seawall.web.fields import Changes, Header, by_name, number
+from seawall.web.freshness import MISSING, Freshness, freshness_of, unexplained_header
 from seawall.web.headers import CONDITIONS, SERVER_USER, printable
 from seawall.web.page import Page, Reply, make_page, outcome
 from seawall.web.requests import Request, surrogate_keys
 from seawall.web.rules import Rules
-from seawall.web.terms import MISSING, Terms, judge, unvouched
+from seawall.web.stale import RenderFailed, StalePage
 
 _ERRORS = frozenset({500, 502, 503, 504})  # RFC 5861
 _PLAIN_CREDENTIALS = (b"", b"cookie", b"authorization", SERVER_USER)  # these surprise nobody, and go unnamed
 
 
-class Failed(Exception):
-    """Stands for the application's error, which is not for the requests that waited to see."""
-
-    def __init__(self, status: int, unreachable: bool) -> None:
-        super().__init__(f"the application answered {status}" if status else "the application raised an exception")
-        self.unreachable = unreachable
-
-
 class Render:
+    """One request that missed the local hit, and the run of the application that it may come to need.
+
+    `Pages` notes here how the lookup went, and a gateway what it knows of its upstream. The rest is its own.
+    """
+
     blocking: bool
-    call: PageCall
+    stale: StalePage  # of its latest lookup
     old: Page | None = None  # the page that the application is asked to confirm
     started = False
-    detached = False  # its request has been answered with the stale page
+    detached = False  # it runs in the background, as its client got the stale page
     reason = b"miss"  # why the request went to the application, in the words of RFC 9211
     unknown_header = b""  # the one that kept the response from being stored
-    watched = ""  # the name whose pass mark sent the request straight there
+    passed_name = ""  # the name whose hit-for-pass mark sent the request straight there
     status = 0
-    terms: Terms | None = None
+    freshness: Freshness | None = None
     unreachable = False  # set by a gateway whose upstream gave no answer
-    is_unfit = False  # the response is not for others, for a reason that `judge` cannot see
+    is_unfit = False  # the response is not for others, for a reason that `freshness_of` cannot see
     if_missing: Sequence[str] = ()  # more names for a 404 to depend on
 
     def __init__(self, rules: Rules, request: Request, asked: Sequence[Header], peer: str) -> None:
@@ -62,9 +59,9 @@ class Render:
     def start(self) -> Changes:
         """The changes to the request's headers that make its response fit for other clients too."""
         if self.old is None:
-            self.detached = self.call.answered
-            if (old := self.call.standing()) is not None:
-                self.old = old[0]
+            load = running_load(even_untracked=True)
+            self.detached = load is not None and load.request.in_background
+            self.old = self.stale.valid_page()
         self.started = True  # after `detached`, as the request's own thread may be reading both
         if self.old is not None:
             self.reason = b"stale"
@@ -75,12 +72,12 @@ class Render:
         }
         return {**changes, b"accept-encoding": b"identity"} if self.rules.compress else changes
 
-    def judge(self, status: int, headers: Sequence[Header]) -> Terms | None:
+    def freshness_of(self, status: int, headers: Sequence[Header]) -> Freshness | None:
         fields, now = by_name(headers), time.time()
-        terms = judge(self.rules, self.request, status, fields, now)
-        if terms is not None and self.request.unknown:
-            self.unknown_header = unvouched(self.rules, self.request, fields, now)
-        return None if self.unknown_header else terms
+        freshness = freshness_of(self.rules, self.request, status, fields, now)
+        if freshness is not None and self.request.unknown:
+            self.unknown_header = unexplained_header(self.rules, self.request, fields, now)
+        return None if self.unknown_header else freshness
 
     def forwarded(self) -> Header:
         """The Cache-Status of a response that goes to its client as the application gave it."""
@@ -94,11 +91,11 @@ class Render:
         self.status, self._headers = status, headers
         if self.old is not None and self.is_confirmation():
             self._headers = self.old.confirmed_by(headers)
-            self.terms = self.judge(self.old.status, self._headers)
+            self.freshness = self.freshness_of(self.old.status, self._headers)
             return True
-        self.terms = self.judge(status, headers)
+        self.freshness = self.freshness_of(status, headers)
         self.length = 0 if status == 204 else number(by_name(headers).get(b"content-length"))
-        return self.terms is not None and not self.is_unfit and (self.length or 0) <= self.rules.max_body
+        return self.freshness is not None and not self.is_unfit and (self.length or 0) <= self.rules.max_body
 
     def add(self, chunk: bytes) -> bool:
         """Take a part of the body. True if the rest is wanted."""
@@ -110,11 +107,11 @@ class Render:
         return self.status == 304 and self.old is not None and bool(self.old.given)
 
     def finish(self, *, whole: bool) -> Page | None:
-        """The page, or None if the response is for its own request alone. Raises `Failed` if an old page will do."""
+        """The page, or None if the response is not for others. Raises `RenderFailed` if an old page will do."""
         raised = self._error is not None
-        if (raised or self.status in _ERRORS) and self.call.spare(unreachable=self.unreachable) is not None:
-            raise Failed(0 if raised else self.status, self.unreachable)
-        if not whole or raised or self.is_unfit or self.terms is None or self.length not in (None, self.size):
+        if (raised or self.status in _ERRORS) and self.stale.may_replace_error(unreachable=self.unreachable):
+            raise RenderFailed(0 if raised else self.status, self.unreachable)
+        if not whole or raised or self.is_unfit or self.freshness is None or self.length not in (None, self.size):
             return None
         response = self.confirmed() or (self.status, self._headers, b"".join(self.chunks))
         text = b"\n".join([*(value for _, value in response[1]), response[2]])
@@ -125,7 +122,7 @@ class Render:
         if self.old is not None and self.is_confirmation():
             echoed.update(self.old.vary)  # the body is still the one that was made for those values
         self._depend(response[0])
-        return make_page(self.rules, self.request, self.asked, response, self.terms, echoed)
+        return make_page(self.rules, self.request, self.asked, response, self.freshness, echoed)
 
     def confirmed(self) -> Reply | None:
         """The old response, if the application answered 304. The client did not ask for that, and gets this."""
@@ -139,10 +136,9 @@ class Render:
             log.error("The render of %r failed.", self.request.target.path, exc_info=self._error)
 
     def _depend(self, status: int) -> None:
-        if (scope := current.get()) is None or (frame := scope.running()) is None:
+        if (load := running_load(even_untracked=True)) is None:
             return
-        frame.late.update(surrogate_keys(self._headers), self.if_missing if status in MISSING else ())
-        if self.is_confirmation() and self.call.old is not None:
+        load.depend_on_valid([*surrogate_keys(self._headers), *(self.if_missing if status in MISSING else ())])
+        if self.is_confirmation() and self.stale.found is not None:
             # The application may have answered 304 without reading what the page was built from.
-            frame.need(self.call.old[1].needs.items())
-            frame.born = min(frame.born, self.call.held_since)
+            load.revalidate(self.stale.found[1])

@@ -9,8 +9,8 @@ from hashlib import sha256
 from typing import Any
 from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
-from seawall.core.errors import ConfigError
-from seawall.core.names import bounded, digest
+from seawall.errors import ConfigError
+from seawall.ext.toolkit import bounded, digest
 from seawall.web.clients import is_outside
 from seawall.web.fields import Header, by_name, members
 from seawall.web.headers import LONGEST_NAME, Role, plain_name
@@ -94,7 +94,7 @@ class Request:
         return [name for name in (self._shared, f"{self._shared}+") if name != self.name]
 
     @property
-    def signed(self) -> bool:
+    def has_credentials(self) -> bool:
         return bool(self.credential)
 
     @property

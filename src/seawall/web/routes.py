@@ -8,11 +8,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypeAlias
 from urllib.parse import unquote
 
-from seawall.core.engine import log
-from seawall.core.errors import ConfigError
-from seawall.core.names import Template
-from seawall.core.policy import text_list
-from seawall.core.units import Duration, seconds
+from seawall.errors import ConfigError
+from seawall.ext.toolkit import Duration, Template, log, seconds, text_list
 from seawall.web.headers import header_names
 
 _FIELD = re.compile(r"\{([^\W\d]\w*)\}")

@@ -7,10 +7,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TypedDict
 
-from seawall.core.errors import ConfigError
-from seawall.core.packing import MAX_SIZE
-from seawall.core.policy import refuse_unknown, text_list
-from seawall.core.units import Duration, seconds, size
+from seawall.errors import ConfigError
+from seawall.ext.toolkit import MAX_SIZE, Duration, refuse_unknown, seconds, size, text_list
 from seawall.web.fields import Changes, Header
 from seawall.web.headers import HeaderRoles
 from seawall.web.routes import Routes, RouteTable
@@ -39,6 +37,8 @@ class PageOptions(TypedDict, total=False):
 
 
 class Rules:
+    """A page cache's routes and options. They do not change once the page cache is made."""
+
     if_unreachable = 0.0  # how long past its expiry a page is served while a gateway cannot reach its upstream
     own_root = ""  # a root path that the application sets itself, and so only after we have seen the request
 
@@ -63,9 +63,9 @@ class Rules:
 
     def cookies(self, headers: Iterable[Header]) -> bytes:
         """The request's cookies, without the ignored ones."""
-        return self.heeded(b"; ".join([value for name, value in headers if name == b"cookie"]))
+        return self.without_ignored(b"; ".join([value for name, value in headers if name == b"cookie"]))
 
-    def heeded(self, cookies: bytes) -> bytes:
+    def without_ignored(self, cookies: bytes) -> bytes:
         if (ignores := self._ignores) is None:
             return cookies.strip()
         pairs = map(bytes.strip, cookies.split(b";"))

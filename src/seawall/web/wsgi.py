@@ -8,10 +8,11 @@ import io
 from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
+from typing import Any, TypeAlias, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from seawall.core.scope import current
+from seawall import Cache
+from seawall.ext.toolkit import carry_into
 from seawall.web.fields import Changes, Header
 from seawall.web.page import Page, Reply
 from seawall.web.pages import Pages, refuse_other_protocol
@@ -19,9 +20,6 @@ from seawall.web.render import Render
 from seawall.web.requests import Request, names_changed
 from seawall.web.routes import Routes
 from seawall.web.rules import PageOptions, Rules
-
-if TYPE_CHECKING:
-    from seawall.cache import Cache
 
 _Write: TypeAlias = Callable[[bytes], object]
 
@@ -69,7 +67,7 @@ class WSGIPageCache(Pages):
 
         render = _WSGIRender(self._rules, request, headers, self.app, environ, start)
         try:
-            reply = self._wiring().blocking.run(self._serve(render))
+            reply = self._process().run(self._serve(render))
             if reply is not None:
                 body = _deliver(reply, start_response)
                 return render.replace(body) if render.started and not render.detached else body
@@ -92,7 +90,7 @@ class WSGIPageCache(Pages):
         has_returned = False
 
         def invalidate() -> None:
-            self._wiring().blocking.run(self._void(names))
+            self.cache.invalidate(*names)
             names.clear()
 
         def start(line: str, given: list[tuple[str, str]], /, exc_info: Any = None) -> _Write:
@@ -142,7 +140,7 @@ class _WSGIRender(Render):
         whole = False
         try:
             if self.detached:  # on a thread of its own, where it still needs what outer middleware has set
-                self._context.run(current.set, current.get())
+                carry_into(self._context)
                 whole = self._context.run(self._gather, environ)
             else:
                 whole = self._gather(environ)

@@ -5,7 +5,7 @@
 -- lane, which one process uses for one call after another.
 --
 -- KEYS: the key. ARGV: the record's field or '', the ticket, the action, and what that needs.
--- The ticket is the amount that goes with a request id, a mark that no other call has, and the record's life.
+-- The ticket is the amount that goes with a request id, a mark that no other call has, and the record's ttl.
 -- A reply starts with a letter that says how it went. One that an earlier call earned comes inside an array.
 local key, field, action = KEYS[1], ARGV[1], ARGV[3]
 local NEVER = 2 ^ 62
@@ -83,9 +83,9 @@ local function remove()
   return save('y', '', 0)
 end
 
-local function after(packed_life)
-  local life = struct.unpack('>d', packed_life)
-  return life > 0 and now + life or NEVER
+local function after(packed_ttl)
+  local ttl = struct.unpack('>d', packed_ttl)
+  return ttl > 0 and now + ttl or NEVER
 end
 
 -- A call that was sent twice and refused has left no record, and its other copy may still arrive. Give it one.

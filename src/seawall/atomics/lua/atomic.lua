@@ -1,6 +1,6 @@
 -- A value for optimistic updates. Its state is a revision, new and random at each write; field `v` has the value.
 -- Actions: 'g' get, 'u' update, 's' set, 'd' delete.
--- ARGV[4]: the life or 0. ARGV[5]: the revision that an update read. ARGV[6]: the new one. ARGV[7]: the value.
+-- ARGV[4]: the ttl or 0. ARGV[5]: the revision that an update read. ARGV[6]: the new one. ARGV[7]: the value.
 -- Replies: 'y' or 'n'. A get's 'y' comes with the revision and the value.
 local FORM = 'a1'
 -- include _record.lua

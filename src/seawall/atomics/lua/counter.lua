@@ -1,5 +1,5 @@
 -- A counter. Its state is its value.
--- Actions: 'a' add, 's' set, 'g' get, 'r' reset. ARGV[4]: the life or 0. ARGV[5]: the change, or the new value.
+-- Actions: 'a' add, 's' set, 'g' get, 'r' reset. ARGV[4]: the ttl or 0. ARGV[5]: the change, or the new value.
 -- Replies: 'y' or 'n', and the value.
 local FORM = 'c1'
 -- include _record.lua

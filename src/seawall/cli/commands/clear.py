@@ -8,7 +8,7 @@ import sys
 from seawall import ConfigError
 from seawall.cli import service, terminal
 from seawall.cli.options import Commands, add_command, add_function, add_replica_lag
-from seawall.core.names import EVERYTHING, function_name
+from seawall.ext.toolkit import EVERYTHING, function_name
 
 
 def register(commands: Commands) -> None:

@@ -7,7 +7,7 @@ import os
 import textwrap
 
 from seawall.cli.options import Commands
-from seawall.core.errors import ConfigError
+from seawall.errors import ConfigError
 
 
 def register(commands: Commands) -> None:
@@ -23,7 +23,7 @@ def register(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from seawall.ops.doctor import examine
+    from seawall.cli.doctor import examine
 
     if not options.url:
         raise ConfigError("Give the Redis URL, or set SEAWALL_URL.")

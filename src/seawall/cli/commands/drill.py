@@ -11,7 +11,7 @@ from pathlib import Path
 
 from seawall import ConfigError, SeawallError
 from seawall.cli.options import Commands, duration
-from seawall.core.units import seconds
+from seawall.ext.toolkit import seconds
 
 _STORMS = ("penetration", "breakdown", "avalanche", "outage")
 _BAR = 24
@@ -34,15 +34,15 @@ def register(commands: Commands) -> None:
 def run(options: argparse.Namespace) -> None:
     from seawall.drill import traffic
     from seawall.drill.contenders import CONTENDERS
-    from seawall.drill.outcomes import Plan, as_text
+    from seawall.drill.outcomes import Workload, as_text
     from seawall.drill.report import as_html
     from seawall.drill.storms import STORMS
 
-    plan = Plan(seconds(options.duration, "--duration"), options.rate)
-    if not 0.5 <= plan.seconds <= 60:
+    workload = Workload(seconds(options.duration, "--duration"), options.rate)
+    if not 0.5 <= workload.seconds <= 60:
         raise ConfigError(f"--duration {options.duration} must be from 500ms to 1m.")
-    if not 100 <= plan.rate <= 10_000:
-        raise ConfigError(f"--rate {plan.rate} must be from 100 to 10000.")
+    if not 100 <= workload.rate <= 10_000:
+        raise ConfigError(f"--rate {workload.rate} must be from 100 to 10000.")
     report = options.report
     if report.is_dir() or not report.parent.is_dir() or not os.access(report.parent, os.W_OK):
         raise ConfigError(f"--report {report} must name a file in a folder that exists and can be written to.")
@@ -55,7 +55,7 @@ def run(options: argparse.Namespace) -> None:
     outcomes = []
     for number, (storm, contender) in enumerate(runs, 1):
         progress = _Progress(f"[{number:>{len(str(len(runs)))}}/{len(runs)}] {storm.name:<12} {contender:<12}")
-        outcomes.append(outcome := traffic.run(storm, contender, plan, progress.show))
+        outcomes.append(outcome := traffic.run(storm, contender, workload, progress.show))
         progress.end(f"{len(outcome.queries):,} queries, {outcome.failed:,} failed requests")
     print(f"\n{as_text(outcomes)}\n")
     try:

@@ -7,7 +7,7 @@ import argparse
 from seawall import ConfigError, SeawallError, Unreachable
 from seawall.cli import service, terminal
 from seawall.cli.options import Commands, add_command, add_replica_lag
-from seawall.core.names import checked
+from seawall.ext.toolkit import checked_names
 
 _UNCONFIRMED = "Redis did not confirm the invalidation. Run the command again once it is reachable."
 
@@ -27,7 +27,7 @@ def run(options: argparse.Namespace) -> int:
         raise ConfigError("Give names to invalidate, such as product:42, or a --page. None may be empty.")
     try:
         with service.reach(options, with_switches=False) as (_, fleet):  # damaged ones must not stop it
-            receipt = service.invalidate(options, fleet, checked(names, "seawall invalidate"))
+            receipt = service.invalidate(options, fleet, checked_names(names, "seawall invalidate"))
     except Unreachable as error:
         raise SeawallError(f"{_UNCONFIRMED} {error}") from None
     if not receipt:

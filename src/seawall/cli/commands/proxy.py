@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from seawall.cli.options import Commands
-from seawall.core.errors import ConfigError, SeawallError
+from seawall.errors import ConfigError, SeawallError
 
 _FROM_ENVIRONMENT = ("url", "namespace", "token")
 _FLAGS = ("upstream", "listen", "workers", "url", "namespace", "local_memory", "host_memory", "timeout")

@@ -9,7 +9,8 @@ import threading
 
 from seawall import ConfigError, SeawallError
 from seawall.cli.options import Commands, add_connection, connect
-from seawall.core.units import seconds
+from seawall.ext import process_of
+from seawall.ext.toolkit import seconds
 from seawall.outbox.databases import add_database, opener
 
 
@@ -36,8 +37,8 @@ def register(commands: Commands) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from seawall.orm.guards import checked_guards
-    from seawall.orm.knowledge import Knowledge
     from seawall.orm.link import Link
+    from seawall.orm.schema_cache import SchemaCache
     from seawall.outbox import table
     from seawall.outbox.relay import Relay
 
@@ -48,13 +49,14 @@ def run(options: argparse.Namespace) -> None:
         places[pattern] = place
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     with connect(options, replica_lag=options.replica_lag) as cache:
-        wiring = cache._holder.live()
-        relay = Relay(Knowledge(wiring, checked_guards(places)), use, interval)
+        process = process_of(cache)
+        schemas = SchemaCache(process, checked_guards(places))
+        relay = Relay(schemas, use, interval)
 
         def begin(link: Link) -> None:
             if not table.exists(link):
                 raise ConfigError("This database has no outbox. Run `seawall outbox --install` first.")
-            if unplaced := relay.known.unplaced(relay.known.current(link)):
+            if unplaced := schemas.unplaced(schemas.current(link)):
                 raise ConfigError(f"No table fits the guard {unplaced[0]!r}. Write --guard '{unplaced[0]}=TABLE'.")
             relay.prepare(link)
             if not relay.drain(link) and options.once:
@@ -63,7 +65,7 @@ def run(options: argparse.Namespace) -> None:
         use(begin)
         if not options.once:
             # From a thread, since a handler cannot wake the event loop of an async driver that it has interrupted.
-            signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=wiring.closing.fire).start())
+            signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=process.closing.fire).start())
             logging.getLogger("seawall").info("Relaying the outbox to %r.", cache)
-            wiring.blocking.run(relay.job())
+            process.run(relay.job())
         print(f"Delivered {relay.delivered} row{'s' * (relay.delivered != 1)}.")

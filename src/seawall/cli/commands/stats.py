@@ -10,11 +10,11 @@ from dataclasses import asdict
 from seawall.cli import service, terminal
 from seawall.cli.options import Commands, add_command, duration
 from seawall.cli.terminal import rate, size, table
-from seawall.core.units import seconds
+from seawall.ext.toolkit import seconds
+from seawall.ops.formatting import span
 from seawall.ops.observing import views
 from seawall.ops.observing.alerts import alerts
 from seawall.ops.observing.fleet import Fleet
-from seawall.ops.words import span
 
 _COLUMNS = {
     "local": "local_hits",

@@ -16,6 +16,8 @@ import msgspec
 from seawall import Cache, ConfigError
 from seawall.cli import terminal
 from seawall.cli.options import Commands, add_command
+from seawall.ext import process_of
+from seawall.ext.functions import CachedFunction
 from seawall.ops.observing.reports import Progress
 
 
@@ -38,17 +40,17 @@ def run(options: argparse.Namespace) -> int:
         target = pkgutil.resolve_name(options.target)
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(f"{options.target!r} cannot be imported: {error}. Write it like shop.cache:cache.") from None
-    site = getattr(target, "_seawall", None)
-    cache = site.cache if site is not None else target
-    if not isinstance(cache, Cache) or (site is None and options.keys):
+    cached = CachedFunction.of(target)
+    cache = cached.cache if cached is not None else target
+    if not isinstance(cache, Cache) or (cached is None and options.keys):
         raise ConfigError(f"{options.target!r} must be a cached function, or a Cache with no keys after it.")
-    if cache._holder.endpoint.topology == "memory":
+    if process_of(cache).redis is None:
         raise ConfigError(f"{options.target!r} is on memory://, so what this command loads would end with it.")
     if options.keys:
         cache.keep_warm(target, keys=[_key(text) for text in options.keys], rate=options.rate)
     shown = 0.0
 
-    def tell(progress: Progress) -> None:
+    def show(progress: Progress) -> None:
         nonlocal shown
         if not progress.finished and time.monotonic() > shown + 1:
             shown = time.monotonic()
@@ -57,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
     async def warm() -> list[Progress]:
         async with cache:
             await cache.afleet()  # without Redis, whatever it loads ends with this process
-            return await cache.awarm_up(tell, function=None if site is None else target)
+            return await cache.awarm_up(show, function=None if cached is None else target)
 
     if not (results := asyncio.run(warm())):
         raise ConfigError("There is nothing to warm. Give a function and its keys, or call keep_warm in the code.")

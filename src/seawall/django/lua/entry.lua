@@ -2,9 +2,9 @@
 --
 -- An entry's state is its value if that is an integer; otherwise field `v` has the value.
 -- Actions: 's' set, 'w' write back, 'a' add, 't' touch, 'i' incr, 'd' delete.
--- ARGV[4]: the life or 0. ARGV[5]: the integer or '', or the change. ARGV[6]: any other value.
+-- ARGV[4]: the ttl or 0. ARGV[5]: the integer or '', or the change. ARGV[6]: any other value.
 -- Replies: 'n' if the entry is absent or, for add, present.
--- A write-back is a set that replies 'y=' if it leaves the value as it was, and its life no shorter.
+-- A write-back is a set that replies 'y=' if it leaves the value as it was, and its ttl no shorter.
 -- An incr has 'y' and the sum, 'v' if the value is no integer, or decline('o') on overflow.
 local function change(KEYS, ARGV)
   local FORM = 'd1'
@@ -31,31 +31,14 @@ local function change(KEYS, ARGV)
   return sum and save('y' .. sum, sum, ends) or decline('o')
 end
 
-if #KEYS == 1 then return change(KEYS, ARGV) end
-
--- With the log's keys too, change entries and log that in one step.
--- KEYS: the five shared keys, then the entries'. ARGV: the event, the record's field, the ticket, and four for each entry.
--- Returns the replies, and the event's ticket unless there were only refused adds and write-backs of the same.
--- include ../../tiers/lua/_clock.lua
--- include ../../tiers/lua/_ring.lua
--- include ../../tiers/lua/_readers.lua
--- include ../../tiers/lua/_announce.lua
-local epoch, position, settled = current()
-if not epoch then return redis.error_reply('NOEPOCH the namespace has no state') end
-
-local replies, changed, failure, ticket = {}, false, nil, nil
-for i = 1, #KEYS - 5 do
-  local at = 4 + 4 * i
-  -- Redis takes nothing back when a script fails, so the entries before must still be logged.
-  local ok, reply = pcall(change, {KEYS[5 + i]}, {ARGV[6], ARGV[7], unpack(ARGV, at, at + 3)})
-  if not ok or type(reply) == 'table' then
-    failure = type(reply) == 'table' and reply or {err = reply}
-    break
-  end
-  replies[i], changed = reply, changed or not (reply == 'y=' or (ARGV[at] == 'a' and reply == 'n'))
+-- KEYS: the entries'. ARGV: the record's field, the ticket, and for each entry its action and three arguments.
+-- Returns the reply, or for several entries a list of them.
+local replies = {}
+for i, key in ipairs(KEYS) do
+  local at = 4 * i - 1
+  local reply = change({key}, {ARGV[1], ARGV[2], unpack(ARGV, at, at + 3)})
+  if type(reply) ~= 'string' then return reply end -- an error
+  if not (reply == 'y=' or (ARGV[at] == 'a' and reply == 'n')) then invalidate() end
+  replies[i] = reply
 end
-if changed then
-  redis.call('HDEL', state, '') -- as above, for a call that was only replayed
-  ticket = announce(epoch, position, settled, now_ms())
-end
-return failure or {replies, ticket}
+return #KEYS == 1 and replies[1] or replies

@@ -20,8 +20,9 @@ from importlib.resources import files
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from seawall import Cache, ConfigError, SeawallError
-from seawall.core.engine import log
+from seawall.errors import ConfigError, SeawallError
+from seawall.ext.toolkit import log
+from seawall.ops.api import Operations
 from seawall.ops.console.state import State
 from seawall.ops.observing import views
 
@@ -47,7 +48,7 @@ class Console(socketserver.ThreadingTCPServer):
 
     daemon_threads = allow_reuse_address = True
 
-    def __init__(self, cache: Cache, host: str = "127.0.0.1", port: int = 0, token: str | None = None) -> None:
+    def __init__(self, cache: Operations, host: str = "127.0.0.1", port: int = 0, token: str | None = None) -> None:
         if token is not None and not (len(token) >= _SHORTEST_TOKEN and token.isascii() and token.isprintable()):
             raise ConfigError(f"The console's token must be at least {_SHORTEST_TOKEN} printable ASCII characters.")
         self.cache, self.state = cache, State(cache)

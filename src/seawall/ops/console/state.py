@@ -6,11 +6,12 @@ from collections import deque
 from dataclasses import asdict
 from typing import Any
 
-from seawall import Cache, Counts, SeawallError
-from seawall.ops.attach import watcher_of
+from seawall.errors import SeawallError
+from seawall.ext.inspection import Counts, display_name
+from seawall.ops.agent import agent_of
+from seawall.ops.api import Operations
 from seawall.ops.observing import fleet, views
 from seawall.ops.observing.alerts import Alert, alerts
-from seawall.ops.store import RedisStore
 
 _PLOTTED = 300
 _LISTED = 8
@@ -19,7 +20,7 @@ _SMOOTHED = 3  # processes report at their own times, so a single second's growt
 
 
 class State:
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Operations) -> None:
         self._cache = cache
         self._recent: deque[fleet.Fleet] = deque(maxlen=_RECENT + 1)
         self._points: deque[dict[str, float | None]] = deque(maxlen=_PLOTTED)
@@ -51,17 +52,11 @@ class State:
         }
 
     def _log(self, now: fleet.Fleet) -> list[dict[str, Any]]:
-        if not isinstance(store := watcher_of(self._cache._holder).store, RedisStore):
-            return []
-        labels = {process.id: process.label for process in now.processes}
+        agent, labels = agent_of(self._cache), {process.id: process.label for process in now.processes}
+        latest = agent.process.run(agent.inspector.recent_invalidations(20))[0][:_LISTED]
         return [
-            {
-                "name": fleet.spelt(max(e.names, key=len)),
-                "count": len(e.names),
-                "time": e.time,
-                "by": labels.get(e.writer),
-            }
-            for e in self._cache._operate(fleet.invalidations(store, 20))[0][:_LISTED]
+            {"name": display_name(max(names, key=len)), "count": len(names), "time": time, "by": labels.get(writer)}
+            for names, time, writer in latest
         ]
 
 

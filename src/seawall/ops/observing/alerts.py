@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from seawall.core.counts import Counts
+from seawall.ext.inspection import Counts
+from seawall.ops.formatting import percent, span
 from seawall.ops.observing.fleet import Fleet
-from seawall.ops.words import percent, span
 
 _LEAST_HIT_RATE = 0.5
 _SLOW_LOAD = 1.0

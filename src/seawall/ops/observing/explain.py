@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import msgspec
-
-from seawall.core.entry import unpack
-from seawall.core.errors import RedisError
-from seawall.core.invalidation import invalidate
-from seawall.core.names import EVERYTHING, INTERNAL, checked
-from seawall.core.steps import Steps, Wait
+from seawall.errors import RedisError
+from seawall.ext.inspection import Copy, display_name, function_named, is_named
+from seawall.ext.toolkit import EVERYTHING, Steps, checked_names, function_name
+from seawall.ops.agent import Agent
+from seawall.ops.formatting import span
 from seawall.ops.observing import fleet
-from seawall.ops.observing.copies import MOST_NEEDS, Answer, Copy, Question, copy_of, function_of, look
-from seawall.ops.observing.reports import decoded
-from seawall.ops.store import RedisStore, pairs
+from seawall.ops.observing.questions import Answer, function_of
+from seawall.ops.observing.reporter import HOT_WINDOW
 from seawall.ops.switching import edits
 from seawall.ops.switching.switches import Route, Switches
-from seawall.ops.watcher import QUESTION, Watcher
-from seawall.ops.words import span
-from seawall.runtime import router
-from seawall.runtime.nodes import pack
 
-_PATIENCE = 1.5  # for the other processes' answers
+_MOST_CONTEXTS = 20
 _PAGE = 1000
 _LISTED = 12
 _LATELY = 300.0
@@ -51,7 +44,7 @@ class Explanation:
     """Why the newest copy expires when it does."""
     depends_on: list[str] = field(default_factory=list)
     last_invalidation: LastInvalidation | None = None
-    """The latest that is still in the log."""
+    """The latest that Redis remembers."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -80,9 +73,9 @@ class Explanation:
         return rows + [("note", note) for note in _shortened(self.notes)]
 
     def _describe(self, copy: Copy) -> str:
-        left = copy.expires - self.time
+        left, place = copy.expires - self.time, f"{copy.tier} ({copy.process})" if copy.process else copy.tier
         parts = [
-            f"{copy.tier}{f' ({copy.process})' if copy.process else ''}: {span(self.time - copy.loaded)} old",
+            f"{place}{f' in the context {copy.context}' if copy.context else ''}: {span(self.time - copy.loaded)} old",
             f"expires in {span(left)}" if left > 0 else f"expired {span(-left)} ago",
             f"{copy.size:,} bytes",
             f"{copy.hits:,} hits" if copy.tier == "local" else f"loaded in {span(copy.load_seconds)}",
@@ -94,42 +87,45 @@ def _shortened(items: list[str]) -> list[str]:
     return items if len(items) <= _LISTED else [*items[: _LISTED - 1], f"and {len(items) - _LISTED + 1} more"]
 
 
-def explain(watcher: Watcher, name: str) -> Steps[Explanation]:
+def explain(agent: Agent, name: str) -> Steps[Explanation]:
     """It never raises for a fault of Redis, but says what this process knows."""
-    (name,) = checked([name], "explain()")
-    store, result = watcher.store, Explanation(name, 0.0)
-    question = Question(store.id + os.urandom(4).hex(), name, [])
-    answers: list[Answer] = []
+    (name,) = checked_names([name], "explain()")
+    result, stored, answers = Explanation(name, 0.0), dict[str, Copy](), list[Answer]()
     snapshot, capped_by = None, ""
     try:
-        snapshot = yield from fleet.read(watcher)
-        if isinstance(store, RedisStore):
-            result.copies = yield from _in_redis(watcher, store, name, question.keys)
-            others = sum(process.id != store.id for process in snapshot.processes)
-            answers = yield from _ask(watcher, store, question, others)
-            if len(answers) < others:
-                result.notes.append(f"{others - len(answers)} of {others} processes did not answer in time.")
+        snapshot = yield from fleet.read(agent)
+        # A context has a Redis key of its own, which only a recent call or a process's copy can lead us to.
+        hot = (yield from fleet.recent_calls(agent, HOT_WINDOW))[0].most_common()
+        contexts = ["", *(other[len(name) :] for other, _ in hot if is_named(other, name))]
+        stored = yield from _stored_copies(agent, name, contexts)
+        others = sum(process.id != agent.store.id for process in snapshot.processes)
+        answers = yield from agent.answerer.ask_others(name, stored, others)
+        if len(answers) < others:
+            result.notes.append(f"{others - len(answers)} of {others} processes did not answer in time.")
+        held = [copy.context for answer in (agent.answerer.own_answer(name), *answers) for copy in answer.copies]
+        stored |= yield from _stored_copies(agent, name, (context for context in held if context not in contexts))
     except RedisError as error:
         result.notes.append(f"Redis could not be read, so this is only what this process knows: {error}")
-    answers.insert(0, look(watcher, question))
-    hosts = {copy.process: copy for answer in answers for copy in answer.copies if copy.tier == "host"}
-    result.copies[:0] = [*(copy for a in answers for copy in a.copies if copy.tier == "local"), *hosts.values()]
+    answers.insert(0, agent.answerer.own_answer(name, stored))
+    nearby = [copy for answer in answers for copy in answer.copies]
+    hosts = {(copy.process, copy.context): copy for copy in nearby if copy.tier == "host"}
+    result.copies = [*(copy for copy in nearby if copy.tier == "local"), *hosts.values(), *stored.values()]
     newest = max(result.copies, key=lambda copy: (not copy.voided_by, copy.loaded), default=None)
     needs = newest.needs if newest else []
     known = [*(answer.function for answer in answers if answer.function), *(snapshot.functions if snapshot else ())]
-    own = [need[1:] for need in needs if need.startswith(INTERNAL)]
+    own = list(filter(None, map(function_named, needs)))
     # An entry's own function is the last that it takes a stamp of, unless it calls itself.
     result.function = function_of(name, own or known) or (own[-1] if own else "")
-    result.depends_on = [fleet.spelt(need) for need in needs if need != INTERNAL + result.function]
+    result.depends_on = [display_name(need) for need in needs if need != function_name(result.function)]
     try:
-        if isinstance(store, RedisStore) and snapshot is not None:
-            watched = {name, EVERYTHING, INTERNAL + result.function, *needs}
-            result.last_invalidation = yield from _last_invalidation(watcher, store, watched, snapshot)
-        capped_by = (yield from _capped_by(watcher, newest)) if newest and snapshot else ""
+        if snapshot is not None:
+            watched = {name, EVERYTHING, function_name(result.function), *needs}
+            result.last_invalidation = yield from _last_invalidation(agent, watched, snapshot)
+            capped_by = (yield from _capped_by(agent, newest)) if newest else ""
     except RedisError as error:
         result.notes.append(f"Redis stopped answering: {error}")
-    result.time = now = watcher.time()
-    switches = snapshot.switches if snapshot else watcher.switches.current
+    result.time = now = agent.inspector.time()
+    switches = snapshot.switches if snapshot else agent.switches.current
     route = switches.route(result.function, name, now)
     result.mode = route.mode
     if newest is not None:
@@ -145,66 +141,45 @@ def explain(watcher: Watcher, name: str) -> Steps[Explanation]:
     return result
 
 
-def _in_redis(watcher: Watcher, store: RedisStore, name: str, keys: list[str]) -> Steps[list[Copy]]:
-    """The name's entries. Their keys are added to `keys`."""
-    key, copies = store.redis.keys.of(name), []
-    for field_name, data in pairs((yield from store.redis.router.call(key, pack(("HGETALL", key))))):
-        if field_name.startswith(b"e") and (entry := unpack(data, 0.0)) is not None:
-            keys.append(field_name[1:].decode(errors="replace") + name)
-            copies.append(copy := copy_of(entry, "redis", "", 0.0))
-            stamps = router.checked((yield from store.redis.read((), list(entry.needs)))) if entry.needs else []
-            changed = [need for (need, stamp), now in zip(entry.needs.items(), stamps, strict=True) if stamp != now]
-            copy.voided_by = [fleet.spelt(need) for need in changed[:MOST_NEEDS]]
+def _stored_copies(agent: Agent, name: str, contexts: Iterable[str]) -> Steps[dict[str, Copy]]:
+    copies: dict[str, Copy] = {}
+    for context in list(dict.fromkeys(contexts))[:_MOST_CONTEXTS]:
+        copies |= yield from agent.inspector.stored_copies(name, context)
     return copies
 
 
-def _ask(watcher: Watcher, store: RedisStore, question: Question, expected: int) -> Steps[list[Answer]]:
-    engine = watcher.engine
-    found: list[bytes] = []
-    if expected:
-        yield from invalidate(engine, [QUESTION + msgspec.json.encode(question).decode()], wait=False)
-    deadline = engine.now() + _PATIENCE
-    while len(found) < expected and engine.now() < deadline:
-        yield Wait([], engine.now() + 0.03)
-        (found,) = yield from store.send(pack(("LRANGE", store.key(f"answers:{question.token}"), 0, -1)))
-    return sorted(decoded(found, Answer), key=lambda answer: answer.process)
-
-
-def _last_invalidation(
-    watcher: Watcher, store: RedisStore, names: set[str], snapshot: fleet.Fleet
-) -> Steps[LastInvalidation | None]:
-    start = b"+"
-    while start:
-        page, start = yield from fleet.invalidations(store, _PAGE, start)
+def _last_invalidation(agent: Agent, names: set[str], snapshot: fleet.Fleet) -> Steps[LastInvalidation | None]:
+    cursor = b""
+    while True:
+        page, cursor = yield from agent.inspector.recent_invalidations(_PAGE, cursor)
         for event in page:
             if not names.isdisjoint(event.names):
-                labels = {store.id: watcher.reporter.label, **{p.id: p.label for p in snapshot.processes}}
+                labels = {agent.store.id: agent.reporter.label, **{p.id: p.label for p in snapshot.processes}}
                 writer = labels.get(event.writer, "a tool, or a process that has ended")
                 name = next(name for name in event.names if name in names)
-                return LastInvalidation(fleet.spelt(name), watcher.time() - event.time, writer)
-    return None
+                return LastInvalidation(display_name(name), agent.inspector.time() - event.time, writer)
+        if not cursor:
+            return None
 
 
-def _capped_by(watcher: Watcher, copy: Copy) -> Steps[str]:
+def _capped_by(agent: Agent, copy: Copy) -> Steps[str]:
     """The inner value that expires when this one does, if there is one."""
-    for need in [need for need in copy.needs if not need.startswith(INTERNAL)][:50]:
-        inner = look(watcher, Question("", need, [])).copies
-        if not inner and isinstance(watcher.store, RedisStore):
-            inner = yield from _in_redis(watcher, watcher.store, need, [])
+    for need in [need for need in copy.needs if not function_named(need)][:50]:
+        inner = agent.answerer.own_answer(need).copies or (yield from agent.inspector.stored_copies(need)).values()
         if any(abs(other.expires - copy.expires) < _SAME_TIME for other in inner):
             return need
     return ""
 
 
 def _expiry(copy: Copy, capped_by: str, route: Route, ttl: float | None) -> str:
-    life = copy.expires - copy.loaded
+    given = copy.expires - copy.loaded
     if copy.provisional:
         reason = "it was loaded while a replica may have lagged behind a write (replica_lag)"
     elif capped_by:
         reason = f"it is built on {capped_by}, and cannot outlive it"
     elif copy.is_none:
         reason = "the value is None, which lives for missing_ttl, less jitter"
-    elif route.ttl and (ttl != 0 or life > route.ttl - _SAME_TIME):  # it only shortens what a ttl function says
+    elif route.ttl and (ttl != 0 or given > route.ttl - _SAME_TIME):  # it only shortens what a ttl function says
         reason = f"{'its canary' if route.is_canary else 'a promoted canary'} sets a ttl of {span(route.ttl)}"
     elif ttl is None:
         reason = "that is its ttl, less jitter"
@@ -213,7 +188,7 @@ def _expiry(copy: Copy, capped_by: str, route: Route, ttl: float | None) -> str:
     else:
         reason = f"its function declares a ttl of {span(ttl)}, and jitter shortens each life"
     stale = f" It may then be served stale for {span(copy.stale_until - copy.expires)}."
-    return f"It was given {span(life)}: {reason}.{stale if copy.stale_until > copy.expires else ''}"
+    return f"It was given {span(given)}: {reason}.{stale if copy.stale_until > copy.expires else ''}"
 
 
 def _switch_notes(switches: Switches, route: Route, function: str, now: float) -> list[str]:

@@ -6,20 +6,14 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from seawall.core.counts import Counts
-from seawall.core.errors import ConfigError
-from seawall.core.names import EVERYTHING, INTERNAL, NOTICE
-from seawall.core.steps import Steps
-from seawall.core.units import Duration, seconds
+from seawall.errors import ConfigError
+from seawall.ext.inspection import Counts
+from seawall.ext.toolkit import Duration, Steps, seconds
+from seawall.ops.agent import Agent
 from seawall.ops.observing.reporter import HEARTBEAT, HOT_BUCKET, HOT_KEPT, HOT_WINDOW, METRICS
 from seawall.ops.observing.reports import BOUNDS, Event, Process, counter
-from seawall.ops.store import RedisStore, pairs
 from seawall.ops.switching import canaries, edits
 from seawall.ops.switching.switches import Switches, unpack
-from seawall.ops.watcher import Watcher
-from seawall.runtime.nodes import pack, parse_info
-from seawall.runtime.router import checked
-from seawall.tiers.redis import events
 
 SILENT_AFTER = 3 * HEARTBEAT + 1
 
@@ -92,21 +86,12 @@ class HotKey:
     per_second: float
 
 
-@dataclass(frozen=True, slots=True)
-class Invalidation:
-    """An entry of the log."""
-
-    names: list[str]
-    time: float
-    writer: str
-
-
-def read(watcher: Watcher, *, with_switches: bool = True) -> Steps[Fleet]:
-    yield from _report_first(watcher)
-    posted = yield from watcher.store.read()
-    switches = unpack((yield from watcher.store.switches()) if with_switches else b"")
-    used, fullness = yield from _redis_memory(watcher)
-    totals, now = posted.totals, watcher.time()
+def read(agent: Agent, *, with_switches: bool = True) -> Steps[Fleet]:
+    yield from _report_first(agent)
+    posted = yield from agent.store.read()
+    switches = unpack((yield from agent.switches.stored.read()) if with_switches else b"")
+    memory = yield from agent.inspector.redis_memory()
+    totals, now = posted.totals, agent.inspector.time()
 
     def histogram(metric: str, total: str, function: str = "") -> Histogram:
         buckets = [int(totals.get(counter(f"{metric}.{i}", function), 0)) for i in range(len(BOUNDS) + 1)]
@@ -127,64 +112,34 @@ def read(watcher: Watcher, *, with_switches: bool = True) -> Steps[Fleet]:
         sorted(posted.events, key=lambda event: -event.time),
         switches,
         {scope: canaries.compare(canary, totals, now) for scope, canary in switches.canaries.items()},
-        used,
-        fullness,
+        sum(used for used, _ in memory),
+        max((used / most for used, most in memory if most), default=0.0),
     )
 
 
-def top(watcher: Watcher, count: int, window: Duration) -> Steps[list[HotKey]]:
+def top(agent: Agent, count: int, window: Duration) -> Steps[list[HotKey]]:
     length = seconds(window, "window")
     if length > HOT_WINDOW:
         raise ConfigError(f"window={window!r} must be at most {HOT_WINDOW // 60} minutes.")
     if type(count) is not int or not 0 < count <= HOT_KEPT:
         raise ConfigError(f"count={count!r} must be a whole number from 1 to {HOT_KEPT}.")
-    yield from _report_first(watcher)
-    now = watcher.time()
-    first = int((now - length) // HOT_BUCKET)
-    calls: Counter[bytes] = Counter()
-    for bucket in (
-        yield from watcher.store.ranked([f"hot:{i}" for i in range(first, int(now // HOT_BUCKET) + 1)], HOT_KEPT)
-    ):
-        calls.update(bucket)
-    covered = now - first * HOT_BUCKET
-    return [HotKey(name.decode(errors="replace"), int(n), n / covered) for name, n in calls.most_common(count)]
+    yield from _report_first(agent)
+    calls, covered = yield from recent_calls(agent, length)
+    return [HotKey(name, int(n), n / covered) for name, n in calls.most_common(count)]
 
 
-def invalidations(store: RedisStore, count: int, before: bytes = b"+") -> Steps[tuple[list[Invalidation], bytes]]:
-    """A page of the log, newest first, and where the next page starts, if there is one."""
-    (entries,) = yield from store.send(pack(("XREVRANGE", store.redis.keys.log, before, "-", "COUNT", count)))
-    found = []
-    for (_, names), (_, fields) in zip(events(entries), entries, strict=True):
-        if names and not names[0].startswith(NOTICE):
-            about = dict(pairs(fields))
-            found.append(Invalidation(names, int(about.get(b"t", 0)) / 1000, about.get(b"w", b"").decode()))
-    return found, b"(" + entries[-1][0] if len(entries) == count else b""
+def recent_calls(agent: Agent, window: float) -> Steps[tuple[Counter[str], float]]:
+    """The calls of the hot keys, and the seconds that they cover."""
+    now, calls = agent.inspector.time(), Counter[str]()
+    first, last = int((now - window) // HOT_BUCKET), int(now // HOT_BUCKET)
+    for bucket in (yield from agent.store.ranked([f"hot:{i}" for i in range(first, last + 1)], HOT_KEPT)):
+        calls.update({name.decode(errors="replace"): count for name, count in bucket.items()})
+    return calls, now - first * HOT_BUCKET
 
 
-def spelt(name: str) -> str:
-    """A name of the log, as people are shown it."""
-    if name == EVERYTHING:
-        return "everything"
-    return f"all of {name[1:]}" if name.startswith(INTERNAL) else name
-
-
-def _report_first(watcher: Watcher) -> Steps[None]:
-    watcher.wake()
-    yield from watcher.engine.reader.catch_up()  # which also sets our clock by Redis's
-    if watcher.wiring.redis is None:
-        watcher.count_hits()
-    yield from watcher.reporter.flush()
-
-
-def _redis_memory(watcher: Watcher) -> Steps[tuple[int, float]]:
-    if (redis := watcher.wiring.redis) is None:
-        return 0, 0.0
-    router = redis.router
-    keys: dict[object, bytes] = {}
-    # The router goes by keys, so find one for each primary.
-    for number in range(1 if router.only else 1000):
-        keys.setdefault(router.owner(key := b"%d" % number), key)
-    replies = yield from router.send(list(keys.values()), [pack(("INFO", "memory"))] * len(keys))
-    infos = [parse_info(reply) for reply in replies if isinstance(reply, bytes)] or checked(replies)
-    sizes = [(int(info.get("used_memory", 0)), int(info.get("maxmemory", 0))) for info in infos]
-    return sum(used for used, _ in sizes), max((used / most for used, most in sizes if most), default=0.0)
+def _report_first(agent: Agent) -> Steps[None]:
+    agent.process.start()
+    yield from agent.process.catch_up()  # which also sets our clock by Redis's
+    if agent.process.redis is None:
+        agent.inspector.local.count_hits()
+    yield from agent.reporter.flush()

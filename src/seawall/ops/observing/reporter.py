@@ -10,22 +10,20 @@ import sys
 from collections import Counter, defaultdict, deque
 from dataclasses import fields
 from functools import cached_property
-from itertools import repeat, starmap
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import Any
 
 from msgspec.structs import replace
 
-from seawall.core.calls import Function
-from seawall.core.counts import Counts
-from seawall.core.errors import Refused
-from seawall.core.steps import Signal, Steps, Wait
-from seawall.ops.observing.reports import Event, Process, counter
+from seawall.errors import Refused
+from seawall.ext import Process
+from seawall.ext.inspection import Counts, Inspector
+from seawall.ext.toolkit import Signal, Steps, Wait
+from seawall.ops.observing import reports
+from seawall.ops.observing.reports import Event, EventKind, Progress, counter
 from seawall.ops.observing.top_counts import TopCounts
-from seawall.ops.store import Report
-
-if TYPE_CHECKING:
-    from seawall.ops.watcher import Watcher
+from seawall.ops.store import MemoryStore, RedisStore, Report
+from seawall.ops.switching.switches import Mode
 
 METRICS = tuple(field.name for field in fields(Counts))
 HEARTBEAT = 3.0
@@ -36,23 +34,25 @@ HOT_KEPT = 1000  # keys in each bucket
 _INTERVAL = 0.7
 _HOT_SENT = 300
 _HOT_COUNTED = 8000
-_MOST_CALLED = 65536  # more than a process can make in one of the keeper's rounds
 _values = attrgetter(*METRICS)
 _ZEROS = _values(Counts())
 
 
 class Reporter:
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
-        self._engine = watcher.engine
-        self._started = watcher.engine.now()
+    """Any thread may add counts and events. The maintenance thread posts them, and so does whoever reads the fleet."""
+
+    def __init__(self, process: Process, override: Mode | None) -> None:
+        self.process = process
+        self.override = override
+        self.inspector = Inspector(process)
+        self.store = MemoryStore(process.now) if process.redis is None else RedisStore(process.redis)
         self.hot: TopCounts[str] = TopCounts(_HOT_COUNTED)
-        # The names of calls that were no local hit. Appending is all that a caller has time for.
-        self.called: deque[str] = deque(maxlen=_MOST_CALLED if watcher.wiring.redis else _MOST_CALLED // 8)
+        self._started = process.now()
+        self._warming: dict[str, Progress] = {}
         # Beside each function's `Counts`. They only grow.
         self._counters: dict[tuple[str, str], float] = defaultdict(int)
         self._counters_sent: dict[tuple[str, str], float] = {}
-        self._counts_sent: dict[Function, tuple[float, ...]] = {}
+        self._counts_sent: dict[int, tuple[float, ...]] = {}  # by place in the list of functions
         self._events: deque[Event] = deque(maxlen=50)
         self._unsent: Report | None = None
         self._number = 0
@@ -69,42 +69,44 @@ class Reporter:
     def add(self, metric: str, function: str, growth: float = 1) -> None:
         self._counters[metric, function] += growth  # with no call in it, so no other thread can come between
 
-    def tell(self, event: Event) -> None:
-        self._events.append(event)
+    def add_event(self, kind: EventKind, text: str, **details: Any) -> None:
+        self._events.append(Event(kind, text=text, **{"time": self.inspector.time(), "process": self.label, **details}))
 
-    def describe(self) -> Process:
-        watcher, local = self._watcher, self._watcher.wiring.local
-        sizes: dict[str, int] = {}
-        for function in list(watcher.wiring.functions):
-            sizes[function.name[1:]] = sizes.get(function.name[1:], 0) + function.local_bytes
-        return Process(
-            watcher.store.id,
+    def show_progress(self, progress: Progress) -> None:
+        self._warming[progress.function] = progress
+
+    def describe(self) -> reports.Process:
+        inspector, sizes = self.inspector, Counter[str]()
+        for usage in inspector.functions():
+            sizes[usage.function] += usage.local_bytes
+        return reports.Process(
+            self.store.id,
             self.label,
-            self._started + self._engine.reader.clock_offset,
-            len(local),
-            local.size,
-            local.capacity,
-            sizes,
-            len(self._engine.backlog.names),
-            watcher.switches.override or "",
-            [replace(tuner.progress, error="") for tuner in watcher.tuners.values() if tuner.progress is not None],
-            self._engine.settings.replica_lag,
+            self._started + inspector.clock_offset,
+            len(inspector.local),
+            inspector.local.size,
+            inspector.local.capacity,
+            dict(sizes),
+            inspector.queued_invalidations,
+            self.override or "",
+            [replace(progress, error="") for progress in list(self._warming.values())],
+            self.process.replica_lag,
         )
 
-    def chore(self) -> Steps[None]:
-        self._count_called()
+    def maintain(self) -> Steps[None]:
+        self._count_calls()
         self.hot.trim()
-        if self._engine.now() >= self._tried + _INTERVAL and not self._busy:
+        if self.process.now() >= self._tried + _INTERVAL and not self._busy:
             yield from self.flush()
 
-    def farewell(self) -> Steps[None]:
+    def close(self) -> Steps[None]:
         return self.flush(leaving=True)
 
     def flush(self, *, leaving: bool = False) -> Steps[None]:
         """Post all that is new. Raises `RedisError`, and loses no count by it."""
         turn = Signal()
         while (other := self._busy.setdefault(None, turn)) is not turn:
-            yield Wait([other], self._engine.now() + 1)
+            yield Wait([other], self.process.now() + 1)
             if not other.fired:  # its caller may be on the thread that we block
                 return
         try:
@@ -114,47 +116,39 @@ class Reporter:
             turn.fire()
 
     def _flush(self, leaving: bool) -> Steps[None]:
-        watcher = self._watcher
-        now = self._tried = self._engine.now()
-        if not self._engine.reader.epoch:
-            return  # we have yet to reach Redis, and to learn its time
-        # A tool that only looks on is no part of the fleet.
-        process = self.describe() if watcher.wiring.functions and not leaving else None
+        now = self._tried = self.process.now()
+        if not self.process.has_heard_from_redis:
+            return  # we have yet to learn its time
+        is_member = bool(self.inspector.functions())  # a tool that only looks on is no part of the fleet
+        description = self.describe() if is_member and not leaving else None
         if self._unsent is not None:
-            yield from watcher.store.post(self._unsent, process, watcher.time())
+            yield from self.store.post(self._unsent, description, self.inspector.time())
         report = self._unsent = self._report()
-        if (
-            report.growth
-            or report.events
-            or (watcher.wiring.functions and (leaving or now >= self._posted + HEARTBEAT))
-        ):
-            yield from watcher.store.post(report, process, watcher.time())
+        if report.growth or report.events or (is_member and (leaving or now >= self._posted + HEARTBEAT)):
+            yield from self.store.post(report, description, self.inspector.time())
             self._posted = now
         self._unsent = None
-        self._count_called()
+        self._count_calls()
         if hot := {name.encode(): count for name, count in self.hot.take(_HOT_SENT).items()}:
             if not report.growth:
                 self.hot.clear()  # the rest are from calls that have stopped
-            bucket = f"hot:{int(watcher.time() // HOT_BUCKET)}"
+            bucket = f"hot:{int(self.inspector.time() // HOT_BUCKET)}"
             with contextlib.suppress(Refused):  # a full Redis has no room for hot keys
-                yield from watcher.store.rank(bucket, hot, HOT_KEPT, HOT_WINDOW + 2 * HOT_BUCKET)
+                yield from self.store.rank(bucket, hot, HOT_KEPT, HOT_WINDOW + 2 * HOT_BUCKET)
 
-    def _count_called(self) -> None:
-        counts: Counter[str] = Counter()
-        with contextlib.suppress(IndexError):  # another thread took some
-            counts.update(starmap(self.called.popleft, repeat((), len(self.called))))
-        for name, count in counts.items():
+    def _count_calls(self) -> None:
+        for name, count in self.inspector.take_calls().items():
             self.hot.add(name, count)
 
     def _report(self) -> Report:
         growth: dict[str, float] = {}
-        for function in list(self._watcher.wiring.functions):
-            values, before = _values(function.counts), self._counts_sent.get(function, _ZEROS)
+        for place, usage in enumerate(self.inspector.functions()):
+            values, before = _values(usage.counts), self._counts_sent.get(place, _ZEROS)
             if values != before:
-                self._counts_sent[function] = values
+                self._counts_sent[place] = values
                 for metric, value, sent in zip(METRICS, values, before, strict=True):
                     if value != sent:
-                        name = counter(metric, function.name[1:])
+                        name = counter(metric, usage.function)
                         growth[name] = growth.get(name, 0) + value - sent
         counters = self._counters.copy()
         for key, value in counters.items() - self._counters_sent.items():

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from seawall.core.counts import Counts
+from seawall.ext.inspection import Counts
 from seawall.ops.observing.explain import Explanation
 from seawall.ops.observing.fleet import Fleet, Histogram
 from seawall.ops.switching.canaries import Side

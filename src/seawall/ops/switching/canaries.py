@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING
 
-from seawall.core.engine import log
-from seawall.core.errors import RedisError
-from seawall.core.invalidation import Receipt
-from seawall.core.steps import Steps
+from seawall.errors import RedisError
+from seawall.ext import Receipt
+from seawall.ext.toolkit import Steps, log
+from seawall.ops.observing.reporter import Reporter
 from seawall.ops.observing.reports import counter
 from seawall.ops.switching import edits
+from seawall.ops.switching.live import LiveSwitches
 from seawall.ops.switching.switches import Canary, Switches, side_of
-
-if TYPE_CHECKING:
-    from seawall.ops.watcher import Watcher
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +23,7 @@ class Side:
     loads: float
     errors: float
     seconds: float
-    """The time that the calls took in all. A hit in the index counts as none."""
+    """The time that the calls took in all. A fast local hit counts as none."""
     checks: float
     mismatches: float
 
@@ -52,7 +49,7 @@ def compare(canary: Canary, totals: dict[str, float], now: float) -> Comparison:
     return Comparison(edits.describe_canary(canary), now - canary.started, *sides)
 
 
-def end(watcher: Watcher, scope: str, *, promote: bool) -> Steps[Receipt]:
+def end(live: LiveSwitches, reporter: Reporter, scope: str, *, promote: bool) -> Steps[Receipt]:
     ended: list[Canary] = []
 
     def edit(switches: Switches, now: float) -> str:
@@ -60,15 +57,15 @@ def end(watcher: Watcher, scope: str, *, promote: bool) -> Steps[Receipt]:
         verb = "Promoted" if promote else "Rolled back"
         return f"{verb} the canary on {edits.title(scope)}: {edits.describe_canary(ended[0])}."
 
-    receipt = yield from watcher.switches.change(edit)
-    yield from _forget(watcher, ended[0])
+    receipt = yield from live.change(edit)
+    yield from _forget(reporter, ended[0])
     return receipt
 
 
-def judge(watcher: Watcher, canary: Canary) -> Steps[None]:
+def roll_back_if_failing(live: LiveSwitches, reporter: Reporter, canary: Canary) -> Steps[None]:
     """This process has found a mismatch on the canary's side. Roll it back if the fleet has found too many."""
-    yield from watcher.reporter.flush()
-    side = Side(*(yield from watcher.store.totals(counters(canary, True))))
+    yield from reporter.flush()
+    side = Side(*(yield from reporter.store.totals(counters(canary, True))))
     if canary.tolerate and side.mismatches <= canary.tolerate * max(side.checks, 1 / canary.tolerate):
         return
 
@@ -84,12 +81,12 @@ def judge(watcher: Watcher, canary: Canary) -> Steps[None]:
                 return text
         return None
 
-    # The keeper has leases to renew, so it cannot wait for the readers.
-    yield from watcher.switches.change(edit, wait=False)
-    yield from _forget(watcher, canary)
+    # The maintenance thread has leases to renew, so it cannot wait for the confirmation.
+    yield from live.change(edit, wait=False)
+    yield from _forget(reporter, canary)
 
 
-def _forget(watcher: Watcher, canary: Canary) -> Steps[None]:
+def _forget(reporter: Reporter, canary: Canary) -> Steps[None]:
     with contextlib.suppress(RedisError):
-        yield from watcher.reporter.flush()
-        yield from watcher.store.forget([*counters(canary, True), *counters(canary, False)])
+        yield from reporter.flush()
+        yield from reporter.store.forget([*counters(canary, True), *counters(canary, False)])

@@ -1,174 +1,170 @@
 """Comparing what the cache gave with what the source says.
 
 A difference proves nothing at first: a writer commits before it invalidates. It becomes a mismatch once the grace
-has passed and the log still shows no invalidation of anything that the value depends on.
+has passed with no invalidation of anything that the value depends on.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from seawall.core.calls import Call, Function
-from seawall.core.engine import log
-from seawall.core.entry import Entry
-from seawall.core.interruptions import raise_if_interruption
-from seawall.core.policy import chance
-from seawall.core.steps import Steps
-from seawall.ops.observing.reports import Event
+from seawall.ext import LocalHits, Lookup, Moment, Request, Result
+from seawall.ext.toolkit import Steps, chance, log, raise_if_interruption
+from seawall.ops.observing.reporter import Reporter
+from seawall.ops.switching.canaries import roll_back_if_failing
+from seawall.ops.switching.live import LiveSwitches
 from seawall.ops.switching.switches import Canary, Route
-
-if TYPE_CHECKING:
-    from seawall.ops.watcher import Watcher
 
 _MOST = 10_000
 _EVENT_GAP = 10.0
 
 
+@dataclass(slots=True)
+class RoutedCall:
+    """A call on its way through the `ModeRouter`, which fills in the results."""
+
+    request: Request
+    route: Route
+    started: Moment
+    cached: Result | None = None  # what the cache answered, if it was asked
+    result: Result | None = None  # what the caller gets
+
+    def has_cached_answer(self) -> bool:
+        """Whether the cache answered it without asking the source."""
+        cached = self.cached
+        return cached is not None and cached.source != "load" and self.request.stale_policy.is_answer(cached.value)
+
+    def is_comparable(self) -> bool:
+        """Whether the cache claimed that its answer is current. A stale value or a fallback makes no such claim."""
+        if (cached := self.cached) is None or cached.offline or not self.has_cached_answer():
+            return False
+        return cached.source == "guard" if cached.entry is None else not cached.entry.provisional
+
+
 @dataclass(slots=True, eq=False)
-class _Suspect:
-    function: Function
+class _Difference:
+    function: str
     name: str
-    names: tuple[str, ...]
-    born: int
+    dependencies: Sequence[str]
+    since: Moment  # from before the cache was asked
     found: float
     route: Route
     times: int = 1
 
 
 class Checks:
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
-        self._engine = watcher.engine
-        self._due: set[str] = set()  # keys whose next local hit is checked
-        self._suspects: dict[tuple[str, int], _Suspect] = {}
-        self._wrong: set[str] = set()
-        self._told: dict[object, float] = {}
-        self._doubted: dict[str, Canary] = {}
+    """Callers' threads add differences, and the maintenance thread settles them. Each step is one dict operation."""
 
-    def hit(self, entry: Entry, hits: int, route: Route) -> None:
+    def __init__(self, reporter: Reporter, switches: LiveSwitches) -> None:
+        self._reporter = reporter
+        self._process, self._inspector = reporter.process, reporter.inspector
+        self._switches = switches
+        self._due: set[str] = set()  # keys whose next local hit is checked
+        self._differences: dict[tuple[str, int], _Difference] = {}
+        self._mismatched: set[str] = set()
+        self._failing_canaries: dict[str, Canary] = {}
+
+    def note_local_hits(self, hits: LocalHits, route: Route) -> None:
         """Local hits cannot be sampled as they happen, so their number decides whether the next one is."""
-        if route.canary is not None:
-            self._watcher.reporter.add(route.side + "calls", "", hits)
-        if route.mode == "on" and chance.random() < hits * route.check:
+        self._count_side(route, "calls", hits.count)
+        if route.mode == "on" and chance.random() < hits.count * route.check:
             if len(self._due) >= _MOST:
                 self._due.clear()
-            self._due.add(entry.key)
-            if entry.types is not None and entry.function.index.get(entry.alias) is entry:
-                del entry.function.index[entry.alias]
+            self._due.add(hits.key)
+            self._inspector.local.show_next_hit(hits.key)
 
-    def wants(self, call: Call, route: Route) -> bool:
-        if not route.check or not _is_comparable(call):
+    def wants_sample(self, call: RoutedCall) -> bool:
+        if call.route.mode != "on" or not call.route.check or call.cached is None or not call.is_comparable():
             return False
-        if not call.is_local:
-            return chance.random() < route.check
-        is_due = call.key in self._due
-        self._due.discard(call.key)
+        if call.cached.source != "local":
+            return chance.random() < call.route.check
+        is_due = call.request.key in self._due
+        self._due.discard(call.request.key)
         return is_due
 
-    def compare(self, call: Call, fresh: Any, route: Route, born: int) -> bool:
-        """Whether the cache gave `call` the same value. `born` is the ledger's tick from before it was asked."""
-        same = _same(call, fresh)
-        if not _is_comparable(call):
-            return same
-        if same:
-            self._count(call.function, route, 1, 0)
-            return True
-        names = call.entry.names() if call.entry else (call.name, *call.tags())
-        if call.entry is None and call.function.guard is not None:
-            names += tuple(call.function.guard.names(call.arguments))
-        with self._engine.lock:
-            if (suspect := self._suspects.get((call.key, born))) is not None:
-                suspect.times += 1
-            elif len(self._suspects) < _MOST:
-                suspect = _Suspect(call.function, call.name, names, born, self._engine.now(), route)
-                self._suspects[call.key, born] = suspect
-                self._engine.ledger.pins[suspect] = born
-        self._watcher.wake()
-        return False
+    def compare(self, call: RoutedCall, fresh: Any, inner: Lookup) -> bool:
+        """Whether the cache gave the call the same value."""
+        request, cached, since = call.request, call.cached, call.started
+        assert cached is not None
+        is_same = self._are_equal(cached.value, fresh, request.key)
+        if not call.is_comparable():
+            return is_same
+        if is_same:
+            self._count(request.function, call.route, 1, 0)
+        elif (earlier := self._differences.get((request.key, since.tick))) is not None:
+            earlier.times += 1
+        elif len(self._differences) < _MOST:
+            names = inner.dependencies(request, cached)
+            since.pin(new := _Difference(request.function, request.name, names, since, since.now(), call.route))
+            if (first := self._differences.setdefault((request.key, since.tick), new)) is not new:
+                since.unpin(new)
+                first.times += 1
+            self._process.start()
+        return is_same
 
-    def compare_sides(self, call: Call, route: Route, seconds: float) -> None:
-        add, side = self._watcher.reporter.add, route.side
-        if not call.is_local:  # `hit` counts those
-            add(side + "calls", "")
-        add(side + "seconds", "", seconds)
-        if call.loaded or not call.answered:
-            add(side + ("loads" if call.answered else "errors"), "")
+    def count_for_canary(self, call: RoutedCall, seconds: float) -> None:
+        if call.cached is None or call.cached.source != "local":  # `note_local_hits` counts those
+            self._count_side(call.route, "calls", 1)
+        self._count_side(call.route, "seconds", seconds)
+        if call.result is None or call.result.source == "load":
+            self._count_side(call.route, "errors" if call.result is None else "loads", 1)
 
     def settle(self) -> Steps[None]:
-        engine = self._engine
-        grace = self._watcher.switches.current.grace + engine.settings.replica_lag
-        latest = engine.now() - grace
-        with engine.lock:  # they stand in the order in which they were found
-            keys = list(takewhile(lambda key: self._suspects[key].found <= latest, self._suspects))
-            ripe = [self._suspects.pop(key) for key in keys]
-        if ripe:
+        """Judge the differences whose grace is over, and then the canaries that they count against."""
+        latest = self._process.now() - self._switches.current.grace - self._process.replica_lag
+        keys = [key for key, difference in self._differences.copy().items() if difference.found <= latest]
+        if due := list(filter(None, (self._differences.pop(key, None) for key in keys))):
             try:
-                yield from engine.reader.catch_up()
-                for suspect in ripe:
-                    if not engine.ledger.changed(suspect.names, suspect.born):
-                        self._convict(suspect)
+                yield from self._process.catch_up()
+                for difference in due:
+                    if not difference.since.changed(difference.dependencies):
+                        self._report_mismatch(difference)
             finally:  # without Redis there is no telling, now or later: invalidations may be queued elsewhere
-                for suspect in ripe:
-                    del engine.ledger.pins[suspect]
-        if self._doubted:
-            from seawall.ops.switching.canaries import judge
+                for difference in due:
+                    difference.since.unpin(difference)
+        for canary in list(self._failing_canaries.values()):
+            yield from roll_back_if_failing(self._switches, self._reporter, canary)
+            self._failing_canaries.pop(canary.id, None)
 
-            for canary in list(self._doubted.values()):
-                yield from judge(self._watcher, canary)
-                self._doubted.pop(canary.id, None)
-
-    def _convict(self, suspect: _Suspect) -> None:
-        route, function = suspect.route, suspect.function.name[1:]
-        self._count(suspect.function, route, suspect.times, suspect.times)
+    def _report_mismatch(self, difference: _Difference) -> None:
+        route, function, name = difference.route, difference.function, difference.name
+        self._count(function, route, difference.times, difference.times)
         # A canary that answers from the source has done no harm, and what it would go back to may.
         if route.canary is not None and route.is_canary and route.mode == "on":
-            self._doubted[route.canary.id] = route.canary
-        through = next((name for name in suspect.names[1:] if name in self._wrong), "")
-        if len(self._wrong) >= _MOST:
-            self._wrong.clear()
-        self._wrong.add(suspect.name)
-        now, topic = self._engine.now(), (function, bool(through))
-        if topic in self._told and now < self._told[topic] + _EVENT_GAP:
+            self._failing_canaries[route.canary.id] = route.canary
+        through = next((other for other in difference.dependencies[1:] if other in self._mismatched), "")
+        if len(self._mismatched) >= _MOST:
+            self._mismatched.clear()
+        self._mismatched.add(name)
+        if not self._inspector.is_due(("mismatch", function, bool(through)), _EVENT_GAP):
             return
-        self._told[topic] = now
         if through:
-            text = f"{suspect.name!r} differs from its source, as does {through!r}, which it is built on."
+            text = f"{name!r} differs from its source, as does {through!r}, which it is built on."
         else:
             text = (
-                f"{suspect.name!r} differs from its source, and nothing invalidated it. "
+                f"{name!r} differs from its source, and nothing invalidated it. "
                 f"Some write to what {function!r} reads lacks its invalidation."
             )
             log.warning("%s", text)
-        reporter = self._watcher.reporter
-        reporter.tell(Event("mismatch", self._watcher.time(), reporter.label, text, function, suspect.name, through))
+        self._reporter.add_event("mismatch", text, function=function, name=name, through=through)
 
-    def _count(self, function: Function, route: Route, checks: int, mismatches: int) -> None:
-        function.counts.checks += checks
-        function.counts.mismatches += mismatches
+    def _count(self, function: str, route: Route, checks: int, mismatches: int) -> None:
+        self._inspector.count_checks(function, checks, mismatches)
+        self._count_side(route, "checks", checks)
+        self._count_side(route, "mismatches", mismatches)
+
+    def _count_side(self, route: Route, metric: str, growth: float) -> None:
         if route.canary is not None:
-            self._watcher.reporter.add(route.side + "checks", "", checks)
-            self._watcher.reporter.add(route.side + "mismatches", "", mismatches)
+            self._reporter.add(route.side + metric, "", growth)
 
-
-def _is_comparable(call: Call) -> bool:
-    """Whether the cache claimed that its answer is current. A stale value or a fallback makes no such claim."""
-    if call.loaded or call.offline:
-        return False
-    if call.entry is not None:
-        return not call.entry.provisional
-    # With neither an entry nor a wait for a load, it was the guard that answered.
-    return call.function.guard is not None and call.value is None and not call.deadline
-
-
-def _same(call: Call, fresh: Any) -> bool:
-    encode = call.engine.codec.encode
-    try:
-        # The bytes settle NaN and classes without `==`; `==` settles the order of a set.
-        if encode(call.value, call.key) == encode(fresh, call.key):
-            return True
-        return type(call.value) is type(fresh) and (call.value == fresh) is True
-    except Exception as error:
-        raise_if_interruption(error)
-        return False
+    def _are_equal(self, cached: Any, fresh: Any, key: str) -> bool:
+        try:
+            # The bytes settle NaN and classes without `==`; `==` settles the order of a set.
+            if self._inspector.encode(cached, key) == self._inspector.encode(fresh, key):
+                return True
+            return type(cached) is type(fresh) and (cached == fresh) is True
+        except Exception as error:
+            raise_if_interruption(error)
+            return False

@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeAlias, cast
 
-from seawall.core.errors import ConfigError
-from seawall.core.names import bounded
-from seawall.core.units import Duration, seconds
+from seawall.errors import ConfigError
+from seawall.ext.functions import CachedFunction
+from seawall.ext.toolkit import Duration, bounded, seconds
+from seawall.ops.formatting import percent, span
 from seawall.ops.switching.switches import MODES, NAMESPACE, Canary, Fault, Mode, Rehearsal, Rule, Switches
-from seawall.ops.words import percent, span
 
 Edit: TypeAlias = Callable[[Switches, float], str | None]
 
@@ -23,9 +23,9 @@ def scope_of(function: object) -> str:
         return NAMESPACE
     if isinstance(function, str) and function:
         return bounded(function)
-    if (site := getattr(function, "_seawall", None)) is None:
+    if (cached := CachedFunction.of(function)) is None:
         raise ConfigError(f'function must be a cached function or its key, such as "product:{{id}}", not {function!r}.')
-    return str(site.name[1:])
+    return cached.name
 
 
 def title(scope: str) -> str:
@@ -74,7 +74,7 @@ def start_canary(
         raise ConfigError("A ttl belongs to one function. Say which.")
     if _share(share, "share") == 1:
         raise ConfigError("share must be below 1, to leave keys to compare the canary with.")
-    life = None if ttl is None else seconds(ttl, "ttl")
+    tried_ttl = None if ttl is None else seconds(ttl, "ttl")
     rates = _share(check, "check", zero=True), _share(tolerate, "tolerate", zero=True)
     id = os.urandom(4).hex()
 
@@ -82,7 +82,7 @@ def start_canary(
         # A function's calls are counted for one canary only.
         if running := [other for other in switches.canaries if scope == other or NAMESPACE in (scope, other)]:
             raise ConfigError(f"A canary is running on {title(running[0])}. Promote it or roll it back first.")
-        canary = switches.canaries[scope] = Canary(id, now, share, cast(Mode | None, mode), life, *rates)
+        canary = switches.canaries[scope] = Canary(id, now, share, cast(Mode | None, mode), tried_ttl, *rates)
         return f"Started a canary on {title(scope)}: {describe_canary(canary)}."
 
     return edit

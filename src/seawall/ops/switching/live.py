@@ -1,87 +1,60 @@
 """The switches as one process knows them, and how a change reaches every process.
 
-A change is stored, and then logged as a notice that holds all the switches. A reader applies that before it
-acknowledges it, and gets the stored switches with each lease, so a change is confirmed as an invalidation is.
+A change is stored, and then broadcast with all the switches in it. A process applies a broadcast before it acknowledges
+it, and reads the stored switches whenever it renews its lease, so a change is confirmed as an invalidation is.
 """
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
-from seawall.core.calls import Function
-from seawall.core.engine import log
-from seawall.core.errors import ConfigError, SeawallError
-from seawall.core.invalidation import Receipt, invalidate
-from seawall.core.names import NOTICE
-from seawall.core.ports import READER_LEASE
-from seawall.core.steps import Steps
-from seawall.ops.observing.reports import Event
+from seawall.errors import ConfigError, SeawallError
+from seawall.ext import Receipt
+from seawall.ext.broadcasts import Channel, StoredSwitches
+from seawall.ext.toolkit import Steps, log
+from seawall.ops.observing.reporter import Reporter
+from seawall.ops.switching.edits import Edit
 from seawall.ops.switching.switches import MODES, Mode, Route, Switches, unpack
 
-if TYPE_CHECKING:
-    from seawall.ops.watcher import Watcher
-
-SWITCHES = NOTICE + "="
 MOST_BYTES = 64 * 1024  # they travel with every renewal of every lease
 
 
 class LiveSwitches:
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
-        self._engine = watcher.engine
-        self.current = Switches()
-        self.override = _override()
-        self.known_until = -math.inf  # a process that takes no lease asks again after this time
-        self._data = b""
-        self._lost = False
-        self._next_end = math.inf
+    """`current` is replaced whole, under the cache's lock, and never changed in place."""
 
-    def route(self, function: Function, name: str) -> Route:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._process, self._inspector = reporter.process, reporter.inspector
+        self.override = reporter.override
+        self.current = Switches()
+        self.stored = StoredSwitches(self._process)
+        self._channel = Channel(self._process, "=")
+        self._data = b""
+        self._redis_is_behind = False
+        self._reviewed = -math.inf  # when the wrappers were last reviewed
+        self.stored.on_read(self._on_read)
+        self._channel.listen(lambda text: self._apply(text.encode()))
+
+    def affect(self, function: str) -> bool:
+        return self.override in ("off", "shadow") or self.current.affect(function, self._inspector.time())
+
+    def route(self, function: str, name: str) -> Route:
         """With its `cutoff` on this process's clock."""
-        route = self.current.route(function.name[1:], name, self._watcher.time())
-        route.cutoff -= self._engine.reader.clock_offset
+        route = self.current.route(function, name, self._inspector.time())
+        route.cutoff -= self._inspector.clock_offset
         if self.override:
             route.mode, route.canary = self.override, None
         return route
 
-    def heard(self, switches: bytes, sent: float) -> None:
-        self.known_until = max(self.known_until, sent + READER_LEASE)
-        if switches != self._data and self._watcher.wiring.redis is not None:
-            self._lost = not self.take(switches)
-
-    def take(self, data: bytes) -> bool:
-        """Apply these switches, and return False if they are older than ours. Call it under the lock."""
-        try:
-            switches = unpack(data)
-        except SeawallError as error:
-            self._engine.warn_once("switches", f"{error} This process keeps those that it had.")
-            return True
-        if switches.revision <= self.current.revision:
-            return switches.revision == self.current.revision
-        before, self.current, self._data = self.current, switches, data
-        for function in self._watcher.wiring.functions:
-            self.review(function)
-            if function.is_steered and _concerning(before, function) != _concerning(switches, function):
-                function.index.clear()  # its entries come back on their next hit, if their route allows
-        now = self._watcher.time()
-        self._next_end = min((r.until for r in switches.rehearsals if r.until > now), default=math.inf)
-        return True
-
-    def review(self, function: Function) -> None:
-        touched = self.current.touch(function.name[1:], self._watcher.time())
-        function.is_steered = touched or self.override in ("off", "shadow")
-
-    def change(self, edit: Callable[[Switches, float], str | None], *, wait: bool = True) -> Steps[Receipt]:
+    def change(self, edit: Edit, *, wait: bool = True) -> Steps[Receipt]:
         """`edit` changes the switches in place and says what it did, or None. Raises `RedisError`."""
-        watcher = self._watcher
-        watcher.wake()
-        yield from self._engine.reader.catch_up()
+        self._process.start()
+        yield from self._process.catch_up()
         while True:
-            stored = yield from watcher.store.switches()
-            switches, now = unpack(stored), watcher.time()
+            stored = yield from self.stored.read()
+            switches, now = unpack(stored), self._inspector.time()
             if switches.revision < self.current.revision:
                 switches = unpack(self._data)
             switches.rehearsals = [rehearsal for rehearsal in switches.rehearsals if rehearsal.until > now]
@@ -91,25 +64,43 @@ class LiveSwitches:
             switches.revision = max(switches.revision + 1, int(now * 1000))
             if len(data := switches.pack()) > MOST_BYTES:
                 raise ConfigError('Too many functions have switches of their own. Set some back to "default".')
-            if (yield from watcher.store.swap_switches(stored, data)):
+            if (yield from self.stored.swap(stored, data)):
                 break
         log.info("%s", text)
-        watcher.reporter.tell(Event("switch", now, watcher.reporter.label, text))
-        return (yield from invalidate(self._engine, [SWITCHES + data.decode()], wait=wait))
+        self._reporter.add_event("switch", text)
+        return (yield from self._channel.send(data.decode(), wait=wait))
 
-    def chore(self) -> Steps[None]:
-        watcher = self._watcher
-        if (now := watcher.time()) >= self._next_end:
-            with self._engine.lock:
-                self._next_end = min((r.until for r in self.current.rehearsals if r.until > now), default=math.inf)
-                for function in watcher.wiring.functions:
-                    self.review(function)
-        if self._lost:
+    def maintain(self) -> Steps[None]:
+        now = self._inspector.time()
+        if any(self._reviewed < rehearsal.until <= now for rehearsal in self.current.rehearsals):
+            self._review()
+        if self._redis_is_behind:
             # A flush or a failover must not turn a cache back on for the workers that start next.
-            self._lost, data, revision = False, self._data, self.current.revision
-            stored = yield from watcher.store.switches()
+            self._redis_is_behind, data, revision = False, self._data, self.current.revision
+            stored = yield from self.stored.read()
             if not stored or _revision(stored) < revision:
-                yield from watcher.store.swap_switches(stored, data)
+                yield from self.stored.swap(stored, data)
+
+    def _on_read(self, data: bytes) -> None:
+        if data != self._data:
+            self._redis_is_behind = not self._apply(data)
+
+    def _apply(self, data: bytes) -> bool:
+        """False if these switches are older than ours."""
+        try:
+            switches = unpack(data)
+        except SeawallError as error:
+            self._process.warn_once("switches", f"{error} This process keeps those that it had.")
+            return True
+        if switches.revision <= self.current.revision:
+            return switches.revision == self.current.revision
+        self.current, self._data = switches, data
+        self._review()
+        return True
+
+    def _review(self) -> None:
+        self._reviewed = self._inspector.time()
+        self._process.review_wrappers()
 
 
 def _revision(data: bytes) -> float:
@@ -119,13 +110,7 @@ def _revision(data: bytes) -> float:
         return math.inf
 
 
-def _concerning(switches: Switches, function: Function) -> object:
-    scopes = ("", function.name[1:])
-    rehearsals = [rehearsal for rehearsal in switches.rehearsals if rehearsal.function in scopes]
-    return [(switches.rules.get(scope), switches.canaries.get(scope)) for scope in scopes], rehearsals
-
-
-def _override() -> Mode | None:
+def mode_override() -> Mode | None:
     mode = os.environ.get("SEAWALL_MODE", "").strip().lower()
     if mode and mode not in MODES:
         raise ConfigError(f"SEAWALL_MODE={mode!r} must be on, shadow or off, or empty.")

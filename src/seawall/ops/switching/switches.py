@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from seawall.core.errors import SeawallError
+from seawall.errors import SeawallError
 
 FORMAT = 1
 NAMESPACE = ""
@@ -81,7 +81,7 @@ class Switches(msgspec.Struct):
     canaries: dict[str, Canary] = {}
     rehearsals: list[Rehearsal] = []
 
-    def touch(self, function: str, now: float) -> bool:
+    def affect(self, function: str, now: float) -> bool:
         """Whether any name of the function may have another route than the plain one."""
         scopes = (NAMESPACE, function)
         return any(

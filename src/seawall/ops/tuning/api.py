@@ -6,22 +6,20 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from seawall.core.errors import ConfigError
-from seawall.core.units import Duration, seconds, size
-from seawall.ops.attach import watcher_of
+from seawall.errors import ConfigError
+from seawall.ext import BaseCache, process_of
+from seawall.ext.functions import CachedFunction
+from seawall.ext.toolkit import Duration, seconds, size
+from seawall.ops.agent import agent_of
 from seawall.ops.observing.reports import Progress
 
 if TYPE_CHECKING:
-    from seawall.cached import Cached
     from seawall.ops.tuning.warming import Warming
-    from seawall.wiring import Holder
 
 N = TypeVar("N", int, float)
 
 
-class Tuning:
-    _holder: Holder
-
+class Tuning(BaseCache):
     def keep_warm(
         self,
         function: Callable[..., Any],
@@ -39,12 +37,14 @@ class Tuning:
             every: Load them all again this often, in one process of the fleet.
             rate: The most loads a second.
         """
-        from seawall.ops.tuning.warming import Plan, Warming
+        from seawall.ops.tuning.warming import Warming, WarmingSpec
 
-        plan = Plan.make(self._own(function), keys, predict, every, rate)
-        if not plan.keys and not plan.predict:
+        spec = WarmingSpec.make(self._own(function), keys, predict, every, rate)
+        if not spec.keys and not spec.predict:
             raise ConfigError("keep_warm needs keys=, predict=, or both.")
-        watcher_of(self._holder).tune(("warming", plan.cached.name), lambda watcher: Warming(watcher, plan))
+        agent_of(self).tune(
+            ("warming", spec.function.name), lambda agent: Warming(agent.reporter, agent.switches, spec)
+        )
 
     def warm_up(self, progress: Callable[[Progress], object] | None = None, *, function: Any = None) -> list[Progress]:
         """Load what `keep_warm` was told and no tier has, one function after another. Failed loads are counted.
@@ -52,21 +52,20 @@ class Tuning:
         `progress` is called as it goes. With a `function`, the others are left out.
         """
         warmings = self._warmings(function)
-        if awaited := [warming for warming in warmings if not warming.plan.cached.recipe.blocking]:
-            raise ConfigError(f"{awaited[0].plan.cached.name[1:]!r} is async. Write `await cache.awarm_up()`.")
-        return [self._holder.live().blocking.run(warming.run(progress)) for warming in warmings]
+        if awaited := [warming for warming in warmings if warming.function.is_async]:
+            raise ConfigError(f"{awaited[0].function.name!r} is async. Write `await cache.awarm_up()`.")
+        return [process_of(self).run(warming.run(progress)) for warming in warmings]
 
     async def awarm_up(
         self, progress: Callable[[Progress], object] | None = None, *, function: Any = None
     ) -> list[Progress]:
         """Like `warm_up`. Functions that are not async run on a thread."""
-        wiring, results = self._holder.live(), []
+        process, results = process_of(self), []
         for warming in self._warmings(function):
-            if warming.plan.cached.recipe.blocking:
-                results.append(await asyncio.to_thread(wiring.blocking.run, warming.run(progress)))
+            if warming.function.is_async:
+                results.append(await process.arun(warming.run(progress)))
             else:
-                warming.loop = asyncio.get_running_loop()
-                results.append(await wiring.aio.run(warming.run(progress)))
+                results.append(await asyncio.to_thread(process.run, warming.run(progress)))
         return results
 
     def tune_ttl(self, function: Callable[..., Any], shortest: Duration, longest: Duration) -> None:
@@ -74,38 +73,37 @@ class Tuning:
         from seawall.ops.tuning.ttl import DynamicTTL
 
         cached, bounds = self._own(function), _ordered(seconds(shortest, "shortest"), seconds(longest, "longest"))
-        if not cached.recipe.policy.ttl:
-            raise ConfigError(
-                f"The ttl of {cached.name[1:]!r} is a function already. Give it a duration to start from."
-            )
-        watcher_of(self._holder).tune(("ttl", cached.name), lambda w: DynamicTTL(w, cached.name[1:], *bounds))
+        if not cached.ttl:
+            raise ConfigError(f"The ttl of {cached.name!r} is a function already. Give it a duration to start from.")
+        agent_of(self).tune(("ttl", cached.name), lambda agent: DynamicTTL(agent.process, cached.name, *bounds))
 
     def tune_memory(self, least: int | str, most: int | str) -> None:
         """Let the local tier grow while that buys hits, and shrink when idle or near the container's limit."""
         from seawall.ops.tuning.memory import ElasticMemory
 
         bounds = _ordered(size(least, "least"), size(most, "most"))
-        if not bounds[0] or not self._holder.live().local.capacity:
+        if not bounds[0] or not agent_of(self).inspector.local.capacity:
             raise ConfigError(
                 "tune_memory cannot turn the local tier on or off: least and local_memory must be above 0."
             )
-        watcher_of(self._holder).tune(("memory", ""), lambda watcher: ElasticMemory(watcher, *bounds))
+        agent_of(self).tune(("memory", ""), lambda agent: ElasticMemory(agent.reporter, *bounds))
 
     def log_slow_loads(self, threshold: Duration) -> None:
         """Log a warning for a load that takes longer, at most every 10 seconds per function. 1 second at first."""
-        watcher_of(self._holder).plans.slow_load = seconds(threshold, "threshold")
+        agent_of(self).options.slow_load = seconds(threshold, "threshold")
 
-    def _own(self, function: object) -> Cached:
-        cached: Cached | None = getattr(function, "_seawall", None)
-        if cached is None or cached.cache._holder is not self._holder:
+    def _own(self, function: object) -> CachedFunction:
+        if (cached := CachedFunction.of(function)) is None or cached.cache is not self:
             raise ConfigError(f"{function!r} is not one of this cache's cached functions.")
         return cached
 
     def _warmings(self, function: object) -> list[Warming]:
         from seawall.ops.tuning.warming import Warming
 
-        warmings = [tuner for tuner in watcher_of(self._holder).tuners.values() if isinstance(tuner, Warming)]
-        return [warming for warming in warmings if function is None or warming.plan.cached is self._own(function)]
+        warmings = [tuner for tuner in agent_of(self).tuners if isinstance(tuner, Warming)]
+        return [
+            warming for warming in warmings if function is None or warming.function.name == self._own(function).name
+        ]
 
 
 def _ordered(lower: N, upper: N) -> tuple[N, N]:

@@ -7,17 +7,12 @@ tier would hold. Fetching one again while its value is still good is a regret: o
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from seawall.core.calls import Call
-from seawall.core.entry import Entry
-from seawall.core.steps import Steps, at_once
-from seawall.ops.plans import Tuner
-
-if TYPE_CHECKING:
-    from seawall.ops.watcher import Watcher
+from seawall.ext import Answered, LocalHits, Moment
+from seawall.ext.toolkit import Steps, at_once
+from seawall.ops.observing.reporter import Reporter
+from seawall.ops.tuning.tuners import Tuner
 
 _SAMPLED = 8  # one key in so many
 _INTERVAL = 1.0
@@ -26,7 +21,6 @@ _WORTH_IT = 0.005  # the share of calls that must be regrets
 _GROWTH = 1.25
 _IDLE = 60.0  # seconds with under a call a second
 _TIGHT, _ROOMY = 0.9, 0.8  # shares of the container's limit: shrink above the first, and grow up to the second
-_STEP = 256 * 1024  # evicted under one hold of the lock
 
 
 def container_memory(root: Path = Path("/")) -> tuple[int, int] | None:
@@ -54,52 +48,46 @@ def container_memory(root: Path = Path("/")) -> tuple[int, int] | None:
 
 
 class ElasticMemory(Tuner):
-    def __init__(
-        self,
-        watcher: Watcher,
-        least: int,
-        most: int,
-        container: Callable[[], tuple[int, int] | None] = container_memory,
-    ) -> None:
-        self._watcher = watcher
-        self._engine = watcher.engine
-        self._local = watcher.wiring.local
+    watches_calls = True
+
+    def __init__(self, reporter: Reporter, least: int, most: int) -> None:
+        self._reporter = reporter
+        self._process, self._local = reporter.process, reporter.inspector.local
         self._least, self._most = least, most
-        self._container = container
-        self._fetched: OrderedDict[str, tuple[float, int]] = OrderedDict()  # until when each is good, and the tick
+        self._container = container_memory
+        self._fetched: OrderedDict[str, tuple[float, Moment]] = OrderedDict()  # until when each is good, and since
         self._calls = self._regrets = 0
-        self._reviewed = self._busy = watcher.engine.now()
+        self._reviewed = self._busy = self._process.now()
         self._calls_since_busy = 0
         self._reason = "it has had no reason to change"
         self._resize(self._local.capacity)
 
-    def called(self, call: Call) -> None:
-        if call.is_local:
+    def on_answered(self, event: Answered) -> None:
+        if event.result.source == "local":
             return
         self._calls += 1
-        if hash(call.key) % _SAMPLED or (entry := call.entry) is None:
+        key, local, now = event.request.key, self._local, self._process.moment()
+        if hash(key) % _SAMPLED or (entry := event.result.entry) is None:
             return
-        engine, local = self._engine, self._local
-        with engine.lock:
-            until, tick = self._fetched.pop(call.key, (0.0, 0))
-            self._regrets += engine.now() < until and not engine.ledger.changed(entry.names(), tick)
-            self._fetched[call.key] = entry.until, engine.ledger.tick
-            would_fit = self._most * len(local) // max(local.size, 1)
-            while len(self._fetched) > would_fit // _SAMPLED + 16:
-                self._fetched.popitem(last=False)
+        until, fetched = self._fetched.pop(key, (0.0, now))
+        self._regrets += now.time < until and not fetched.changed(entry.names())
+        self._fetched[key] = local.refresh_time(key) or entry.expires, now
+        would_fit = self._most * len(local) // max(local.size, 1)
+        while len(self._fetched) > would_fit // _SAMPLED + 16:
+            self._fetched.popitem(last=False)
 
-    def hit(self, entry: Entry, hits: int, mark: bytes | None) -> None:
-        self._calls += hits
+    def on_local_hits(self, hits: LocalHits) -> None:
+        self._calls += hits.count
 
-    def chore(self) -> Steps[None]:
-        if (now := self._engine.now()) >= self._reviewed + _INTERVAL:
+    def maintain(self) -> Steps[None]:
+        if (now := self._process.now()) >= self._reviewed + _INTERVAL:
             self._reviewed = now
             self._review(now)
         return at_once(None)
 
     def explain(self, function: str, name: str) -> list[str]:
         least, size, most = (f"{n / 2**20:.4g} MB" for n in (self._least, self._local.capacity, self._most))
-        label = self._watcher.reporter.label
+        label = self._reporter.label
         return [f"The local tier of {label} tunes itself from {least} to {most}, and has {size}: {self._reason}."]
 
     def _review(self, now: float) -> None:
@@ -123,6 +111,4 @@ class ElasticMemory(Tuner):
         local, capacity = self._local, min(max(int(wanted), self._least), self._most)
         if capacity != local.capacity and reason:
             self._reason = reason
-        while local.capacity != capacity:
-            with self._engine.lock:
-                local.set_capacity(max(capacity, min(local.size, local.capacity) - _STEP))
+        local.resize(capacity)

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
-from typing import TYPE_CHECKING, Any
+from collections import Counter, OrderedDict
+from typing import Any
 
-from seawall.core.calls import Call
-from seawall.core.errors import Refused, UnsupportedValue
-from seawall.core.names import digest
-from seawall.core.packing import TooBig
-from seawall.core.steps import Steps
-from seawall.core.values import Unreadable
+from seawall.errors import Refused, UnsupportedValue
+from seawall.ext import Answered, LocalHits, Request
+from seawall.ext.functions import has_secret_arguments
+from seawall.ext.inspection import TooBig, Unreadable
+from seawall.ext.toolkit import Steps, digest
+from seawall.ops.observing.reporter import Reporter
 from seawall.ops.observing.top_counts import TopCounts
-
-if TYPE_CHECKING:
-    from seawall.ops.watcher import Watcher
 
 HOUR = 3600
 # By how many hours ago: what was just asked for, and what was asked for at this time yesterday and soon after.
@@ -26,34 +23,53 @@ _SENT = 5000
 _HEADROOM = 8  # more keys are counted than predicted, or one that is asked for steadily but seldom would never climb
 _LONGEST_ARGUMENTS = 256
 _KEPT = 26 * HOUR
+_MOST_MARKS = 50_000
 
 
 class Popularity:
-    def __init__(self, watcher: Watcher, function: str, most: int) -> None:
-        self._watcher = watcher
+    """A call is ranked under its mark: its arguments, encoded."""
+
+    def __init__(self, reporter: Reporter, function: str, most: int) -> None:
+        self._now, self._inspector, self._store = reporter.process.now, reporter.inspector, reporter.store
         self._function = function
         self._most = most
         self._counts: TopCounts[bytes] = TopCounts(_HEADROOM * most)
-        self._sent = watcher.engine.now()
-        self.add = self._counts.add
+        # Local hits are reported by name alone. An entry's first hit is an `Answered` too, which gives its mark.
+        self._marks: OrderedDict[str, bytes] = OrderedDict()
+        self._sent = self._now()
 
-    def mark(self, call: Call) -> bytes | None:
-        """The call's arguments, as they are recorded. Secrets are not."""
-        if call.recipe.template.hides(call.arguments):
+    def count_call(self, event: Answered) -> None:
+        # Ids that do not exist are not worth loading ahead, however often they are tried.
+        if event.result.value is None or (mark := self._mark(event.request)) is None:
+            self._marks.pop(event.request.name, None)
+        elif event.result.source != "local":
+            self._counts.add(mark, 1)
+        else:
+            self._marks[event.request.name] = mark
+            if len(self._marks) > _MOST_MARKS:
+                self._marks.popitem(last=False)
+
+    def count_local_hits(self, hits: LocalHits) -> None:
+        if (mark := self._marks.pop(hits.name, None)) is not None:
+            self._marks[hits.name] = mark  # at the end, so that the marks in use stay
+            self._counts.add(mark, hits.count)
+
+    def _mark(self, request: Request) -> bytes | None:
+        if has_secret_arguments(request):
             return None
         try:
-            data = call.engine.codec.encode(call.arguments, self._function)
+            data = self._inspector.encode(request.arguments, self._function)
         except (UnsupportedValue, TooBig):
             return None
         return data if len(data) <= _LONGEST_ARGUMENTS else None
 
-    def chore(self) -> Steps[None]:
+    def maintain(self) -> Steps[None]:
         self._counts.trim()
-        if self._watcher.engine.now() >= self._sent + _INTERVAL:
+        if self._now() >= self._sent + _INTERVAL:
             yield from self.send(_SENT)
 
     def send(self, most: int | None = None) -> Steps[None]:
-        self._sent, store = self._watcher.engine.now(), self._watcher.store
+        self._sent, store = self._now(), self._store
         if counts := self._counts.take(most or len(self._counts)):
             yield from store.rank(self._ranking(0), counts, _HEADROOM * self._most, _KEPT)
             yield from store.rank(self._ranking(1), {}, self._most, _KEPT)
@@ -64,15 +80,15 @@ class Popularity:
             yield from self.send()
         scores: Counter[bytes] = Counter()
         for ago, weight in WEIGHTS.items():
-            (hour,) = yield from self._watcher.store.ranked([self._ranking(ago)], self._most)
+            (hour,) = yield from self._store.ranked([self._ranking(ago)], self._most)
             scores.update({mark: count * weight for mark, count in hour.items()})
         predicted = []
         for mark, _ in scores.most_common(self._most):
             try:
-                predicted.append(self._watcher.engine.codec.decode(mark, self._function))
+                predicted.append(self._inspector.decode(mark, self._function))
             except Unreadable:  # of a class that has changed
                 continue
         return predicted
 
     def _ranking(self, hours_ago: int) -> str:
-        return f"popular:{digest(self._function, 9)}:{int(self._watcher.time() // HOUR) - hours_ago}"
+        return f"popular:{digest(self._function, 9)}:{int(self._inspector.time() // HOUR) - hours_ago}"

@@ -9,7 +9,7 @@ import json
 import msgspec
 
 from seawall.cache import Cache
-from seawall.core.errors import ConfigError
+from seawall.errors import ConfigError
 from seawall.web.asgi import Receive, Scope
 from seawall.web.fields import by_name
 from seawall.web.page import Reply, plain_reply
@@ -18,7 +18,7 @@ from seawall.web.requests import page_name
 PREFIX = "/_seawall/"
 _KEYS = {f"{PREFIX}invalidate": "names", f"{PREFIX}purge": "urls"}
 _LARGEST_BODY = 1024 * 1024
-_PATIENCE = 10.0
+_BODY_TIMEOUT = 10.0
 
 
 def is_admin(scope: Scope) -> bool:
@@ -56,7 +56,7 @@ async def administer(cache: Cache, token: str, scope: Scope, receive: Receive) -
 
 async def _read(receive: Receive) -> bytearray | None:
     body = bytearray()
-    async with asyncio.timeout(_PATIENCE):
+    async with asyncio.timeout(_BODY_TIMEOUT):
         while len(body) <= _LARGEST_BODY:
             message = await receive()
             body += message.get("body", b"")

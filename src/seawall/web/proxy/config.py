@@ -14,8 +14,8 @@ from typing import Any, cast
 from urllib.parse import urlsplit
 
 from seawall.cache import Cache
-from seawall.core.errors import ConfigError
-from seawall.core.units import seconds, size
+from seawall.errors import ConfigError
+from seawall.ext.toolkit import seconds, size
 from seawall.web.headers import header_names, is_forwarding
 from seawall.web.routes import Route, Routes
 from seawall.web.rules import PageOptions

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from enum import Enum, auto
 from typing import Any
 from uuid import UUID
 
-from seawall.cache import Cache
-from seawall.core.errors import ConfigError
-from seawall.core.names import Template
-from seawall.core.ports import Guard
-from seawall.core.steps import Steps
+from seawall import Cache
+from seawall.errors import ConfigError
+from seawall.ext.filters import Filter
+from seawall.ext.toolkit import Template
 from seawall.web.proxy.config import GuardConfig, blaming
 from seawall.web.routes import Pattern
-from seawall.wiring import Wiring
 
 _LONGEST_ID = 200
 _UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
@@ -24,13 +21,6 @@ _KINDS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "int": ("0|-?[1-9][0-9]{0,19}", lambda value: str(int(value))),
     "uuid": (_UUID, lambda value: str(UUID(bytes=value) if isinstance(value, bytes) else UUID(str(value)))),
 }
-
-
-class Verdict(Enum):
-    MAY_EXIST = auto()
-    MALFORMED = auto()
-    UNKNOWN = auto()
-    SAMPLED = auto()  # unknown, but the backend is asked, to see whether the filter is right
 
 
 class RouteGuard:
@@ -65,36 +55,19 @@ class RouteGuard:
             self._creators = [Pattern(path) for path in paths]
         with blaming(config.key):
             self.bloom = cache.bloom(config.name, source=self._ids, **config.filter_options)
-        self.filter_name = self.bloom._design.name  # invalidating it has the filter rebuilt
-
-    def bound(self, wiring: Wiring) -> Guard:
-        return wiring.part(self, lambda _: self.bloom._guard(wiring, self._name))
-
-    def judge(self, wiring: Wiring, values: tuple[str, ...]) -> Steps[Verdict]:
-        if not self._is_well_formed(values):
-            return Verdict.MALFORMED
-        guard, reader = self.bound(wiring), wiring.engine.reader
-        guard.touch()
-        if not reader.is_trusted() and (yield from reader.renew()) is not None:
-            return Verdict.MAY_EXIST
-        if not guard.denies(values):
-            return Verdict.MAY_EXIST
-        return Verdict.SAMPLED if guard.wants_sample() else Verdict.UNKNOWN
-
-    def name_of(self, values: tuple[str, ...]) -> str:
-        return self._name.tag(values)
+        self.filter = Filter(cache, self.bloom, self._name)
 
     def created(self, paths: Sequence[str], announced: Sequence[str]) -> list[str]:
         """What to invalidate after a write to `paths[0]`, so that a row which it made is found."""
         found = [match.groups() for path in paths if (match := self.pattern.match(path))]
-        names = [self.name_of(values) for values in found if self._is_well_formed(values)]
+        names = [self._name.tag(values) for values in found if self.is_well_formed(values)]
         prefix = self._name.literals[0]
         if names or (prefix and any(name.startswith(prefix) for name in announced)):
             return names
         may_have_created = found or any(creator.match(paths[0]) for creator in self._creators)
-        return [self.filter_name] if may_have_created else []
+        return [self.filter.name] if may_have_created else []
 
-    def _is_well_formed(self, values: tuple[str, ...]) -> bool:
+    def is_well_formed(self, values: tuple[str, ...]) -> bool:
         return all(len(values[place]) <= _LONGEST_ID and self._is_id(values[place]) for place in self._places)
 
     def _ids(self) -> Iterator[tuple[str, ...]]:

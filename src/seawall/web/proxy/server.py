@@ -17,7 +17,7 @@ from granian.constants import HTTPModes, Interfaces
 from granian.http import HTTP1Settings
 from granian.log import LogLevels
 
-from seawall.core.errors import ConfigError, SeawallError
+from seawall.errors import ConfigError, SeawallError
 from seawall.web.proxy.config import Config
 from seawall.web.proxy.gateway import Gateway
 

@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from seawall.core.engine import log
+from seawall.ext.toolkit import log
 from seawall.web.asgi import Receive, Send
 
 _LARGEST_MESSAGE = 16 * 1024 * 1024

@@ -10,15 +10,15 @@ from typing import NoReturn
 import aiohttp
 from yarl import URL
 
-from seawall.core.engine import log
+from seawall.ext.toolkit import log
 from seawall.web.asgi import BODY, RENDER, START, Receive, Scope, Send, deliver
 from seawall.web.fields import Header, by_name, changed, end_to_end, number
+from seawall.web.freshness import varies_by
 from seawall.web.headers import is_forwarding
 from seawall.web.page import plain_reply
 from seawall.web.proxy import sockets
 from seawall.web.proxy.config import Config
 from seawall.web.render import Render
-from seawall.web.terms import varies_by
 
 _CONNECT_TIMEOUT = 5.0
 _LONGEST_HEADER = 64 * 1024
@@ -149,7 +149,7 @@ class Upstream:
         is_chunked = _transfer_codings(response.raw_headers) == b"chunked"
         if is_chunked or "content-length" in response.headers or response.status in (204, 304):
             return False
-        if not self._has_warned and render.judge(response.status, answer) is not None:
+        if not self._has_warned and render.freshness_of(response.status, answer) is not None:
             self._has_warned = True
             log.warning(
                 "%r is not cached: its body ends with its connection, as that of an upstream which died would. "

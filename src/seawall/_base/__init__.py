@@ -1,0 +1,1 @@
+"""What every layer uses: steps, units, options and chance."""

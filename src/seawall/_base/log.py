@@ -1,0 +1,5 @@
+"""Seawall's logger."""
+
+import logging
+
+log = logging.getLogger("seawall")

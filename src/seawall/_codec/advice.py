@@ -1,0 +1,30 @@
+"""What to do with a framework's object that was taken for a key or a value, where the usual advice would mislead."""
+
+from __future__ import annotations
+
+from seawall._codec.records import qualified
+
+# With its request ignored or its response pickled, a view would give one user's page and cookies to everyone.
+_VIEW = (
+    "To cache a view, use the page cache in seawall.web, which keeps users' pages apart. Or cache a function that "
+    "takes and returns the view's data."
+)
+_ROWS = "Return plain data, such as [row._asdict() for row in result] or [dict(row) for row in result.mappings()]."
+
+_ADVICE = {
+    "django.http.request.HttpRequest": _VIEW,
+    "django.http.response.HttpResponseBase": _VIEW,
+    "rest_framework.request.Request": _VIEW,
+    "starlette.requests.HTTPConnection": _VIEW,
+    "starlette.responses.Response": _VIEW,
+    "werkzeug.sansio.request.Request": _VIEW,
+    "werkzeug.sansio.response.Response": _VIEW,
+    "sqlalchemy.engine.row.Row": _ROWS,
+    "sqlalchemy.engine.row.RowMapping": _ROWS,
+    "sqlalchemy.orm.query.Query": _ROWS,
+}
+
+
+def advice_for(value: object) -> str | None:
+    # Not `type`: Flask's `request` is a proxy.
+    return next(filter(None, (_ADVICE.get(qualified(cls)) for cls in value.__class__.__mro__)), None)

@@ -1,0 +1,135 @@
+"""Single-flight: the loads under way in this process, which callers that miss the same key wait for."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from types import TracebackType
+from typing import Any
+
+from seawall._base.chance import backoff
+from seawall._base.steps import Signal
+from seawall._codec.entry import Entry
+from seawall._core.ledger import Ledger, Moment
+from seawall._core.load_context import LoadContext
+from seawall._core.requests import Request
+
+_PASS = 30.0
+_MOST_MARKS = 10_000
+
+
+class Flight:
+    """One caller, the leader, gets a value for all who wait. Only the leader calls the methods that change it."""
+
+    load: LoadContext | None = None  # once the leader has called the source
+    lease: bytes | None = None  # the fill lease, until it is used or given up
+    entry: Entry | None = None  # the value, if waiters may have it
+    verified = 0.0  # when that was last known to be current
+    kept = False  # later callers may have it too
+    came_from_peer = False  # the leader waited for another process's load
+    error: Exception | None = None
+    traceback: TracebackType | None = None
+
+    def __init__(self, request: Request, ledger: Ledger, *, is_refresh: bool, batches: object) -> None:
+        self.request = request
+        self.is_refresh = is_refresh  # its leader has a stale value, so Redis has one too
+        self.batches = batches  # where its leader's load gathers with others
+        self.thread = threading.get_ident()
+        self.loop = None if request.blocking else asyncio._get_running_loop()
+        self.born = Moment(ledger)
+        self.landed = Signal()
+        self.lent = Signal()  # a load that holds a permit waits for this one
+
+    def is_stranded(self) -> bool:
+        """Whether its event loop has stopped, as one does between two `run_until_complete`, or for good."""
+        return self.loop is not None and not self.loop.is_running()
+
+    def is_outdated(self) -> bool:
+        """Whether something that the result depends on has been invalidated since its load or read began."""
+        if self.load is not None:
+            return self.load.born.changed([self.request.name, *self.request.tags, *self.load.names()])
+        return self.entry is not None and self.born.changed(self.entry.names())
+
+    def restart(self, *, is_refresh: bool) -> None:
+        """The leader is about to ask Redis, so whatever it gets is younger than this moment."""
+        self.born, self.is_refresh = Moment(self.born.ledger), is_refresh
+
+    def begin_load(self, load: LoadContext | None) -> None:
+        self.load = load
+
+    def take_lease(self) -> bytes | None:
+        """The fill lease, for whoever ends it."""
+        lease, self.lease = self.lease, None
+        return lease
+
+    def succeed(self, entry: Entry, verified: float, *, kept: bool, came_from_peer: bool = False) -> None:
+        self.verified, self.kept, self.came_from_peer, self.entry = verified, kept, came_from_peer, entry
+
+    def fail(self, error: Exception) -> None:
+        self.error, self.traceback = error, error.__traceback__
+
+
+class Flights:
+    def __init__(self, lock: Any, ledger: Ledger) -> None:
+        self._lock = lock
+        self._ledger = ledger
+        self.flying: dict[str, Flight] = {}
+        self.leased: set[Flight] = set()  # those whose fill lease the maintenance thread renews
+        self.in_background: set[Flight] = set()
+        self._passes: dict[str, float] = {}
+        self._delays: dict[str, tuple[float, int]] = {}
+
+    def use_lock(self, lock: Any) -> None:
+        self._lock = lock
+
+    def join(self, own: Flight) -> Flight:
+        """The flight to wait for; or `own`, which its caller then has to lead."""
+        key = own.request.key
+        if self._passes and self._passes.get(key, 0) > self._ledger.now():
+            return own
+        with self._lock:
+            flight = self.flying.get(key)
+            if flight is None or flight.is_outdated() or flight.is_stranded():
+                self.flying[key] = own
+                return own
+        # A leader on this very thread cannot go on while we block, unless both are items of one `many`.
+        is_sibling = own.batches is not None and own.batches is flight.batches
+        return own if own.request.blocking and flight.thread == own.thread and not is_sibling else flight
+
+    def hold_lease(self, flight: Flight, lease: bytes) -> None:
+        flight.lease = lease
+        self.leased.add(flight)
+
+    def send_to_background(self, flight: Flight, request: Request) -> None:
+        flight.request, flight.thread = request, 0
+        self.in_background.add(flight)
+
+    def land(self, flight: Flight) -> None:
+        """End the flight and wake its waiters. It may be called more than once."""
+        with self._lock:
+            if self.flying.get(flight.request.key) is flight:
+                del self.flying[flight.request.key]
+        self._ledger.unpin(flight)
+        self.leased.discard(flight)
+        self.in_background.discard(flight)
+        flight.landed.fire()
+
+    def mark_pass(self, key: str) -> None:
+        """The key's values cannot be shared, so its callers load side by side instead of one after another."""
+        if len(self._passes) > _MOST_MARKS:
+            self._passes.clear()
+        self._passes[key] = self._ledger.now() + _PASS
+
+    def delay_refresh(self, key: str, base: float, cap: float) -> None:
+        """Put off the next refresh of a value that can still be served, for longer each time."""
+        if len(self._delays) > _MOST_MARKS:
+            self._delays.clear()
+        attempt = self._delays.get(key, (0, 0))[1]
+        self._delays[key] = self._ledger.now() + backoff(attempt, base, cap), attempt + 1
+
+    def is_refresh_delayed(self, key: str) -> bool:
+        return self._ledger.now() < self._delays.get(key, (0, 0))[0]
+
+    def unmark(self, key: str) -> None:
+        self._passes.pop(key, None)
+        self._delays.pop(key, None)

@@ -1,0 +1,213 @@
+"""Answering a call from a tier or by the guard. Each checks what its source needs checked."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from seawall._base.steps import Steps
+from seawall._codec.copies import Plan, Redefined, while_defined
+from seawall._codec.entry import IDENTITY, Entry, unpack
+from seawall._codec.kinds import Unsupported
+from seawall._codec.values import Codec, Unreadable
+from seawall._core.calls import ABSENT, Call
+from seawall._core.functions import Guard
+from seawall._core.ledger import Moment
+from seawall._core.load import keep_locally, refresh_time_of
+from seawall._core.policy import is_far_from_due
+from seawall._core.ports import Claim
+from seawall._core.requests import Source
+from seawall._keys.arguments import weight
+from seawall._tiers.host import Host
+from seawall._tiers.local_entry import LocalEntry
+from seawall.errors import RedisError
+
+_USUAL_ALIAS = 64  # bytes, which are part of every entry's size
+
+
+def from_local(call: Call) -> bool:
+    engine = call.engine
+    if engine.local.get(call.request.key) is None:
+        return False
+    with engine.lock:
+        found, kept = Moment(engine.ledger), engine.local.get(call.request.key)
+    if kept is None or not (call.trusted or call.survives_outage(kept.verified, found.time)):
+        return False
+    entry, now = kept.entry, engine.now()
+    if now < entry.expires + entry.stale_ttl:
+        if not call.is_usable(entry):
+            return False
+        if now >= kept.until:
+            call.note_stale(entry, "local", functools.partial(_value_of, call, kept), found, kept.verified)
+            return False
+        if _prepare_fast_hits(call, kept) and (value := _value_of(call, kept)) is not ABSENT:
+            kept.hits += 1
+            call.answer(value, "local", entry, kept.verified)
+            if engine.local.hits.samples_wanted > 0:
+                engine.local.hits.sample(kept)
+                engine.reader.close_gate()
+            return True
+    with engine.lock:
+        engine.local.drop(kept)
+    return False
+
+
+def from_guard(call: Call, guard: Guard) -> bool:
+    request = call.request
+    guard.touch()
+    if not call.trusted or call.stale is not None or not guard.denies(request.arguments):
+        return False
+    if guard.wants_sample():
+        call.is_sample = True
+        return False
+    call.function.counts.rejections += 1
+    call.answer_unkept(None, "guard")
+    if call.outer is not None:
+        call.pass_to_outer()
+        call.outer.depend_on_valid(guard.names(request.arguments))
+        call.outer.expire_within(request.spec.policy.ttl_of(None))
+    return True
+
+
+def from_host(call: Call, host: Host) -> bool:
+    """The host tier gives only what the log shows to be valid, so it needs the lease and no stamps."""
+    born = Moment(call.engine.ledger)
+    entry = host.get(call.request.key)
+    return entry is not None and born.time < entry.expires and _serve(call, entry, "host", born)
+
+
+def from_redis(calls: Sequence[Call], claim: Claim | None = None, born: Moment | None = None) -> Steps[Entry | None]:
+    """Read the calls' entries, or take the one that a claim found after the moment `born`. Returns one served."""
+    first = calls[0]
+    engine, function, trusted = first.engine, first.function, first.trusted
+    reader, born = engine.reader, born or Moment(engine.ledger)
+    stamps: dict[str, Any]
+    if claim is None:
+        # Stamps that are sure to be needed travel with the entries.
+        names = first.request.tags if len(calls) == 1 else [function.name]
+        if trusted:
+            names = [name for name in names if name not in reader.stamps]
+        stored = yield from engine.backend.read([call.request.key for call in calls], names)
+        stamps = {names[0]: stored[-1]} if len(names) == 1 else dict(zip(names, stored[len(calls) :], strict=True))
+    else:
+        stored, stamps = [claim.stored], dict(claim.stamps.by_name)
+
+    known, offset = (stamps or (reader.stamps if trusted else stamps)).items(), reader.clock_offset
+    valid, doubtful = [], []
+    for index, call in enumerate(calls):
+        if type(data := stored[index]) is bytes:
+            call.seen = data[:IDENTITY]
+            if (entry := unpack(call.request.name, data, offset)) is None:
+                function.counts.corrupt += 1
+            elif entry.needs.items() <= known:
+                valid.append((call, entry))
+            else:
+                doubtful.append((call, entry))
+        elif data is not None:
+            call.fail(data)
+    if doubtful:
+        valid += yield from _validate(doubtful, stamps)
+    if trusted and stamps:
+        reader.remember({name: stamp for name, stamp in stamps.items() if type(stamp) is bytes}, born)
+    if born.is_forgotten():  # the epoch may have changed between the reads, which then prove nothing together
+        for call, _ in valid:
+            call.seen = b""
+        return None
+
+    served, now = None, engine.now()
+    for call, entry in valid:
+        if now < entry.expires + entry.stale_ttl and _serve(call, entry, "shared" if call.waited else "redis", born):
+            served = entry
+    if served is None:
+        function.expect(miss=first.spare is None and len(calls) == 1 and not first.offline)
+    else:
+        function.expect(plain_hit=len(served.needs) == 1 and is_far_from_due(served.expires - now, served.load_seconds))
+    return served
+
+
+def _validate(found: list[tuple[Call, Entry]], stamps: dict[str, Any]) -> Steps[list[tuple[Call, Entry]]]:
+    """Keep the entries whose stamps all stand. A cached stamp may confirm one, but only Redis can reject it."""
+    first = found[0][0]
+    cached = first.engine.reader.stamps.items() if first.trusted else frozenset()
+    unconfirmed = [[need for need in entry.needs.items() if need not in cached] for _, entry in found]
+    if names := list({name: None for needs in unconfirmed for name, _ in needs if name not in stamps}):
+        stamps.update(zip(names, (yield from first.engine.backend.read((), names)), strict=True))
+    valid = []
+    for (call, entry), needs in zip(found, unconfirmed, strict=True):
+        wrong = [stamps[name] for name, stamp in needs if stamps[name] != stamp]
+        if not wrong:
+            valid.append((call, entry))
+        elif isinstance(wrong[0], RedisError):
+            call.fail(wrong[0])
+    return valid
+
+
+def _serve(call: Call, entry: Entry, source: Source, born: Moment) -> bool:
+    """Answer with a valid entry from the host tier or Redis, unless it is due, and keep it in the nearer tiers."""
+    engine = call.engine
+    try:
+        value = engine.codec.decode(entry.payload, call.request.key)
+    except Unreadable:
+        call.function.counts.corrupt += 1
+        return False
+    now = engine.now()
+    until = refresh_time_of(engine, entry, now)
+    if not call.is_usable(entry):
+        pass
+    elif now < until:
+        call.count_hit(source)
+        call.answer(value, source, entry, -math.inf)
+    else:
+        call.note_stale(entry, source, functools.partial(call.decode, entry), born, -math.inf)
+    if engine.local.capacity or (source != "host" and engine.host is not None):
+        keep_locally(call, entry, born, until, -math.inf, in_host=source != "host")
+    return call.result is not None
+
+
+def _value_of(call: Call, kept: LocalEntry) -> Any:
+    """The caller's own copy of a local entry's value, or `ABSENT`."""
+    if (entry := kept.entry).payload:
+        return call.decode(entry)
+    try:
+        return kept.value if kept.copy is None else kept.copy()
+    except KeyError:  # `Redefined`, or the class or its module is gone
+        return ABSENT
+
+
+def _prepare_fast_hits(call: Call, kept: LocalEntry) -> bool:
+    """Decode the value and enter it in the index. That waits for an entry's first hit, which many never get."""
+    engine, request, entry = call.engine, call.request, kept.entry
+    if payload := entry.payload:
+        if (value := call.decode(entry)) is ABSENT:
+            return False
+        try:
+            plan = Plan(value)
+            if plan.size > engine.local.capacity // 4:
+                raise Unsupported(value)
+            copy, size = while_defined(plan.homes, value, plan.copy), plan.size
+        except Unsupported:  # a pickle, or a value that fits only as bytes
+            value, copy, size = None, functools.partial(_decode_again, engine.codec, payload, request.key), len(payload)
+        with engine.lock:
+            if kept.entry is entry:
+                engine.local.set_value(kept, value, copy, size)
+    elif kept.types is not None and kept.index.entries.get(kept.alias) is kept:
+        return True
+    alias = request.alias()
+    if request.has_drifted():
+        alias = None
+    with engine.lock:
+        if engine.local.get(request.key) is kept:
+            engine.local.hits.add(kept)
+            is_allowed = all(wrapper.allows_fast_hits(request, entry) for wrapper in call.function.wrappers)
+            if alias is not None and is_allowed and kept.index is call.function.index:
+                engine.local.add_to_index(kept, *alias, weight(alias[0]) - _USUAL_ALIAS)
+    return True
+
+
+def _decode_again(codec: Codec, payload: bytes, key: str) -> Any:
+    try:
+        return codec.decode(payload, key)
+    except Unreadable:  # it was readable before
+        raise Redefined from None

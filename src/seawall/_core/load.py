@@ -1,0 +1,376 @@
+"""The way of a call that has the right to load: call the source, then keep the value if it is still good.
+
+1. `call_source` runs the loader, alone or in a batch, within the load limit.
+2. `_stamp` gives the value the stamps of all that it turned out to depend on.
+3. `_fill` stores it in Redis, and `keep_locally` in this process, unless one of those names was invalidated meanwhile.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from seawall._base.interruptions import raise_if_interruption
+from seawall._base.log import log
+from seawall._base.steps import Run, Steps
+from seawall._codec.entry import UNSTAMPED, Entry
+from seawall._codec.packing import TooBig
+from seawall._codec.values import NONE
+from seawall._core import batches
+from seawall._core.batches import NoTurn
+from seawall._core.calls import ABSENT, Call, count_failure
+from seawall._core.engine import Engine
+from seawall._core.events import LoadEnded, LoadStarted
+from seawall._core.flights import Flight
+from seawall._core.functions import Function
+from seawall._core.ledger import Moment
+from seawall._core.load_context import LoadContext
+from seawall._core.policy import NO_FALLBACK, is_far_from_due, refresh_time
+from seawall._core.ports import Claim
+from seawall._core.requests import Result, Source
+from seawall._core.scope import Scope
+from seawall._keys.names import hidden_twins
+from seawall._tiers.local_entry import LocalEntry
+from seawall.errors import Overloaded, RedisError, Refused, UnsupportedValue
+
+MAX_DEPENDENCIES = 10_000
+
+
+def load_and_fill(call: Call, flight: Flight, claim: Claim) -> Steps[None]:
+    if claim.lease is not None:
+        call.engine.flights.hold_lease(flight, claim.lease)
+    refresh_before = 0.0 if call.outer is None else call.outer.refresh_before
+    if call.stale is None:
+        call.function.counts.misses += 1
+    elif call.stale.overdue < 0:
+        # A little more, since an expiry that has passed through Redis's clock is not exact.
+        refresh_before = call.stale.entry.expires + min(0.05, call.stale.entry.ttl / 10)
+    load = LoadContext(call.function, call.request, call.running, (call.request.key,), refresh_before, (flight.lent,))
+    flight.begin_load(load)
+    try:
+        value = yield from call_source(call, load)
+        yield from _keep(call, flight, claim, load, value)
+    except NoTurn:
+        flight.begin_load(None)
+        yield from give_up(call, or_raise=True)
+    except Exception as error:
+        raise_if_interruption(error)
+        flight.fail(error)
+        yield from serve_stale_or_raise(call, error, load)
+    else:
+        # The values of one batch may have parts in common, and go to different callers.
+        if call.batches is not None and flight.entry is not None and (own := call.decode(flight.entry)) is not ABSENT:
+            value = own
+        answer_from(flight, call, value, "load")
+
+
+def call_source(call: Call, load: LoadContext) -> Steps[Any]:
+    """The value from the source, alone or in a batch. Raises `NoTurn`, and whatever the loader raises."""
+    try:
+        if call.batches is not None and call.request.spec.batch is not None:
+            return (yield from batches.load(call, load, _run_loader))
+        return (yield from _run_loader(call, load, call.request.arguments))
+    except BaseException:
+        load.end()
+        if call.permit is not None:
+            call.permit.release()
+        if call.close_batch is not None:
+            call.close_batch()
+        raise
+    finally:
+        load.end()
+
+
+def _run_loader(call: Call, load: LoadContext, arguments: tuple[Any, ...]) -> Steps[Any]:
+    engine, request, counts = call.engine, call.request, call.function.counts
+    is_unshared = call.offline or call.gave_way > 1 or engine.backend.is_recovering()
+    # A nested load runs under its parent's permit: waiting for one of its own could deadlock.
+    if not load.has_permit and (limit := call.function.limit or (engine.limit if is_unshared else None)):
+        call.permit = limit.permit()
+        until = 0.0 if call.stale is not None else call.deadline
+        if not (yield from call.permit.acquire(until, blocking=request.blocking, lent=load.lent)):
+            raise NoTurn
+    load.start(has_permit=call.permit is not None)
+    loader, started, failure = load.loader, load.started, None
+    if LoadStarted in engine.listeners.wanted:
+        loader = functools.partial(_announce_and_run, engine, load, loader)
+    try:
+        counts.loads += 1 if load.items is None else len(load.items)
+        _check_arguments(call, load)
+        value = yield Run(loader, arguments, Scope(load, True, () if call.scope is None else call.scope.bypasses))
+        # A caller that blocks cannot have changed them. Its loader may have, as in `ids.sort()`, which does no harm.
+        if request.in_background or not request.blocking:
+            _check_arguments(call, load)
+        return value
+    except BaseException as error:
+        counts.load_errors += isinstance(failure := error, Exception)
+        raise
+    finally:
+        load.end()
+        counts.load_seconds += load.ended - started
+        if call.permit is not None:
+            call.permit.release()
+        if LoadEnded in engine.listeners.wanted:
+            engine.listeners.emit(LoadEnded(load, load.ended - started, failure))
+        failure = None  # or the traceback and this frame would keep each other alive
+
+
+def _announce_and_run(engine: Engine, load: LoadContext, loader: Callable[..., Any], *arguments: Any) -> Any:
+    if not engine.listeners.emit(LoadStarted(load, arguments)):
+        load.do_not_share()  # the listener may have had a dependency to add
+    return loader(*arguments)
+
+
+def _check_arguments(call: Call, load: LoadContext) -> None:
+    if call.request.has_drifted():
+        load.do_not_share(
+            "Its context or an argument was changed during the call. "
+            "Give each call its own object, and let the loader change only a copy."
+        )
+
+
+def _keep(call: Call, flight: Flight, claim: Claim, load: LoadContext, value: Any) -> Steps[None]:
+    """Give the flight an entry if waiters may have the value, and store that if later callers may too."""
+    engine, request, policy = call.engine, call.request, call.request.spec.policy
+    payload = _encode(call, load, value)
+    if payload is None or not (ttl := policy.ttl_of(value)):
+        engine.flights.mark_pass(request.key)
+    else:
+        engine.flights.unmark(request.key)
+        for wrapper in reversed(call.function.wrappers):
+            ttl = wrapper.ttl(request, payload, ttl)
+        load.cap(load.ended + ttl, provisional=False)
+        stale_ttl = policy.stale_ttl_of(value)
+        yield from _stamp(call, claim, load, load.expires + stale_ttl)
+        times = load.expires, load.expires - load.ended, 0.0 if load.provisional else stale_ttl
+        seconds, verified = load.ended - load.started, min(load.ended, load.verified)
+        entry = Entry(request.name, *times, seconds, load.provisional, claim.stamp, dict(load.needs), payload)
+        flight.succeed(entry, verified, kept=False)
+        now = engine.now()
+        if (
+            load.is_stored
+            and may_fill(flight)
+            and now < entry.expires + entry.stale_ttl
+            and (yield from _fill(call, flight, entry))
+            and (
+                not engine.reader.holds
+                or keep_locally(call, entry, load.born, refresh_time_of(engine, entry, now), verified, in_host=True)
+            )
+        ):
+            flight.succeed(entry, verified, kept=True)
+    call.function.counts.refused_fills += not flight.kept
+
+
+def may_fill(flight: Flight) -> bool:
+    return not flight.is_outdated()
+
+
+def _encode(call: Call, load: LoadContext, value: Any) -> bytes | None:
+    """None for a value that goes to its own caller alone."""
+    engine, request, policy = call.engine, call.request, call.request.spec.policy
+    if not load.is_shared or (policy.store_if is not None and not policy.store_if(value)):
+        return None
+    load.depend_on_valid(policy.tags_of(value))
+    if engine.hiding:
+        load.depend_on_valid(hidden_twins(engine.hiding, load.dependencies))
+    try:
+        payload = engine.codec.encode(value, request.key)
+        if len(load.needs) + len(load.dependencies) > MAX_DEPENDENCIES and len(set(load.names())) > MAX_DEPENDENCIES:
+            raise TooBig(f"it depends on more than {MAX_DEPENDENCIES:,} names")
+    except TooBig as reason:
+        engine.warn_once(f"big {call.function.name}", f"The value of {request.name!r} is not cached: {reason}.")
+        return None
+    except UnsupportedValue as error:
+        raise UnsupportedValue(f"The value of {request.name!r} cannot be cached: {error}") from error.__cause__
+    return payload
+
+
+def _stamp(call: Call, claim: Claim, load: LoadContext, end: float) -> Steps[None]:
+    """Give the load the stamps of all that it depends on, which Redis is to keep until `end`.
+
+    A stamp taken before the load needs no more proof: any later invalidation deletes it. One taken afterwards may
+    be younger than an invalidation that the load missed, and only the log can show that.
+    """
+    engine, tags = call.engine, call.request.tags
+    load.add_stamps(claim.stamps.by_name.items())
+    lag_ends = claim.stamps.lag_ends
+    names = [*load.dependencies, *(tags if end > claim.kept_until else ())]
+    if names and not call.offline:
+        try:
+            stamps = yield from engine.backend.acquire_stamps(names, end - engine.now())
+            yield from engine.reader.catch_up()
+        except RedisError as error:
+            call.fail(error)
+        else:
+            load.add_stamps(stamps.by_name.items())
+            lag_ends = max(lag_ends, stamps.lag_ends)
+    if call.offline:
+        load.add_stamps((name, UNSTAMPED) for name in (*load.dependencies, *tags))
+        if engine.settings.replica_lag:
+            lag_ends = load.started + engine.settings.replica_lag  # the marks are in Redis, so assume one
+    if load.started < lag_ends < end:
+        load.cap(lag_ends, provisional=True)
+
+
+def _fill(call: Call, flight: Flight, entry: Entry) -> Steps[bool]:
+    """False if the name's stamp no longer stands. A value that Redis cannot take is still good for this process."""
+    engine = call.engine
+    if call.offline or UNSTAMPED in entry.needs.values():
+        return True
+    data, keep = entry.pack(engine.reader.clock_offset), entry.expires + entry.stale_ttl - engine.now()
+    try:
+        stored = yield from engine.backend.fill(call.request, entry.stamp, data, keep)
+    except RedisError as error:
+        call.fail(error)
+        if not isinstance(error, Refused):
+            flight.take_lease()  # it will lapse, and this call has waited enough
+        return True
+    flight.take_lease()
+    return stored
+
+
+def keep_locally(call: Call, entry: Entry, born: Moment, until: float, verified: float, *, in_host: bool) -> bool:
+    """Put an entry in the local tier, and in the host tier if asked to, unless it has changed since `born`.
+
+    The check and the insert are one step, so no event can fall between them.
+    """
+    engine, reader, key = call.engine, call.engine.reader, call.request.key
+    # Junk ids must not push real values out of the host tier.
+    host = engine.host if in_host and not call.offline and entry.payload != NONE else None
+    data = b"" if host is None else entry.pack(reader.clock_offset)
+    kept = LocalEntry(call.function.index, key, entry, until, verified, reader.gate)
+    with engine.lock:
+        if born.changed(entry.names()):
+            return False
+        epoch, position = reader.epoch, reader.position
+        engine.local.put(kept)
+    if host is not None:
+        host.put(key, data, epoch, position)
+    return True
+
+
+def refresh_time_of(engine: Engine, entry: Entry, now: float) -> float:
+    # A provisional value would be replaced by one that expires at the same time.
+    # Nor is a random draw worth its time for an entry that is far from due and that we will not hold.
+    if entry.provisional or (not engine.local.capacity and is_far_from_due(entry.expires - now, entry.load_seconds)):
+        return entry.expires
+    return refresh_time(entry.expires, entry.ttl, entry.load_seconds)
+
+
+def answer_from(flight: Flight, call: Call, value: Any, source: Source) -> None:
+    if flight.entry is not None and flight.kept:
+        call.answer(value, source, flight.entry, flight.verified)
+        return
+    call.answer_unkept(value, source)
+    if flight.entry is None:
+        call.spoil_outer()
+    # The outer load now fails the same checks, and its waiters are judged by the same dates.
+    call.pass_to_outer(flight.load)
+
+
+def serve_stale_or_raise(call: Call, error: Exception, load: LoadContext) -> Steps[None]:
+    """The load failed: serve the value that it was to replace, if there is one."""
+    engine, request = call.engine, call.request
+    if call.spare is not None and request.stale_policy.serves_after(call.spare, error):
+        # The load took time, and an invalidation confirmed meanwhile must not be answered with the old value.
+        if not call.offline and not engine.reader.is_trusted() and not (yield from call.renew_lease()):
+            call.trusted = False
+        if call.serve_stale(call.spare):
+            if engine.is_due(call.function, 60):  # a source that is down fails for every key
+                log.warning("The refresh of %r failed, so its old value is served: %r", request.name, error)
+            engine.flights.delay_refresh(request.key, 0.25, 10.0)
+            return
+    call.pass_to_outer(load)
+    raise error
+
+
+def give_up(call: Call, *, or_raise: bool = False) -> Steps[bool]:
+    """The call may wait no longer. Answer it with the old value or the fallback, if there is one."""
+    if call.serve_stale():
+        return True
+    if or_raise and call.engine.now() < call.deadline:
+        return False  # it had an old value and did not queue, but that value has gone since
+    request, policy = call.request, call.request.spec.policy
+    if policy.fallback is NO_FALLBACK and not or_raise:
+        return False
+    call.function.counts.timeouts += 1
+    call.spoil_outer()
+    if policy.fallback is NO_FALLBACK:
+        raise Overloaded(
+            f"{request.name!r} waited {policy.timeout:g} s for its turn to load. Give it a fallback=, or raise "
+            "timeout= or max_concurrent_loads=."
+        ) from None
+    if callable(policy.fallback):
+        value = yield Run(request.spec.apply, (policy.fallback, *request.arguments))
+    else:
+        value = copy.deepcopy(policy.fallback)
+    call.answer_unkept(value, "fallback")
+    return True
+
+
+def release(function: Function, flight: Flight, *, passed: bool) -> Steps[None]:
+    """Give up the flight's fill lease, if no fill has ended it."""
+    if (lease := flight.take_lease()) is not None:
+        try:
+            # After an invalidation the next load may well be stored, so others should still share it.
+            yield from function.engine.backend.release(
+                flight.request, lease, passed=passed and not flight.is_outdated()
+            )
+        except RedisError as error:
+            count_failure(function, flight.request.name, error)
+
+
+def renew_fill_leases(engine: Engine) -> Steps[None]:
+    """Renew the fill leases of running loads, and free those of loads that can no longer be stored."""
+    leases = []
+    for flight in engine.flights.leased.copy():
+        if flight.is_outdated() or flight.is_stranded():
+            if (lease := flight.take_lease()) is not None:
+                yield from engine.backend.release(flight.request, lease, passed=False)
+        elif (lease := flight.lease) is not None:
+            leases.append((flight.request, lease))
+    if leases:
+        yield from engine.backend.extend(leases)
+
+
+def bypass(call: Call) -> Steps[None]:
+    """Ask the source and keep nothing. It may show uncommitted data, so an outer load is not kept either."""
+    call.spoil_outer()
+    call.deadline = math.inf
+    load = LoadContext(call.function, call.request, call.running, has_permit=True)
+    call.answer_unkept((yield from call_source(call, load)), "load")
+
+
+def load_unkept(call: Call) -> Steps[None]:
+    """Ask the source within the load limit. An outer load gets the tags and the life that the value would have had."""
+    policy = call.request.spec.policy
+    call.deadline = call.engine.now() + policy.timeout
+    while call.result is None:
+        load = LoadContext(call.function, call.request, call.running)
+        try:
+            value = yield from call_source(call, load)
+        except NoTurn:
+            if not (yield from give_up(call, or_raise=True)):
+                call.batches = None  # it was the leader of its batch that ran out of time
+            continue
+        finally:
+            call.pass_to_outer(load)
+        call.answer_unkept(value, "load")
+        if call.outer is not None and policy.store_if is not None and not policy.store_if(value):
+            call.spoil_outer()
+        elif call.outer is not None:
+            call.outer.depend_on_valid(policy.tags_of(value))
+            call.outer.expire_within(policy.ttl_of(value))
+
+
+def sample(call: Call) -> Steps[Result | None]:
+    """A load that no caller needs. It waits neither for a batch nor for its turn, and its failure is nobody's."""
+    call.batches = None
+    try:
+        return Result((yield from call_source(call, LoadContext(call.function, call.request, call.running))), "load")
+    except Exception as error:
+        raise_if_interruption(error)
+        return None

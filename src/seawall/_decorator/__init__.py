@@ -1,0 +1,1 @@
+"""Cached functions and methods: their signatures, their helpers and the fast paths."""

@@ -1,0 +1,250 @@
+"""The five fast paths. Each only ever confirms the usual case, and leaves all others to `_core.read`.
+
+| fast path | answers from | stands for |
+|---|---|---|
+| `LocalHit` | the local tier, by the arguments | `hits.from_local` |
+| `local_copy` | the local tier, by key, for `ext.LocalCopies` | `hits.from_local` |
+| `guard_rejection` | a Bloom filter | `hits.from_guard` |
+| `host_hit` | the host tier, where there is no local one | `hits.from_host` |
+| `redis_hits` | Redis, where there is no other tier | `hits.from_redis` |
+
+All of them need the same things to be true: the caller's scope is quiet, the process has heard from Redis lately, and
+no wrapper stands in front of the function. A property test holds each against the general path.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from seawall._base.steps import Steps
+from seawall._codec.entry import fields
+from seawall._codec.kinds import Unsupported
+from seawall._codec.values import Unreadable
+from seawall._core.calls import ABSENT, count_failure
+from seawall._core.engine import Engine
+from seawall._core.functions import Function, Guard
+from seawall._core.policy import is_far_from_due
+from seawall._core.read import lookup, lookup_value
+from seawall._core.requests import FunctionSpec, Request
+from seawall._core.scope import current
+from seawall._decorator.signatures import Signature
+from seawall._keys.arguments import OWN_KEY, Intricate, class_of, fingerprint
+from seawall._keys.contexts import Vary
+from seawall._tiers.host import Host
+from seawall.errors import RedisError, TimedOut
+
+# The gate stands for the reader lease, and reads as 0 in a forked child. It comes before `until`, which is 0 once the
+# entry has left the tier: another thread may renew the lease, and drop the entry, after we took it from the index.
+_HIT = """\
+{define} hit({declaration}):
+    {prelude}
+    try:
+        {contexts}
+        if {indexed}:
+            _sw_entry = _sw_index[{alias}]
+            _sw_time = _sw_now()
+            {unpack}
+            if {types}_sw_time < _sw_entry.gate[0] and _sw_time < _sw_entry.until:
+                if _sw_scope() is None or _sw_scope().is_quiet():
+                    _sw_entry.hits += 1
+                    if _sw_entry.copy is None:
+                        return _sw_entry.value
+                    return _sw_entry.copy()
+    except _sw_unindexed:
+        pass
+{otherwise}
+"""
+
+
+class LocalHit:
+    """Generates the local hit for a function's exact signature, as `dataclasses` generates `__init__`.
+
+    Python then binds arguments and fills in defaults at its own speed, and the hit is one flat function. A wrapper
+    keeps it from answering by keeping entries out of the index.
+    """
+
+    def __init__(self, vary: Vary) -> None:
+        self._contexts = [f"_sw_c{i}" for i in range(len(vary.names))]
+        # The prefix keeps these names apart from the user's parameters.
+        self._globals: dict[str, Any] = {
+            "_sw_index": {},
+            "_sw_type": type,
+            "_sw_scope": current.get,
+            "_sw_absent": ABSENT,
+            "_sw_unindexed": (KeyError, TypeError, AttributeError, Intricate, Unsupported),
+            "_sw_print": fingerprint,
+            "_sw_printing": False,
+            "_sw_class": class_of,
+            "_sw_own": OWN_KEY,
+            "_sw_rejects": lambda _: False,
+            **{f"_sw_read{i}": function for i, function in enumerate(vary.functions)},
+        }
+
+    def point_at(self, function: Function) -> None:
+        self._globals.update(_sw_index=function.index.entries, _sw_now=function.engine.now)
+        if function.guard is not None:
+            self._globals["_sw_rejects"] = guard_rejection(function, function.guard)
+
+    def use_fingerprints(self) -> None:
+        """Until an argument has needed a fingerprint, the hit does not pay for them."""
+        self._globals["_sw_printing"] = True
+
+    def compile(
+        self,
+        signature: Signature,
+        fields: Sequence[str],
+        receiver: str | None = None,
+        *,
+        miss: Callable[[tuple[Any, ...]], Any] | None = None,
+        awaits: bool = False,
+        guarded: bool = False,
+        bound: bool = False,
+    ) -> Any:
+        """The hit for a key made of `fields`.
+
+        With no `miss`, it takes every argument by position, and returns `ABSENT` if it has no answer. With `guarded`,
+        a miss must be quick too, and so raises no KeyError. With `bound`, it is the `__call__` of an object that holds
+        the receiver.
+        """
+        contexts, arguments, otherwise = self._contexts, signature.packed(), "    return _sw_absent"
+        if miss is not None:
+            self._globals["_sw_miss"] = miss
+            otherwise = f"    return {'await ' * awaits}_sw_miss({arguments})"
+            otherwise = f"    if _sw_rejects({arguments}):\n        return None\n" * guarded + otherwise
+        keys = [f"({c} if _sw_type({c}) in _sw_own else _sw_print({c}))" for c in contexts]
+        plain = [*fields, *keys, *{"self": ["_sw_type(self)"], "cls": ["cls"], None: []}[receiver]]
+        printed = [*(f"_sw_print({field})" for field in fields), *keys, *[f"_sw_class({receiver})"] * bool(receiver)]
+        alias, typed = f"({_tuple(printed)} if _sw_printing else {_tuple(plain)})", [*fields, *contexts]
+        expected = ["_sw_entry.types"] if len(typed) == 1 else [f"_sw_t{i}" for i in range(len(typed))]
+        source = _HIT.format(
+            define="async def" if awaits else "def",
+            declaration=", ".join(signature.names) if miss is None else signature.declaration(),
+            prelude=f"{receiver} = {receiver}.__self__" if bound else "",
+            contexts="; ".join(f"{context} = _sw_read{i}()" for i, context in enumerate(contexts)),
+            indexed=f"(_sw_alias := {alias}) in _sw_index" if guarded else "True",
+            alias="_sw_alias" if guarded else alias,
+            unpack=f"{', '.join(expected)} = _sw_entry.types" if len(typed) > 1 else "",
+            types="".join(f"{cls} is _sw_type({value}) and " for cls, value in zip(expected, typed, strict=True)),
+            otherwise=otherwise,
+        )
+        exec(compile(source, "<seawall hit>", "exec"), self._globals)  # noqa: S102
+        hit = self._globals.pop("hit")
+        if miss is not None:
+            signature.give_defaults(hit)
+        return hit
+
+
+def _tuple(parts: Sequence[str]) -> str:
+    return parts[0] if len(parts) == 1 else f"({''.join(f'{part},' for part in parts)})"
+
+
+def local_copy(engine: Engine, key: str) -> Any:
+    """The value, or `ABSENT`. Copies have no loader, so there is neither a scope to heed nor a refresh to start."""
+    now, reader = engine.now(), engine.reader
+    if now >= reader.gate[0] and not reader.is_trusted():
+        return ABSENT
+    with engine.lock:
+        kept = engine.local.get(key)
+    if kept is None or now >= kept.until:
+        return ABSENT
+    kept.hits += 1
+    return kept.value if kept.copy is None else kept.copy()
+
+
+def guard_rejection(function: Function, guard: Guard) -> Callable[[tuple[Any, ...]], bool]:
+    """What the local hit asks when the index has no answer."""
+    now, gate, scope = function.engine.now, function.engine.reader.gate, current.get
+    denies, counts, listeners = guard.quick_denial(), function.counts, function.engine.listeners
+
+    def rejects(arguments: tuple[Any, ...]) -> bool:
+        if now() >= gate[0] or function.wrappers or listeners.watch_calls:
+            return False
+        if (scope() is not None and not scope().is_quiet()) or not denies(arguments):  # type: ignore[union-attr]
+            return False
+        counts.rejections += 1
+        return True
+
+    return rejects
+
+
+def may_skip_general_path(function: Function, spec: FunctionSpec) -> bool:
+    """Whether `host_hit` and `redis_hits` may be tried."""
+    engine, scope = function.engine, current.get()
+    if engine.local.capacity or function.wrappers or spec.vary.names or engine.listeners.watch_calls:
+        return False
+    return (scope is None or scope.is_quiet()) and not engine.backlog.names
+
+
+def host_hit(function: Function, spec: FunctionSpec, arguments: tuple[Any, ...], host: Host) -> Any:
+    """The value, or `ABSENT`."""
+    engine = function.engine
+    now = engine.now()
+    if now >= engine.reader.gate[0]:
+        return ABSENT
+    name, _, variant = spec.identify(arguments)
+    entry = host.get(key := variant + name)
+    if entry is None or not is_far_from_due(entry.expires - now, entry.load_seconds):
+        return ABSENT
+    try:
+        value = engine.codec.decode(entry.payload, key)
+    except Unreadable:
+        return ABSENT
+    function.counts.host_hits += 1
+    engine.called.append(name)
+    return value
+
+
+def expects_redis_hit(function: Function) -> bool:
+    # A reader that is in no epoch would not notice the next one begin.
+    reader = function.engine.reader
+    return function.expects_plain_hit and not reader.holds and bool(reader.epoch) and reader.is_current()
+
+
+def redis_hits(
+    function: Function,
+    spec: FunctionSpec,
+    calls: Sequence[tuple[Any, ...]],
+    request: Callable[[Function, tuple[Any, ...]], Request],
+    *,
+    is_single: bool,
+) -> Steps[Any]:
+    """The calls' values, or the value of a single one. It confirms entries that need only their function's stamp."""
+    engine, identify = function.engine, spec.identify
+    born, names, keys = engine.ledger.tick, [], []
+    for arguments in calls:
+        name, _, variant = identify(arguments)
+        names.append(name)
+        keys.append(variant + name)
+    stored = yield from engine.backend.read(keys, (function.name,))
+    needs = {function.name: stored[-1]} if engine.ledger.floor <= born else None
+    now, decode = engine.now() + engine.reader.clock_offset, engine.codec.decode
+    values, left_over = [], {}
+    for index, key in enumerate(keys):
+        data = stored[index]
+        # The fields are those of `Entry` after its name: 0 the expiry, 3 the load's time, 6 the needs, 7 the payload.
+        entry = fields(data) if type(data) is bytes else None
+        if entry and entry[6] == needs and is_far_from_due(entry[0] - now, entry[3]):
+            try:
+                values.append(decode(entry[7], key))
+                continue
+            except Unreadable:
+                pass
+        values.append(ABSENT)
+        left_over[index] = request(function, calls[index])
+        if isinstance(data, RedisError):
+            count_failure(function, names[index], data)
+            left_over[index] = left_over[index].changed(offline=True, cut_off=isinstance(data, TimedOut))
+    function.counts.redis_hits += len(keys) - len(left_over)
+    if not left_over:
+        engine.called.extend(names)
+        return values[0] if is_single else values
+    engine.called.extend([name for index, name in enumerate(names) if index not in left_over])
+    function.expect()
+    is_absent = all(stored[index] is None for index in left_over)
+    if is_single:
+        return (yield from lookup_value(function, left_over[0], is_absent=is_absent))
+    results = yield from lookup(function, list(left_over.values()), is_absent=is_absent)
+    for index, result in zip(left_over, results, strict=True):
+        values[index] = result.value
+    return values

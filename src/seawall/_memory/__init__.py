@@ -1,0 +1,1 @@
+"""What stands in for Redis on `memory://`."""

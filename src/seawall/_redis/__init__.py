@@ -1,0 +1,1 @@
+"""The Redis client, its topologies, and the protocol's scripts."""

@@ -1,0 +1,120 @@
+"""The topology monitor: finds the primaries, learns whether any has lost writes, and only then lets calls through."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from seawall._base.chance import backoff
+from seawall._base.log import log
+from seawall._base.steps import Signal, Steps, Wait
+from seawall._redis.layouts import Finder, Layout, Primary
+from seawall._redis.nodes import INFO, Node, identity, pack, parse_info
+from seawall._redis.router import SLOTS, Router, slot_of
+from seawall._redis.url import Address, show
+from seawall.errors import Unreachable
+
+# A deposed primary gives no sign, so these have to be asked. Sentinel's is well within a reader lease.
+_PERIODS = {"single": 3600.0, "sentinel": 0.25, "cluster": 0.5}
+# Refused like any write while the server is loading, cannot save, or is a replica.
+_WRITABLE = pack(("EVAL", "#!lua flags=allow-oom\nreturn 1", 0))
+
+
+class Epochs(Protocol):
+    key: bytes
+
+    def verify_epoch(
+        self, finder: Finder, home: Address, found: dict[Primary, dict[str, str] | None], replicas: frozenset[Address]
+    ) -> Steps[bytes]:
+        """The namespace's epoch, which is a new one if these primaries may have lost a delete."""
+
+
+class TopologyMonitor:
+    def __init__(self, router: Router, epochs: Epochs, report: Callable[[bytes, bool], None]) -> None:
+        self._router = router
+        self._epochs = epochs
+        self._report = report  # is told the epoch, and whether a primary was replaced by another
+        self._finder = Finder(router.endpoint)
+        self._layout: Layout | None = None
+
+    def watch(self, closing: Signal) -> Steps[None]:
+        router, failures = self._router, 0
+        while not closing.fired:
+            is_wanted, done = router.begin_refresh()
+            try:
+                whole = yield from self.refresh(thorough=is_wanted or failures > 0)
+            except Exception:
+                log.exception("Seawall failed to find the primaries.")
+                whole = False
+            finally:
+                done.fire()
+            failures = 0 if whole else failures + 1
+            pause = _PERIODS[router.endpoint.topology] if whole else backoff(failures, 0.025, 0.25)
+            yield Wait([router.refresh_wanted, closing], time.monotonic() + pause)
+
+    def refresh(self, *, thorough: bool) -> Steps[bool]:
+        """True if every key has a primary that answers."""
+        router = self._router
+        if thorough:
+            self._finder.reconnect()
+        try:
+            layout = yield from self._finder.find()
+            if thorough or layout != self._layout:
+                yield from self._inspect(layout)
+        except Unreachable as failure:
+            for node in [router.nowhere, *router.nodes.values()]:
+                router.take_out(node, failure)
+        return router.review()
+
+    def _inspect(self, layout: Layout) -> Steps[None]:
+        primaries = list(layout.primaries)
+        found: dict[Primary, dict[str, str] | None] = {}
+        failures: dict[Primary, Unreachable] = {}
+        outcome = yield from self._finder.ask([primary.address for primary in primaries], [INFO])
+        for primary, (reply,) in zip(primaries, outcome, strict=True):
+            found[primary] = info = parse_info(reply)
+            if failure := reply if isinstance(reply, Unreachable) else self._objection(primary, info):
+                found[primary], failures[primary] = None, failure
+        if answering := [primary for primary in primaries if primary not in failures]:
+            outcome = yield from self._finder.ask([primary.address for primary in answering], [_WRITABLE])
+            for primary, (reply,) in zip(answering, outcome, strict=True):
+                if isinstance(reply, Unreachable):
+                    found[primary], failures[primary] = None, reply
+        slot = slot_of(self._epochs.key)
+        home = next((p for p in primaries if any(slot in slots for slots in p.slots)), None)
+        if home is None or home in failures:
+            raise failures[home] if home else Unreachable("no primary of the Cluster serves the log's slot")
+        epoch = yield from self._epochs.verify_epoch(self._finder, home.address, found, layout.replicas)
+        before = {primary.address for primary in self._layout.primaries if primary.slots} if self._layout else set()
+        self._report(epoch, not before <= {primary.address for primary in primaries if primary.slots})
+        self._publish(found, failures)
+        self._layout = layout
+
+    def _objection(self, primary: Primary, info: dict[str, str]) -> Unreachable | None:
+        place, version = show(primary.address), info.get("redis_version", "0")
+        mode = info.get("redis_mode") or info.get("server_mode")
+        if mode == "sentinel":
+            return Unreachable(f"{place} is a Sentinel. Write redis+sentinel://{place}/SERVICE")
+        if mode == "cluster" and self._router.endpoint.topology != "cluster":
+            return Unreachable(f"{place} is part of a Cluster. Write redis+cluster://{place}")
+        if not (major := version.partition(".")[0]).isdigit() or int(major) < 7:
+            return Unreachable(f"{place} runs Redis {version}, and Seawall needs Redis 7 or later, or Valkey")
+        if info.get("role") != "master":
+            return Unreachable(f"{place} is a replica, and Seawall needs the primary")
+        return None
+
+    def _publish(self, found: dict[Primary, dict[str, str] | None], failures: dict[Primary, Unreachable]) -> None:
+        router, endpoint = self._router, self._router.endpoint
+        nodes, slots = {}, [router.nowhere] * SLOTS
+        for primary, info in found.items():
+            node = router.nodes.get(primary.address) or Node(endpoint, primary.address, endpoint.login)
+            nodes[primary.address] = node
+            for owned in primary.slots:
+                slots[owned.start : owned.stop] = [node] * len(owned)
+            if info is None:
+                if primary.slots:
+                    router.take_out(node, failures[primary])
+                continue
+            router.put_back(node, identity(info))
+        router.set_layout(nodes, slots)

@@ -1,0 +1,120 @@
+"""A Redis server as both drivers see it: how to greet it, and the ways in which talking to it fails."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import hiredis
+
+from seawall._redis.url import Address, Endpoint, Login, show
+from seawall.errors import RedisError, Refused, TimedOut, Unreachable
+
+_NUMBERS = (int, float)
+_pack_text: Callable[[tuple[bytes | str, ...]], bytes] = hiredis.pack_command  # type: ignore[assignment]
+
+
+def pack(command: tuple[bytes | str | int | float, ...]) -> bytes:
+    """hiredis prints a number without checking for an error, so a signal or a full stack there would crash Python."""
+    return _pack_text(tuple([p if type(p) is bytes or not isinstance(p, _NUMBERS) else f"{p}" for p in command]))
+
+
+INFO = pack(("INFO",))  # with no sections: Redis 6 takes only one, and must still tell us its version
+_IDENTITY = pack(("INFO", "server", "replication"))
+_KEEPIDLE: int = getattr(socket, "TCP_KEEPIDLE", None) or vars(socket)["TCP_KEEPALIVE"]  # Linux, or macOS
+_UNKNOWN_AUTHORITY = range(18, 22)  # OpenSSL's verdicts on a self-signed certificate, or one whose issuer it lacks
+NOT_YET: Any = False  # what a parser gives while a reply is incomplete
+
+
+class Broken(Unreachable):
+    """The connection ended. It may only have been idle for too long, so a new one is worth a try."""
+
+
+class Closed(Unreachable):
+    """The cache is closed, or its connections belong to the parent process. That says nothing about Redis."""
+
+
+class Replaced(Unreachable):
+    """A new connection found another server, or a restarted one, at the node's address."""
+
+
+class Node:
+    def __init__(self, endpoint: Endpoint, address: Address, login: Login, *, checked: bool = True) -> None:
+        self.endpoint = endpoint
+        self.address = address
+        self.timeout = endpoint.timeout
+        self._login = login
+        self._checked = checked  # the monitor's own connections talk to whoever answers
+        self.is_stranger = not checked  # it has never answered, so the URL may be wrong
+        self.identity = ""  # as of the last refresh
+        self.ready = False
+        self.failure: Unreachable | None = None  # why it is out
+        self.strikes = 0
+        self.era = 0  # connections of an earlier era are dropped
+        self.pool: Any = None  # the blocking driver's
+
+    def __str__(self) -> str:
+        return show(self.address)
+
+    def greeting(self) -> tuple[bytes, int]:
+        """The commands that open a connection, and their count."""
+        login, commands = self._login, []
+        if login.password or login.username:
+            commands.append(pack(("AUTH", *filter(None, [login.username]), login.password)))
+        if login.db:
+            commands.append(pack(("SELECT", login.db)))
+        if self._checked:
+            commands.append(_IDENTITY)
+        return b"".join(commands), len(commands)
+
+    def check(self, replies: list[Any]) -> None:
+        """Judge the replies to the greeting. A restart or a failover ends every connection, so none goes unseen."""
+        for reply in replies:
+            if isinstance(reply, RedisError):
+                raise self.turned_away(reply)
+        if self._checked and identity(parse_info(replies[-1])) != self.identity:
+            raise Replaced(f"the server at {self} has changed")
+
+    def turned_away(self, reply: RedisError) -> Unreachable:
+        text = str(reply)
+        if text.startswith(("WRONGPASS", "NOAUTH")) or "AUTH" in text:
+            # Not the reply itself: a server that does not know AUTH repeats its arguments.
+            text = "the user name or password is wrong, missing or not expected. Check the URL"
+        return Unreachable(f"{self}: {text}")
+
+    def failed(self, error: BaseException, *, sent: bool) -> Unreachable:
+        """What a socket's error means."""
+        if isinstance(error, Unreachable):
+            return error
+        hint = self._tls_hint(error) if self.is_stranger and not isinstance(self.address, str) else ""
+        if isinstance(error, TimeoutError | BlockingIOError):
+            return TimedOut(f"{self} did not answer within {self.timeout:g} s{hint}", outcome_unknown=sent)
+        return (Broken if sent else Unreachable)(f"{self}: {error or type(error).__name__}{hint}", outcome_unknown=sent)
+
+    def _tls_hint(self, error: BaseException) -> str:
+        if self.endpoint.tls is None:
+            return ". If it wants TLS, write rediss for redis in the URL" * isinstance(error, ConnectionResetError)
+        if getattr(error, "verify_code", None) in _UNKNOWN_AUTHORITY:
+            return ". Name its authority's file with ssl_ca_certs in the URL"
+        return ". If it has no TLS, write redis for rediss in the URL" * isinstance(error, TimeoutError)
+
+
+def keep_alive(sock: Any) -> None:
+    """Load balancers and NAT forget an idle connection without a word, and its next command would time out."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, _KEEPIDLE, 30)
+
+
+def new_parser() -> Any:
+    return hiredis.Reader(protocolError=ConnectionError, replyError=Refused)
+
+
+def parse_info(reply: object) -> dict[str, str]:
+    lines = reply.decode(errors="replace").splitlines() if isinstance(reply, bytes) else []
+    return {name: value for name, _, value in (line.partition(":") for line in lines)}
+
+
+def identity(info: dict[str, str]) -> str:
+    """Changes whenever the server may have lost writes: `run_id` on a restart, `master_replid2` on a promotion."""
+    return f"{info.get('run_id')}.{info.get('master_replid2')}"

@@ -1,0 +1,291 @@
+"""Getting commands to the primary that owns their key, through restarts, failovers and resharding.
+
+Callers never look for servers themselves. They use the nodes that the monitor's last refresh found, ask for a new
+refresh when a reply shows that to be out of date, and fail at once on a node that is out.
+"""
+
+from __future__ import annotations
+
+import time
+from binascii import crc_hqx
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any
+
+from seawall._base.chance import backoff
+from seawall._base.log import log
+from seawall._base.steps import Send, Signal, Steps, Wait
+from seawall._redis.nodes import Broken, Closed, Node, Replaced, pack
+from seawall._redis.scripts import loader_for
+from seawall._redis.url import Address, Endpoint
+from seawall.errors import RedisError, Refused, TimedOut, Unreachable
+
+SLOTS = 16384
+_RECOVERY = 10.0
+_MOST_REFRESHES = 2
+_ASKING = pack(("ASKING",))
+_OUTDATED = frozenset({"MOVED", "READONLY", "UNBLOCKED", "NOEPOCH"})
+_OUT = frozenset({"LOADING", "MISCONF", "BUSY", "CLUSTERDOWN", "MASTERDOWN", "NOREPLICAS", "NOAUTH"})
+
+
+def slot_of(key: bytes) -> int:
+    start = key.find(b"{")
+    if start >= 0 and (end := key.find(b"}", start)) > start + 1:
+        key = key[start + 1 : end]
+    return crc_hqx(key, 0) % SLOTS
+
+
+class Router:
+    def __init__(self, endpoint: Endpoint, start: Callable[[], None], on_outage: Callable[[bool, str], object]) -> None:
+        self.endpoint = endpoint
+        self._start = start  # starts the threads, on first use
+        self._on_outage = on_outage  # is told whether it is over, and why it began
+        self.nodes: dict[Address, Node] = {}
+        # Stands for whatever has not been found yet.
+        self.nowhere = Node(endpoint, endpoint.addresses[0], endpoint.login)
+        self.only: Node | None = self.nowhere  # None on a Cluster
+        self.slots: list[Node] = []
+        self.refresh_wanted = Signal()
+        self.next_refresh = Signal()
+        self._recovered = float("-inf")
+        self._out = False
+        self.closing = False  # we are cutting our own connections, which says nothing about Redis
+
+    def owner(self, key: bytes) -> Node:
+        return self.only or self.slots[slot_of(key)]
+
+    def send(
+        self, keys: Sequence[bytes], commands: Sequence[bytes], *, shareable: bool = False, blocks: float = 0.0
+    ) -> Steps[list[Any]]:
+        """Send each command to the owner of its key. A failure stands among the replies as a `RedisError`."""
+        node = self.only
+        if node is None or not node.ready:
+            return (yield from self._persist(keys, commands, None, shareable, blocks))
+        replies: list[Any] = (yield Send([(node, b"".join(commands), len(commands))], blocks, shareable))[0]
+        for reply in replies:
+            if isinstance(reply, RedisError):
+                return (yield from self._persist(keys, commands, (node, replies), shareable, blocks))
+        node.strikes = 0
+        return replies
+
+    def call(self, key: bytes, command: bytes) -> Steps[Any]:
+        """Send one command. Raises `RedisError`."""
+        return checked((yield from self.send((key,), (command,))))[0]
+
+    def request_refresh(self) -> Signal:
+        """Returns a signal that fires when a refresh which starts after this moment has ended."""
+        self._start()
+        done = self.next_refresh
+        self.refresh_wanted.fire()
+        return done
+
+    def take_out(self, node: Node, failure: Unreachable) -> None:
+        if self.closing or isinstance(failure, Closed):
+            return
+        was_out = node.failure is not None
+        node.failure, node.ready = Unreachable(str(failure)), False  # later commands are not even sent
+        if not was_out:
+            node.era += 1
+            try:
+                self.refresh_wanted.fire()
+            except BaseException:
+                self.refresh_wanted.fire()  # only a refresh brings the node back
+                raise
+            if isinstance(failure, TimedOut) and node.pool is not None:
+                node.pool.interrupt()  # each signal restarts a socket's timeout, so under a profiler it never comes
+        if not self._out:
+            self._out = True
+            log.warning("Redis is unreachable, so calls go to the source: %s", failure)
+            self._on_outage(False, str(failure))
+
+    def begin_closing(self) -> None:
+        self.closing = True
+
+    def begin_refresh(self) -> tuple[bool, Signal]:
+        """Whether anybody asked for this refresh, and the signal to fire when it has ended."""
+        wanted, self.refresh_wanted = self.refresh_wanted, Signal()
+        done, self.next_refresh = self.next_refresh, Signal()
+        return wanted.fired, done
+
+    def set_layout(self, nodes: dict[Address, Node], slots: list[Node]) -> None:
+        gone = [node for address, node in self.nodes.items() if address not in nodes]
+        self.nodes, self.slots = nodes, slots
+        self.only = None if self.endpoint.topology == "cluster" else slots[0]
+        self.nowhere.failure = Unreachable("no primary serves this key") if self.nowhere in slots else None
+        for node in gone:
+            node.ready = False
+            if node.pool is not None:
+                node.pool.close()
+
+    def put_back(self, node: Node, identity: str) -> None:
+        if node.identity != identity:
+            node.identity = identity
+            node.era += 1
+        node.strikes, node.failure, node.ready = 0, None, True
+
+    def review(self) -> bool:
+        """After a refresh: whether every node that owns keys is in."""
+        whole = all(node.ready for node in ([self.only] if self.only else set(self.slots)))
+        if whole and self._out:
+            self._out, self._recovered = False, time.monotonic()
+            log.warning("Redis at %s answers again.", self.endpoint)
+            self._on_outage(True, "")
+        return whole
+
+    def is_recovering(self) -> bool:
+        return time.monotonic() < self._recovered + _RECOVERY
+
+    def _persist(
+        self,
+        keys: Sequence[bytes],
+        commands: Sequence[bytes],
+        tried: tuple[Node, list[Any]] | None,
+        shareable: bool,
+        blocks: float,
+    ) -> Steps[list[Any]]:
+        attempts = _Attempts(commands, time.monotonic() + self.endpoint.timeout)
+        pending: Sequence[int] = range(len(commands))
+        if tried is not None:
+            pending = yield from self._judge(attempts, tried[0], pending, tried[1])
+        for attempt in count():
+            if not pending or (self.closing and (blocks or attempts.wait)):  # the monitor has ended
+                break
+            if attempt > 2 and time.monotonic() > attempts.deadline:
+                break
+            if attempts.wait is not None or attempt > 2:
+                signals = [attempts.wait] if attempts.wait else []
+                pause = attempts.deadline if signals else time.monotonic() + backoff(attempt, 0.0005, 0.02)
+                yield Wait(signals, min(pause, attempts.deadline))
+                attempts.wait = None
+            groups: dict[Node, list[int]] = {}
+            for index in pending:
+                groups.setdefault(attempts.asking.get(index) or self.owner(keys[index]), []).append(index)
+            pending = []
+            for node in [node for node in groups if not node.ready]:
+                indexes = groups.pop(node)
+                attempts.fail(indexes, node.failure or TimedOut(f"{self.endpoint} was not reached in time"))
+                if node.failure is None and time.monotonic() < attempts.deadline and not self.closing:
+                    attempts.wait = self.request_refresh()
+                    pending += indexes
+            if groups:
+                outcome = yield Send([attempts.part(*group) for group in groups.items()], blocks, shareable)
+                for (node, indexes), replies in zip(groups.items(), outcome, strict=True):
+                    pending += yield from self._judge(
+                        attempts, node, indexes, attempts.without_asking(indexes, replies)
+                    )
+                pending.sort()
+        return attempts.conclusion()
+
+    def _judge(self, attempts: _Attempts, node: Node, indexes: Sequence[int], replies: list[Any]) -> Steps[list[int]]:
+        """Note the replies, act on the failures among them, and return the commands that are worth another try."""
+        if isinstance(replies[0], Unreachable):  # then all are
+            attempts.fail(indexes, replies[0])
+            return list(indexes) if self._survives(attempts, node, replies[0]) else []
+        node.strikes = 0
+        again, scripts = [], set()
+        for index, reply in zip(indexes, replies, strict=True):
+            attempts.replies[index] = reply
+            if not isinstance(reply, Refused):
+                continue
+            code = reply.code
+            if code in _OUT:
+                attempts.replies[index] = failure = node.turned_away(reply)
+                self.take_out(node, failure)
+            elif code == "NOSCRIPT":
+                scripts.add(loader_for(attempts.commands[index]))
+                again.append(index)
+            elif code == "NOEPOCH" and attempts.refreshes >= _MOST_REFRESHES:
+                continue  # Redis evicts the state as fast as it is made, and waiting will not help
+            elif code in _OUTDATED or code in ("ASK", "TRYAGAIN"):
+                attempts.replies[index] = Unreachable(f"{node}: {reply}")
+                if self._redirect(attempts, index, node, reply):
+                    again.append(index)
+        if scripts:
+            yield Send([(node, b"".join(scripts), len(scripts))], 0.0, True)
+        return again
+
+    def _survives(self, attempts: _Attempts, node: Node, failure: Unreachable) -> bool:
+        if isinstance(failure, Closed):
+            return False
+        if isinstance(failure, Replaced):
+            node.ready = False
+            return True
+        if isinstance(failure, Broken) and not attempts.reconnected:
+            attempts.reconnected = True
+            node.era += 1  # its other idle connections have probably ended too
+            return True
+        node.strikes += 1
+        if node.strikes > 1 or not isinstance(failure, TimedOut):
+            self.take_out(node, failure)
+        return False
+
+    def _redirect(self, attempts: _Attempts, index: int, node: Node, reply: Refused) -> bool:
+        if reply.code in ("MOVED", "ASK"):
+            _, slot, place = str(reply).split()
+            host, _, port = place.rpartition(":")
+            if self.endpoint.topology != "cluster":
+                self.take_out(node, Unreachable(f"{node} is part of a Cluster. Write redis+cluster:// in the URL"))
+                return False
+            target = self.nodes.get((host or node.address[0], int(port)))
+            if target is None or not target.ready:
+                attempts.wait = self.request_refresh()
+            elif reply.code == "ASK":
+                attempts.asking[index] = target
+            else:
+                self.slots[int(slot)] = target
+        elif reply.code != "TRYAGAIN":
+            attempts.refreshes += attempts.wait is None
+            attempts.wait = self.request_refresh()
+        return True
+
+
+class _Attempts:
+    """The state of one `send` that did not succeed at once."""
+
+    def __init__(self, commands: Sequence[bytes], deadline: float) -> None:
+        self.commands = commands
+        self.deadline = deadline
+        self.replies: list[Any] = [None] * len(commands)
+        self.asking: dict[int, Node] = {}
+        self.wait: Signal | None = None
+        self.reconnected = False
+        self.refreshes = 0
+        self._may_have_run: set[int] = set()
+
+    def part(self, node: Node, indexes: list[int]) -> tuple[Node, bytes, int]:
+        asking = self.asking.keys() & indexes
+        commands = [_ASKING + self.commands[i] if i in asking else self.commands[i] for i in indexes]
+        return node, b"".join(commands), len(indexes) + len(asking)
+
+    def without_asking(self, indexes: list[int], replies: list[Any]) -> list[Any]:
+        if not self.asking:
+            return replies
+        rest, kept = iter(replies), []
+        for index in indexes:
+            if self.asking.pop(index, None) is not None:
+                next(rest)
+            kept.append(next(rest))
+        return kept
+
+    def fail(self, indexes: Sequence[int], failure: Unreachable) -> None:
+        if failure.outcome_unknown:
+            self._may_have_run.update(indexes)
+        for index in indexes:
+            self.replies[index] = failure
+
+    def conclusion(self) -> list[Any]:
+        """The replies. Each failure is a new object, since raising a shared one would pile tracebacks on it."""
+        return [
+            type(reply)(str(reply), outcome_unknown=index in self._may_have_run)
+            if isinstance(reply, Unreachable)
+            else reply
+            for index, reply in enumerate(self.replies)
+        ]
+
+
+def checked(replies: list[Any]) -> list[Any]:
+    """Raise the first failure among the replies."""
+    for reply in replies:
+        if isinstance(reply, RedisError):
+            raise reply
+    return replies

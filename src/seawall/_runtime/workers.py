@@ -1,0 +1,42 @@
+"""The loops of the background threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from seawall._base.log import log
+from seawall._base.steps import Signal, Steps, Wait
+from seawall._core.engine import Engine
+from seawall.errors import RedisError, Refused
+
+Task = Callable[[], Steps[None]]
+
+_ROUND = 0.25  # a fill lease gets several renewals in its life
+
+
+def follow(engine: Engine, closing: Signal) -> Steps[None]:
+    """The follower: applies the log, acknowledges it, and renews the reader lease."""
+    while not closing.fired:
+        try:
+            yield from engine.reader.follow(listen=True)
+        except Exception as error:
+            _report(engine, "follow the invalidation log", error)
+            yield Wait([closing], engine.now() + 0.05)
+
+
+def maintain(engine: Engine, tasks: list[Task], closing: Signal) -> Steps[None]:
+    """The maintenance thread: does short, regular jobs that no caller should have to."""
+    while not closing.fired:
+        for task in list(tasks):
+            try:
+                yield from task()
+            except Exception as error:
+                _report(engine, "do its maintenance", error)
+        yield Wait([closing], engine.now() + _ROUND)
+
+
+def _report(engine: Engine, task: str, error: Exception) -> None:
+    if isinstance(error, Refused):
+        engine.warn_once(error.code, f"Redis does not let Seawall {task}: {error}")
+    elif not isinstance(error, RedisError):  # the router reports outages
+        log.error("Seawall failed to %s.", task, exc_info=error)

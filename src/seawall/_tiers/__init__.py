@@ -1,0 +1,1 @@
+"""The tiers in process memory and in host memory."""

@@ -1,0 +1,140 @@
+"""Copies in the local tier of data that an extension stores in Redis itself, and writes that void them everywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from seawall._base.steps import Steps, at_once
+from seawall._codec.copies import Copier, patching
+from seawall._codec.entry import UNSTAMPED, Entry
+from seawall._core.invalidation import invalidate, invalidate_through
+from seawall._core.ledger import Moment
+from seawall._core.ports import Ticket
+from seawall._decorator.entry_points import EntryPoint
+from seawall._decorator.fast_paths import local_copy
+from seawall._keys.names import NOTICE, function_name
+from seawall._redis.backend import ticket_of
+from seawall._redis.scripts import Script, source_of
+from seawall._runtime.refs import BaseCache
+from seawall._tiers.local_entry import LocalEntry
+from seawall.errors import ConfigError, RedisError, Unreachable
+
+__all__ = ["Copier", "InvalidatingScript", "LocalCopies", "LocalCopy", "patching"]
+
+_WRAPPER = Path(__file__).parents[1] / "_redis" / "lua" / "invalidate_through.lua"
+# The console leaves out events that start with a notice. Ours may name secrets, such as the keys of sessions.
+_UNLISTED = NOTICE + "copies"
+_UNHEARD = "The change was made, but Redis failed before other processes heard of it. They will once it is back"
+
+
+class LocalCopy(NamedTuple):
+    key: str
+    """What `LocalCopies.get` finds it by."""
+    name: str
+    """What invalidates it."""
+    value: Any
+    """Every hit gets this very object."""
+    size: int
+    """The bytes that the value takes."""
+    until: float
+    """When it expires, by `Process.now`."""
+
+
+class InvalidatingScript(Script):
+    """Lua that calls `invalidate()` once it has changed something. That does nothing outside `invalidate_through`."""
+
+    def __init__(self, path: Path) -> None:
+        source = source_of(path)
+        super().__init__(f"local function invalidate() end\n{source}")
+        self._wrapped = Script(source_of(_WRAPPER).replace("-- the extension's script", source))
+
+
+class LocalCopies:
+    """A group of copies, which share the cache's local memory. Once an invalidation returns, no process has an old one.
+
+    On a miss of `get`: `renew`, note `Process.moment`, read the data, and `add` it. This outlives forks and closes.
+    On `memory://` the data is in this process already, so no copies are kept.
+    """
+
+    def __init__(self, cache: BaseCache, group: str) -> None:
+        self._entry_point = EntryPoint(cache, group)
+        self._prefix = f"{id(self):x} "
+
+    def get(self, key: str) -> Any:
+        """The value, or `ABSENT`. It does no I/O."""
+        return local_copy(self._entry_point.bind()[0].engine, self._prefix + key)
+
+    @property
+    def are_kept(self) -> bool:
+        """False if this process has no local tier, or no Redis."""
+        runtime = self._entry_point.bind()[0]
+        return runtime.engine.reader.holds and runtime.redis is not None
+
+    def renew(self) -> Steps[bool]:
+        """Renew the reader lease if it has run out. True if it had, and `get` may now answer. Raises `RedisError`."""
+        reader = self._entry_point.bind()[0].engine.reader
+        if not reader.holds or reader.is_trusted():
+            return False
+        if failure := (yield from reader.renew()):
+            raise failure
+        return True
+
+    def add(self, copies: Iterable[LocalCopy], since: Moment) -> Steps[None]:
+        """Keep those copies whose names were not invalidated after `since`, a moment from before they were read."""
+        runtime, function = self._entry_point.bind()
+        engine, needs = runtime.engine, {function.name: UNSTAMPED}
+        if runtime.redis is None or since.ledger is not engine.ledger:  # the ledger is new after a close or a fork
+            return
+        for key, name, value, size, until in copies:
+            entry = Entry(function_name(name), until, 0.0, 0.0, 0.0, False, UNSTAMPED, needs, b"")
+            kept = LocalEntry(function.index, self._prefix + key, entry, until, since.time, engine.reader.gate)
+            with engine.lock:
+                if not since.changed(entry.names()):
+                    engine.local.put_value(kept, value, size)
+        yield from at_once(None)
+
+    def invalidate(self, names: Iterable[str] | None, *, wait: bool = True) -> Steps[None]:
+        """Void the copies with these names, or with None the whole group, after a change to their data.
+
+        If Redis is away the invalidation is queued, and with `wait` this raises `Unreachable`.
+        """
+        runtime = self._entry_point.bind()[0]
+        if runtime.redis is not None:
+            receipt = yield from invalidate(runtime.engine, self._logged(names), wait=wait)
+            if wait and not receipt:
+                raise Unreachable(_UNHEARD, outcome_unknown=True)
+
+    def invalidate_through(
+        self,
+        script: InvalidatingScript,
+        names: Iterable[str] | None,
+        send: Callable[[Callable[..., bytes]], Steps[Any]],
+    ) -> Steps[Any]:
+        """Change the data and `invalidate` in one step, so that a writer may die at any moment. Not on a Cluster.
+
+        `send` is given a function to call in place of the script. It must send that command, and return Redis's reply
+        as it is. The result is what the script returned. If this raises, call `invalidate` unless nothing was changed.
+        """
+        runtime, logged = self._entry_point.bind()[0], self._logged(names)
+        replies: list[Any] = []
+        if (backend := runtime.redis) is None or runtime.endpoint.topology == "cluster":
+            raise ConfigError("invalidate_through() needs one Redis primary. Change the data, then call invalidate().")
+
+        def send_wrapped(topic: str) -> Steps[Ticket | None]:
+            shared, event = backend.keys.shared, backend.event(logged, topic)
+            replies.extend((yield from send(lambda keys, *rest: script._wrapped(shared + keys, *event, *rest))))
+            return ticket_of(*replies[1]) if len(replies) > 1 else None
+
+        try:
+            yield from invalidate_through(runtime.engine, logged, send_wrapped)
+        except RedisError as error:
+            if replies:
+                raise Unreachable(_UNHEARD, outcome_unknown=True) from error
+            raise
+        return replies[0]
+
+    def _logged(self, names: Iterable[str] | None) -> Sequence[str]:
+        """An internal name has no key of its own to delete, so its invalidation is one script on a Cluster too."""
+        return [self._entry_point.name] if names is None else [_UNLISTED, *map(function_name, names)]

@@ -1,1 +1,0 @@
-"""What stands between callers and the source."""

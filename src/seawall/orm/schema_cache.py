@@ -1,0 +1,215 @@
+"""What one process knows of a database's schema, and how it learns that it is out of date.
+
+Readers and writers must agree on which columns have names. So a process that reads the catalog announces its
+fingerprint as an invalidation, before it caches anything by it. One that hears another fingerprint reads the catalog
+again, and a transaction whose names it worked out from the old one invalidates every read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Sequence
+from typing import TypeVar
+
+from seawall.errors import RedisError
+from seawall.ext import Moment, Process
+from seawall.ext.guards import reset_name
+from seawall.ext.toolkit import EVERYTHING, Signal, Steps, Wait, digest
+from seawall.orm import catalog, guards
+from seawall.orm.filters import Filters
+from seawall.orm.link import Link
+from seawall.orm.schema import EVERY_READ, SCHEMA, Schema
+from seawall.orm.statements import Plans
+
+T = TypeVar("T")
+
+_generations = itertools.count()
+
+_REVIEW_EVERY = 300.0  # for changes that nobody announces, such as a cascade added in a console
+_SOON = 2.0
+_LONGEST_WAIT = 10.0  # for another connection's reading of the catalog
+
+
+class Layout(Plans):
+    """One reading of the catalog, with the plans and the guards that go by it."""
+
+    def __init__(
+        self, schema: Schema, dialect: str, places: dict[str, str | None], generation: int, now: float
+    ) -> None:
+        super().__init__(schema, dialect)
+        self.generation = generation
+        self.places = places
+        self.resets = [reset_name(pattern) for pattern in places]
+        self.guards: dict[str, list[guards.Guard]] = {}
+        self.unplaced: list[str] = []
+        for pattern, place in places.items():
+            bound = guards.bind(pattern, place, schema)
+            for table, guard in bound:
+                self.guards.setdefault(table.name, []).append(guard)
+            if not bound:
+                self.unplaced.append(pattern)
+        self._review_gap = _SOON / 2
+        self.confirm(now)
+
+    def confirm(self, now: float) -> None:
+        self._review_gap = min(2 * self._review_gap, _REVIEW_EVERY)
+        self._earliest = now + self._review_gap
+        self.until = now + _REVIEW_EVERY
+
+    def review_soon(self) -> None:
+        """A statement was not understood, perhaps because its table is new. Look again, less often each time."""
+        self.until = min(self.until, self._earliest)
+
+
+class SchemaCache:
+    """The layouts of one database in one process. All connections share it, and only its own methods change it."""
+
+    def __init__(self, process: Process, places: dict[str, str]) -> None:
+        self.process = process
+        self.generation = next(_generations)  # changes whenever the schema may have
+        # By the name of a database of MySQL, and under "" for the one that connections begin in.
+        self.layouts: dict[str, Layout] = {}
+        self._has_caught_up = False
+        self.filters = Filters(process, places)
+        self._announced: dict[str, str] = {}  # the last announcement, by the prefix of its database
+        self._told: set[str] = set()  # the prefixes whose change of schema was announced by its author
+        self._reading: dict[str, Signal] = {}
+        self._alike: dict[tuple[str, bool], Layout] = {}  # one for all the tenants' databases with a fingerprint
+        self._forgot_at: Moment | None = None
+        process.on_applied(self._on_invalidation)
+
+    def run(self, link: Link, job: Steps[T]) -> T:
+        """Carry out the job in the way that suits the connection: by blocking, or on its event loop."""
+        if link.wait is None:
+            return self.process.run(job)
+        return link.wait(self.process.arun(job))  # type: ignore[no-any-return]
+
+    def invalidate(self, link: Link, names: Sequence[str], *, wait: bool = False) -> bool:
+        """Whether the invalidation has reached Redis."""
+        return self.run(link, self.process.invalidate(names, wait=wait)).sent
+
+    def invalidate_all(self, link: Link, *, wait: bool = False) -> bool:
+        """The same for every read and every Bloom filter."""
+        return self.invalidate(link, [EVERY_READ, *map(reset_name, self.all_filters(link))], wait=wait)
+
+    def moment(self, link: Link) -> Moment:
+        """The present. The first word from Redis voids all that came before it, so that is awaited first."""
+        if not self._has_caught_up:
+            if not self.process.has_heard_from_redis:
+                with contextlib.suppress(RedisError):
+                    self.run(link, self.process.catch_up())
+            self._has_caught_up = True
+        return self.process.moment()
+
+    def all_filters(self, link: Link) -> dict[str, str | None]:
+        """Each pattern with its place, after asking Redis for those of other processes."""
+        self.run(link, self.filters.ask())
+        return self.filters.places()
+
+    def current(self, link: Link, began: Moment | None = None, database: str = "") -> Layout:
+        """The layout, read again if it is due. `began` is when the connection's transaction did."""
+        if database not in self.layouts and (reading := self._reading.get(database)) is not None:
+            self.run(link, self._wait_for(reading))  # single-flight: with many schemas, each reading is slow
+        layout, process = self.layouts.get(database), self.process
+        if layout is not None and layout.places == self.filters.places():
+            if process.now() < layout.until:
+                return layout
+            layout.until = process.now() + _SOON  # other connections go on with it meanwhile
+        reading = self._reading[database] = Signal()
+        try:
+            return self._read(link, began, database, layout)
+        finally:
+            self._reading.pop(database, None)
+            reading.fire()
+
+    def _wait_for(self, reading: Signal) -> Steps[None]:
+        yield Wait([reading], self.process.now() + _LONGEST_WAIT)
+
+    def _read(self, link: Link, began: Moment | None, database: str, layout: Layout | None) -> Layout:
+        process = self.process
+        self.moment(link)  # to hear from Redis first
+        if database:  # to hear of another fingerprint while we read
+            self._announced.setdefault(_prefix(digest(database, 6)), "")
+        generation = self.generation
+        places, schema = self.all_filters(link), catalog.read(link, database)
+        if (
+            layout is not None
+            and layout.generation == generation
+            and (layout.places, layout.schema.fingerprint) == (places, schema.fingerprint)
+        ):
+            layout.confirm(process.now())
+            layout.schema.has_tenants = schema.has_tenants
+        else:
+            layout = self._lay_out(schema, link.dialect, places, generation, is_shared=bool(database))
+            forgot_at = self._forgot_at
+            if began and forgot_at and began.tick < forgot_at.tick and link.dialect != "mysql":
+                # Its snapshot of the catalog may be from before the change, so no write may rely on this.
+                layout.generation, layout.until = -1, process.now() + _SOON
+            else:
+                generation = layout.generation = self._announce(link, schema, generation)
+        with process.lock:
+            if generation == self.generation:
+                self.layouts[database] = layout
+        return layout
+
+    def _lay_out(
+        self, schema: Schema, dialect: str, places: dict[str, str | None], generation: int, *, is_shared: bool
+    ) -> Layout:
+        if not is_shared:
+            return Layout(schema, dialect, places, generation, self.process.now())
+        alike = self._alike.get((schema.fingerprint, schema.exact))
+        if alike is None or alike.places != places:
+            schema.qualifiers.clear()  # its plans must hold in the other databases too
+            alike = self._alike[schema.fingerprint, schema.exact] = Layout(schema, dialect, places, generation, 0)
+        layout = copy.copy(alike)
+        layout.confirm(self.process.now())
+        return layout
+
+    def unplaced(self, layout: Layout) -> list[str]:
+        """Our own patterns that no table fits. Another process's may well be about another database."""
+        return list(filter(self.filters.is_declared, layout.unplaced))
+
+    def warn_of_unplaced(self, layout: Layout) -> None:
+        for pattern in self.unplaced(layout):
+            self.process.warn_once(
+                f"unplaced {pattern}",
+                f"No table of this database fits the guard {pattern!r}, so new rows do not reach it by themselves. "
+                f"If it stands for one, say which: guards={{{pattern!r}: 'TABLE'}}.",
+            )
+
+    def forget(self) -> None:
+        self.generation, self._forgot_at = next(_generations), self.process.moment()
+        self.layouts, self._alike = {}, {}
+
+    def _announce(self, link: Link, schema: Schema, generation: int) -> int:
+        """Returns the generation that this schema belongs to."""
+        with self.process.lock:
+            prefix = _prefix(schema.database)
+            former, name = self._announced.get(prefix, ""), prefix + schema.fingerprint
+            # Writes since a change that nobody told of may have missed a new cascade or trigger.
+            names = [name, EVERY_READ] if former and prefix not in self._told else [name]
+            self._announced[prefix] = name
+            self._told.discard(prefix)
+            if former not in ("", name) and generation == self.generation:
+                generation = self.generation = next(_generations)
+                self.layouts = {}
+        if former != name:
+            self.invalidate(link, names)
+        return generation
+
+    def _on_invalidation(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name in (SCHEMA, EVERYTHING):
+                self.forget()
+                self._told = set(self._announced)
+            elif name.startswith(SCHEMA):
+                # Until we have read a catalog, any database may turn out to be ours.
+                ours = self._announced.get(name[: name.rindex(":") + 1], name) if self._announced else ""
+                if ours != name:
+                    self.forget()
+
+
+def _prefix(database: str) -> str:
+    return f"{SCHEMA}{database}:"

@@ -1,0 +1,53 @@
+"""When an expired page may be served: HTTP's stale-while-revalidate and stale-if-error (RFC 5861)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from seawall.ext import StaleEntry, StalePolicy
+from seawall.ext.toolkit import ABSENT
+from seawall.web.fields import Header
+from seawall.web.page import Page
+from seawall.web.requests import Request
+
+
+class RenderFailed(Exception):
+    """Stands for the application's error, which the requests that waited for its render must not see."""
+
+    def __init__(self, status: int, unreachable: bool) -> None:
+        super().__init__(f"the application answered {status}" if status else "the application raised an exception")
+        self.unreachable = unreachable
+
+
+class StalePage(StalePolicy):
+    """The page that one lookup found due for a refresh, if any. The cache fills it in, and the render reads it."""
+
+    def __init__(self, request: Request, headers: Sequence[Header], *, allows_background: bool) -> None:
+        self._request, self._headers, self._allows_background = request, headers, allows_background
+        self.found: tuple[Page, StaleEntry] | None = None
+
+    def serves_while_loading(self, stale: StaleEntry) -> bool:
+        page: Page = stale.value()
+        self.found = (page, stale) if page is not ABSENT and self.is_answer(page) else None
+        return self.found is not None and stale.overdue < page.freshness.while_revalidating
+
+    def refreshes_in_background(self, stale: StaleEntry, by_option: bool) -> bool:
+        return self._allows_background and self.found is not None and self.found[0].freshness.while_revalidating > 0
+
+    def serves_after(self, stale: StaleEntry, error: Exception) -> bool:
+        if isinstance(error, RenderFailed):
+            return self.may_replace_error(unreachable=error.unreachable)
+        return self.serves_while_loading(stale)
+
+    def is_answer(self, value: Page | None) -> bool:
+        return value is None or value.suits(self._request, self._headers)
+
+    def valid_page(self) -> Page | None:
+        """The page, unless it has been invalidated since it was found."""
+        return self.found[0] if self.found is not None and self.found[1].is_valid() else None
+
+    def may_replace_error(self, *, unreachable: bool) -> bool:
+        if self.found is None or self.valid_page() is None or (freshness := self.found[0].freshness).always_validate:
+            return False
+        allowed = freshness.if_unreachable if unreachable else freshness.if_error
+        return self.found[1].overdue < max(freshness.while_revalidating, allowed)

@@ -1,0 +1,121 @@
+"""Each fast path gives what the general path gives, with the same counts, through any run of calls and changes."""
+
+import contextlib
+import itertools
+from collections import Counter
+from decimal import Decimal
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from seawall import Cache
+from seawall._core.calls import ABSENT
+from seawall._core.read import Lookup
+from seawall._decorator import fast_paths
+from seawall.ext import Wrapper, wrap_lookups
+from verify.servers.rigs import settle
+
+ARGUMENTS = [0, 1, True, 1.0, "1", "a:b", (1,), (True,), Decimal("1.0"), None, "x" * 300]
+TIERS = {
+    "local hit": {},
+    "guard": {},
+    "host hit": {"local_memory": 0, "host_memory": "1MB"},
+    "redis hit": {"local_memory": 0},
+}
+argument = st.integers(0, len(ARGUMENTS) - 1)
+actions = st.lists(
+    st.tuples(st.sampled_from(["call"] * 6 + ["many", "nested", "bypassed", "change", "change all"]), argument),
+    min_size=15,
+    max_size=40,
+)
+numbers = itertools.count()
+
+
+class Service:
+    """With `is_general`, a wrapper that changes nothing keeps every call off the fast paths."""
+
+    def __init__(self, rig, path, is_general):
+        self.cache = cache = Cache(f"{rig.url}?timeout=10", namespace=f"fast{next(numbers)}", **TIERS[path])
+        settle(rig, cache)
+        if is_general:
+            wrap_lookups(cache, Wrapper())
+        self.versions, self.existing = Counter(), {1}
+        self.guard = cache.bloom("row:{id}", source=lambda: [*self.existing], capacity=999) if path == "guard" else None
+        self.row = cache.cached("row:{id}", ttl=600, guard=self.guard)(self.read)
+        self.page = cache.cached("page:{id}", ttl=600)(lambda id: [self.row(id)])
+        assert self.guard is None or self.guard.wait_ready()
+
+    def read(self, id):
+        if self.guard is not None and id not in self.existing:
+            return None
+        return {"id": repr(id), "version": [self.versions[repr(id)]]}
+
+    def act(self, action, number):
+        id = ARGUMENTS[number]
+        if action == "change":
+            self.versions[repr(id)] += 1
+            self.existing |= {id} if type(id) is int else set()
+            return [self.row.invalidate(each).confirmed for each in ARGUMENTS if each == id]
+        if action == "change all":
+            self.versions.update(map(repr, ARGUMENTS))
+            assert self.row.invalidate_all()
+            return self.guard is None or self.guard.wait_ready()
+        with self.cache.bypass() if action == "bypassed" else contextlib.nullcontext():
+            if action == "many":
+                return self.row.many(ARGUMENTS[: number + 1])
+            value = self.page(id)[0] if action == "nested" else self.row(id)
+        assert value == self.read(id)
+        if value is not None:
+            value["version"].append("changed by its caller")
+        return repr(value)
+
+    def counts(self):
+        total = self.cache.stats().total
+        return total.local_hits, total.host_hits + total.redis_hits, total.rejections, total.misses, total.loads
+
+
+@pytest.mark.parametrize("path", TIERS)
+def test_a_fast_path_agrees_with_the_general_path(shared_rig, path):
+    services = [Service(shared_rig("single"), path, is_general) for is_general in (False, True)]
+    general_calls, lookup = Counter(), fast_paths.lookup
+
+    def counted(function, requests, **options):
+        general_calls[bool(function.wrappers)] += len(requests)
+        return lookup(function, requests, **options)
+
+    @given(actions)
+    @settings(max_examples=15)
+    def agree(run):
+        for action in run:
+            fast, general = (service.act(*action) for service in services)
+            assert fast == general
+        assert services[0].counts() == services[1].counts()
+
+    with contextlib.ExitStack() as stack:
+        for module in "_core.read", "_decorator.cached", "_decorator.fast_paths":
+            stack.enter_context(patch(f"seawall.{module}.lookup", counted))
+        for service in services:
+            stack.enter_context(service.cache)
+        agree()
+    assert general_calls[False] < general_calls[True], "the fast path never answered"
+
+
+@given(st.lists(st.tuples(st.sampled_from(["call", "call", "change", "surrender"]), st.integers(0, 2)), max_size=30))
+def test_a_local_copy_is_what_the_general_path_finds_in_the_local_tier(run):
+    with Cache("memory://", namespace="n") as cache:
+        row = cache.cached("row:{id}", ttl=600)(lambda id: [id, next(numbers)])
+        cached = row._seawall
+        runtime, function = cached.bind()
+        for action, id in run:
+            if action == "call":
+                row(id), row(id)
+            elif action == "change":
+                row.invalidate(id)
+            else:
+                runtime.engine.reader.surrender()
+            request = cached.request(function, (id,))
+            copy = fast_paths.local_copy(runtime.engine, request.key)
+            (found,) = runtime.blocking.run(Lookup(function).find([request], local_only=True))
+            assert copy == (ABSENT if found is None else found.value)
