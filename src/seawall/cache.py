@@ -33,6 +33,7 @@ from seawall._redis import url as urls
 from seawall._runtime.refs import BaseCache
 from seawall._runtime.runtime import DEFAULT_MEMORY, Runtime
 from seawall._tiers.host import SMALLEST
+from seawall.ambient import watch_flask
 from seawall.atomics.api import Atomics
 from seawall.bloom.api import Bloom, FilterSpec, spec_of
 from seawall.errors import ConfigError
@@ -104,6 +105,7 @@ class Cache(Atomics, Operations, BaseCache):
         self._registry = Registry()
         self._named = Named(self, "get_or_load", Vary(settings.contexts))
         self._peek = self._named.peek
+        watch_flask(self)
 
     def __repr__(self) -> str:
         return f"<Cache {self.namespace!r} on {self._runtime_ref.endpoint}>"
