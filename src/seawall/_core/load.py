@@ -31,7 +31,7 @@ from seawall._core.load_context import LoadContext
 from seawall._core.policy import NO_FALLBACK, is_far_from_due, refresh_time
 from seawall._core.ports import Claim
 from seawall._core.requests import Result, Source
-from seawall._core.scope import Scope
+from seawall._core.scope import Scope, untracked
 from seawall._keys.names import hidden_twins
 from seawall._tiers.local_entry import LocalEntry
 from seawall.errors import Overloaded, RedisError, Refused, UnsupportedValue
@@ -94,6 +94,9 @@ def _run_loader(call: Call, load: LoadContext, arguments: tuple[Any, ...]) -> St
         if not (yield from call.permit.acquire(until, blocking=request.blocking, lent=load.lent)):
             raise NoTurn
     load.start(has_permit=call.permit is not None)
+    if request.spec.vary.left_out:
+        with untracked():  # they are read only to be compared, and are no input of an outer load
+            load.note_unvaried()
     loader, started, failure = load.loader, load.started, None
     if LoadStarted in engine.listeners.wanted:
         loader = functools.partial(_announce_and_run, engine, load, loader)

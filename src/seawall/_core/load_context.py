@@ -203,8 +203,9 @@ class LoadContext(Load):
         """Its loader is about to be called."""
         self.started = self.born.now()
         self.has_permit |= has_permit
-        if self.request.spec.vary.left_out:
-            self.unvaried = self.request.spec.vary.read_left_out()
+
+    def note_unvaried(self) -> None:
+        self.unvaried = self.request.spec.vary.read_left_out()
 
     def end(self) -> None:
         self.ended = self.born.now()
