@@ -30,6 +30,7 @@ from seawall._decorator.typed import Decorator, IgnoringDecorator
 from seawall._keys.contexts import Vary, checked_contexts
 from seawall._keys.names import EVERYTHING, checked
 from seawall._redis import url as urls
+from seawall._runtime.changing import Changing
 from seawall._runtime.refs import BaseCache
 from seawall._runtime.runtime import DEFAULT_MEMORY, Runtime
 from seawall._tiers.host import SMALLEST
@@ -236,6 +237,14 @@ class Cache(Atomics, Operations, BaseCache):
         """Like `invalidate`, to be awaited."""
         runtime, ready = self._runtime_ref.live(), checked(names, "ainvalidate()")
         return runtime.awaitable(invalidate(runtime.engine, ready, wait=wait), "Cache.ainvalidate", ready)
+
+    def changing(self, *names: str, wait: bool = True) -> Changing:
+        """Invalidate these names round a commit: `with cache.changing("price:42"): commit()`, or `async with`.
+
+        The holders are told before the block, and nothing built on the names is cached until it ends. So a process that
+        dies right after its commit leaves no old value, as long as the block takes less than 5 seconds.
+        """
+        return Changing(self._runtime_ref, checked(names, "changing()"), wait=wait)
 
     def clear(self, *, wait: bool = True) -> Receipt:
         """Invalidate every cached value of the namespace, in constant time."""

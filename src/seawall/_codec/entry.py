@@ -20,7 +20,9 @@ UNSTAMPED = b""
 IDENTITY = 16
 
 
-Fields = tuple[float, float, float, float, bool, bytes, dict[str, bytes], bytes]  # those of `Entry`, after its name
+Fields = tuple[
+    float, float, float, float, bool, bytes, dict[str, bytes], bytes, int
+]  # those of `Entry`, after its name
 
 
 class Entry(msgspec.Struct, frozen=True, gc=False):
@@ -35,6 +37,7 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     stamp: bytes  # of its own name
     needs: dict[str, bytes]  # every other name that it depends on, with its stamp
     payload: bytes  # the encoded value; left out where the local tier keeps the value itself
+    position: int = 0  # none of its names was marked between its load and this position
 
     @property
     def loaded(self) -> float:
@@ -46,7 +49,7 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     def pack(self, clock_offset: float) -> bytes:
         """The stored form: a byte for the format, a checksum, and MessagePack. The expiry is on Redis's clock."""
         times = (self.expires + clock_offset, self.ttl, self.stale_ttl, self.load_seconds)
-        body = _encode((*times, self.provisional, self.stamp, self.needs, self.payload))
+        body = _encode((*times, self.provisional, self.stamp, self.needs, self.payload, self.position))
         if len(body) > _COMPRESS_FROM and len(smaller := lz4.block.compress(body)) < 0.7 * len(body):
             return b"%c%b%b" % (FORMAT | _COMPRESSED, xxh3_64_digest(smaller), smaller)
         return b"%c%b%b" % (FORMAT, xxh3_64_digest(body), body)
@@ -55,8 +58,10 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
 def unpack(name: str, data: bytes, clock_offset: float) -> Entry | None:
     if (found := fields(data)) is None:
         return None
-    expires, ttl, stale_ttl, load_seconds, provisional, stamp, needs, payload = found
-    return Entry(name, expires - clock_offset, ttl, stale_ttl, load_seconds, provisional, stamp, needs, payload)
+    expires, ttl, stale_ttl, load_seconds, provisional, stamp, needs, payload, position = found
+    return Entry(
+        name, expires - clock_offset, ttl, stale_ttl, load_seconds, provisional, stamp, needs, payload, position
+    )
 
 
 def fields(data: bytes) -> Fields | None:

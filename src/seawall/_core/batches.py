@@ -6,6 +6,7 @@ own arguments. `many` and concurrent tasks differ only in who gets to run during
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from seawall._core.functions import Function
 from seawall._core.load_context import LoadContext
 from seawall._core.policy import NO_FALLBACK
 from seawall._core.requests import BatchLoader
+from seawall.errors import RedisError
 
 T = TypeVar("T")
 RunLoader = Callable[[Call, LoadContext, tuple[Any, ...]], Steps[Any]]
@@ -39,6 +41,7 @@ class _Batch:
         self.load: LoadContext | None = None
         self.values: Mapping[Any, Any] | None = None
         self.error: Exception | None = None
+        self.is_current = False  # what the leader's session showed was still good when the members arrived
 
     def stop_gathering(self) -> None:
         if self._gathering.get(self._group) is self:
@@ -95,12 +98,14 @@ def load(call: Call, own: LoadContext, run: RunLoader) -> Steps[Any]:
                 if is_single and len(batch.members) == 1:
                     break
                 yield from _lead(call, batch, loader, run)
+                if is_single:
+                    yield from _check_snapshot(call, batch)
             finally:
                 batch.close()
         else:
             yield Wait([batch.done], call.deadline if is_single else math.inf)  # else the load is its caller's own
         if batch.load is not None and (batch.values is not None or batch.error is not None):
-            if is_single and not leads and not _is_fit_for(own, item, batch.load, batch.error):
+            if is_single and not leads and not _is_fit_for_others(batch, batch.load):
                 break
             own.take_share(batch.load, item)
             if batch.values is None:
@@ -117,16 +122,18 @@ def load(call: Call, own: LoadContext, run: RunLoader) -> Steps[Any]:
     return (yield from run(call, own, request.arguments))
 
 
-def _is_fit_for(member: LoadContext, item: Any, shared: LoadContext, error: Exception | None) -> bool:
-    """Whether another caller may have the batch's outcome.
+def _is_fit_for_others(batch: _Batch, load: LoadContext) -> bool:
+    """The leader's session may have shown uncommitted rows or an old snapshot, and its deadline is its own."""
+    return load.is_shared and batch.is_current and not (batch.error is not None and is_callers_own(batch.error))
 
-    The leader's session may have shown uncommitted rows or an old snapshot, and its deadline is its own.
-    """
-    if not shared.is_shared or (error is not None and is_callers_own(error)):
-        return False
-    return shared.born.tick >= member.born.tick or not shared.born.changed(
-        [*shared.names(), *shared.names_of_item(item)]
-    )
+
+def _check_snapshot(call: Call, batch: _Batch) -> Steps[None]:
+    if (load := batch.load) is None or load.born.serial > batch.members[-1].born.serial:
+        batch.is_current = True
+    elif load.is_shared:
+        names = [*load.names(), *(name for item in batch.keys for name in load.names_of_item(item))]
+        with contextlib.suppress(RedisError):
+            batch.is_current = not (yield from call.engine.holds.have_changed(names or [call.request.name], load.born))
 
 
 def _join(call: Call, own: LoadContext, loader: BatchLoader) -> _Batch:

@@ -33,7 +33,7 @@ class Call:
     spare: StaleEntry | None = None  # to serve instead of an error
     is_sample = False  # the guard would have rejected it
     deadline = 0.0  # for its waits, once it has missed
-    waited = False  # for another process's load
+    waited = 0  # for how many loads of other processes
     gave_way = 0  # how many loads that it waited for ended with their own caller's deadline
     # What it has to let go of, however it ends.
     flight: Flight | None = None  # that it leads
@@ -64,7 +64,7 @@ class Call:
     def answer(self, value: Any, source: Source, entry: Entry, verified: float) -> None:
         self.result = Result(value, source, entry, self.offline)
         if self.outer is not None:
-            self.outer.inherit(entry, math.inf if self.trusted else self.engine.reader.verified_at(verified))
+            self.outer.inherit(entry, math.inf if self.trusted else verified)
 
     def answer_unkept(self, value: Any, source: Source) -> None:
         """Answer with a value that has no entry. The caller says what that means for the outer load."""
@@ -100,7 +100,7 @@ class Call:
         return entry.expires - entry.ttl >= self.request.loaded_after
 
     def survives_outage(self, verified: float, now: float) -> bool:
-        return now < self.engine.reader.verified_at(verified) + self.outage_ttl
+        return now < verified + self.outage_ttl
 
     def note_stale(
         self, entry: Entry, source: Source, value: Callable[[], Any], found: Moment, verified: float

@@ -11,12 +11,14 @@ from seawall._base.log import log
 from seawall._core.backlog import Backlog
 from seawall._core.events import Listeners, LocalHits
 from seawall._core.flights import Flights
+from seawall._core.holds import Holds
 from seawall._core.ledger import Ledger
 from seawall._core.limits import LoadLimit
 from seawall._core.notifications import Notifications
 from seawall._core.ports import Backend
 from seawall._core.reader import Reader
 from seawall._core.settings import Settings
+from seawall._core.stamps import CachedStamps
 from seawall._tiers.hit_counts import HitCounts
 from seawall._tiers.host import Host
 from seawall._tiers.local import Local
@@ -36,13 +38,15 @@ class Engine:
         self.settings = settings
         self.now = now
         self.codec = settings.codec
-        # Guards the ledger, the local tier, the reader and the backlog. Reentrant, as a finaliser may use the cache.
+        # Guards the ledger, the local tier, the stamps, the reader and the backlog. A finaliser may enter it again.
         self.lock: Any = threading.RLock()
         self.ledger = Ledger(now)
         self.local = Local(local_memory, HitCounts(self.lock, self._note_local_hits))
         self.host: Host | None = None
         self.notifications = Notifications()
+        self.stamps = CachedStamps()
         self.reader = Reader(self, gate)
+        self.holds = Holds(self)
         self.flights = Flights(self.lock, self.ledger)
         self.backlog = Backlog()
         self.limit = LoadLimit(LOADS_WITHOUT_REDIS)

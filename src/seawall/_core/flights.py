@@ -26,6 +26,9 @@ class Flight:
     entry: Entry | None = None  # the value, if waiters may have it
     verified = 0.0  # when that was last known to be current
     kept = False  # later callers may have it too
+    checked: Moment | None = None  # the outcome is good for callers that arrived before this
+    is_cut_off = False  # the leader could not ask Redis
+    last_arrival: Moment | None = None
     came_from_peer = False  # the leader waited for another process's load
     error: Exception | None = None
     traceback: TracebackType | None = None
@@ -45,14 +48,35 @@ class Flight:
         return self.loop is not None and not self.loop.is_running()
 
     def is_outdated(self) -> bool:
-        """Whether something that the result depends on has been invalidated since its load or read began."""
-        if self.load is not None:
-            return self.load.born.changed([self.request.name, *self.request.tags, *self.load.names()])
-        return self.entry is not None and self.born.changed(self.entry.names())
+        """Whether we have been told that something it depends on was invalidated since its load or read began."""
+        born = (self.load or self).born
+        return born.tick != born.ledger.tick and born.changed(self.names())
 
     def restart(self, *, is_refresh: bool) -> None:
         """The leader is about to ask Redis, so whatever it gets is younger than this moment."""
         self.born, self.is_refresh = Moment(self.born.ledger), is_refresh
+
+    def note_arrival(self, arrival: Moment) -> None:
+        """Called by a waiter."""
+        if self.last_arrival is None or arrival.serial > self.last_arrival.serial:
+            self.last_arrival = arrival
+
+    def is_good_for(self, arrival: Moment) -> bool:
+        """Whether a caller arrived before the load or read began, or before its names were found to be unchanged."""
+        born = (self.load or self).born
+        return arrival.serial < born.serial or (self.checked is not None and arrival.serial < self.checked.serial)
+
+    def note_check(self, moment: Moment) -> None:
+        self.checked = moment
+
+    def note_cut_off(self) -> None:
+        self.is_cut_off = True
+
+    def names(self) -> list[str]:
+        """All that the outcome depends on."""
+        if self.load is not None:
+            return [self.request.name, *self.request.tags, *self.load.names()]
+        return [] if self.entry is None else list(self.entry.names())
 
     def begin_load(self, load: LoadContext | None) -> None:
         self.load = load
@@ -82,14 +106,14 @@ class Flights:
     def use_lock(self, lock: Any) -> None:
         self._lock = lock
 
-    def join(self, own: Flight) -> Flight:
+    def join(self, own: Flight, arrival: Moment) -> Flight:
         """The flight to wait for; or `own`, which its caller then has to lead."""
         key = own.request.key
         if self._passes and self._passes.get(key, 0) > self._ledger.now():
             return own
         with self._lock:
             flight = self.flying.get(key)
-            if flight is None or flight.is_outdated() or flight.is_stranded():
+            if flight is None or flight.is_stranded() or (not flight.is_good_for(arrival) and flight.is_outdated()):
                 self.flying[key] = own
                 return own
         # A leader on this very thread cannot go on while we block, unless both are items of one `many`.

@@ -27,24 +27,32 @@ from seawall.errors import RedisError
 _USUAL_ALIAS = 64  # bytes, which are part of every entry's size
 
 
-def from_local(call: Call) -> bool:
+def from_local(call: Call, unheld: list[tuple[Call, LocalEntry]] | None = None) -> bool:
+    """An entry that cannot be served before it is held goes on the list `unheld`."""
     engine = call.engine
     if engine.local.get(call.request.key) is None:
         return False
     with engine.lock:
         found, kept = Moment(engine.ledger), engine.local.get(call.request.key)
-    if kept is None or not (call.trusted or call.survives_outage(kept.verified, found.time)):
+    if kept is None:
         return False
-    entry, now = kept.entry, engine.now()
+    entry, now, verified = kept.entry, found.time, engine.reader.verified_at(kept.verified, kept.held_until)
     if now < entry.expires + entry.stale_ttl:
-        if not call.is_usable(entry):
+        if not call.is_usable(entry) or not (call.trusted or call.survives_outage(verified, now)):
             return False
-        if now >= kept.until:
-            call.note_stale(entry, "local", functools.partial(_value_of, call, kept), found, kept.verified)
+        if now >= kept.held_until:
+            if call.trusted:
+                if unheld is not None:
+                    unheld.append((call, kept))
+                return False
+            if call.outer is not None:  # nobody will tell us if it has changed, so the directory has to be asked
+                call.outer.backdate(found.at(kept.position))
+        if now >= kept.due:
+            call.note_stale(entry, "local", functools.partial(_value_of, call, kept), found, verified)
             return False
         if _prepare_fast_hits(call, kept) and (value := _value_of(call, kept)) is not ABSENT:
             kept.hits += 1
-            call.answer(value, "local", entry, kept.verified)
+            call.answer(value, "local", entry, verified)
             if engine.local.hits.samples_wanted > 0:
                 engine.local.hits.sample(kept)
                 engine.reader.close_gate()
@@ -52,6 +60,18 @@ def from_local(call: Call) -> bool:
     with engine.lock:
         engine.local.drop(kept)
     return False
+
+
+def from_unheld(unheld: list[tuple[Call, LocalEntry]]) -> Steps[None]:
+    """Hold these local entries, and answer the calls with those that are still good."""
+    try:
+        yield from unheld[0][0].engine.holds.hold_entries([kept for _, kept in unheld])
+    except RedisError as error:
+        for call, _ in unheld:
+            call.trusted = False
+            call.fail(error)
+    for call, _ in unheld:
+        from_local(call)
 
 
 def from_guard(call: Call, guard: Guard) -> bool:
@@ -72,10 +92,11 @@ def from_guard(call: Call, guard: Guard) -> bool:
 
 
 def from_host(call: Call, host: Host) -> bool:
-    """The host tier gives only what the log shows to be valid, so it needs the lease and no stamps."""
+    """The host tier gives only what the host's inbox shows to be valid, so it needs the lease and no stamps."""
     born = Moment(call.engine.ledger)
-    entry = host.get(call.request.key)
-    return entry is not None and born.time < entry.expires and _serve(call, entry, "host", born)
+    if (found := host.get(call.request.key, born.time)) is None or born.time >= found[0].expires:
+        return False
+    return _serve(call, found[0], "host", born, found[1])
 
 
 def from_redis(calls: Sequence[Call], claim: Claim | None = None, born: Moment | None = None) -> Steps[Entry | None]:
@@ -83,18 +104,19 @@ def from_redis(calls: Sequence[Call], claim: Claim | None = None, born: Moment |
     first = calls[0]
     engine, function, trusted = first.engine, first.function, first.trusted
     reader, born = engine.reader, born or Moment(engine.ledger)
+    cached = engine.stamps.by_name if trusted and born.time < engine.stamps.held_until else {}
     stamps: dict[str, Any]
     if claim is None:
         # Stamps that are sure to be needed travel with the entries.
         names = first.request.tags if len(calls) == 1 else [function.name]
-        if trusted:
-            names = [name for name in names if name not in reader.stamps]
+        if cached:
+            names = [name for name in names if name not in cached]
         stored = yield from engine.backend.read([call.request.key for call in calls], names)
         stamps = {names[0]: stored[-1]} if len(names) == 1 else dict(zip(names, stored[len(calls) :], strict=True))
     else:
-        stored, stamps = [claim.stored], dict(claim.stamps.by_name)
+        stored, stamps = [claim.stored], {} if claim.hold is None else dict(claim.hold.stamps)
 
-    known, offset = (stamps or (reader.stamps if trusted else stamps)).items(), reader.clock_offset
+    known, offset = (stamps or cached).items(), reader.clock_offset
     valid, doubtful = [], []
     for index, call in enumerate(calls):
         if type(data := stored[index]) is bytes:
@@ -108,17 +130,23 @@ def from_redis(calls: Sequence[Call], claim: Claim | None = None, born: Moment |
         elif data is not None:
             call.fail(data)
     if doubtful:
-        valid += yield from _validate(doubtful, stamps)
-    if trusted and stamps:
-        reader.remember({name: stamp for name, stamp in stamps.items() if type(stamp) is bytes}, born)
+        valid += yield from _validate(doubtful, stamps, cached)
+    if trusted and type(stamp := stamps.get(function.name)) is bytes:  # it needs no hold
+        with engine.lock:
+            if not born.changed((function.name,)):
+                engine.stamps.remember([(function.name, stamp)], math.inf, born.time)
     if born.is_forgotten():  # the epoch may have changed between the reads, which then prove nothing together
         for call, _ in valid:
             call.seen = b""
         return None
 
+    held_until = 0.0
+    if engine.host is not None and valid and trusted:
+        held_until = yield from _hold_for_host([entry for _, entry in valid], first, born)
     served, now = None, engine.now()
     for call, entry in valid:
-        if now < entry.expires + entry.stale_ttl and _serve(call, entry, "shared" if call.waited else "redis", born):
+        source: Source = "shared" if call.waited else "redis"
+        if now < entry.expires + entry.stale_ttl and _serve(call, entry, source, born, held_until):
             served = entry
     if served is None:
         function.expect(miss=first.spare is None and len(calls) == 1 and not first.offline)
@@ -127,11 +155,25 @@ def from_redis(calls: Sequence[Call], claim: Claim | None = None, born: Moment |
     return served
 
 
-def _validate(found: list[tuple[Call, Entry]], stamps: dict[str, Any]) -> Steps[list[tuple[Call, Entry]]]:
+def _hold_for_host(entries: list[Entry], call: Call, born: Moment) -> Steps[float]:
+    """Other workers cannot wait for a later hold. Returns the end of this one, or 0 if any entry has changed."""
+    names = [name for entry in entries for name in entry.names()]
+    try:
+        hold = yield from call.engine.holds.ask(names, born.position)
+    except RedisError as error:
+        call.fail(error)
+        return 0.0
+    is_clear = all(hold.is_clear(entry.names(), max(born.position, entry.position)) for entry in entries)
+    return hold.until if is_clear else 0.0
+
+
+def _validate(
+    found: list[tuple[Call, Entry]], stamps: dict[str, Any], cached: dict[str, bytes]
+) -> Steps[list[tuple[Call, Entry]]]:
     """Keep the entries whose stamps all stand. A cached stamp may confirm one, but only Redis can reject it."""
     first = found[0][0]
-    cached = first.engine.reader.stamps.items() if first.trusted else frozenset()
-    unconfirmed = [[need for need in entry.needs.items() if need not in cached] for _, entry in found]
+    confirmed = cached.items()
+    unconfirmed = [[need for need in entry.needs.items() if need not in confirmed] for _, entry in found]
     if names := list({name: None for needs in unconfirmed for name, _ in needs if name not in stamps}):
         stamps.update(zip(names, (yield from first.engine.backend.read((), names)), strict=True))
     valid = []
@@ -144,7 +186,7 @@ def _validate(found: list[tuple[Call, Entry]], stamps: dict[str, Any]) -> Steps[
     return valid
 
 
-def _serve(call: Call, entry: Entry, source: Source, born: Moment) -> bool:
+def _serve(call: Call, entry: Entry, source: Source, born: Moment, held_until: float) -> bool:
     """Answer with a valid entry from the host tier or Redis, unless it is due, and keep it in the nearer tiers."""
     engine = call.engine
     try:
@@ -158,11 +200,13 @@ def _serve(call: Call, entry: Entry, source: Source, born: Moment) -> bool:
         pass
     elif now < until:
         call.count_hit(source)
-        call.answer(value, source, entry, -math.inf)
+        call.answer(value, source, entry, born.time)
     else:
-        call.note_stale(entry, source, functools.partial(call.decode, entry), born, -math.inf)
-    if engine.local.capacity or (source != "host" and engine.host is not None):
-        keep_locally(call, entry, born, until, -math.inf, in_host=source != "host")
+        call.note_stale(entry, source, functools.partial(call.decode, entry), born, born.time)
+    if engine.local.capacity or (source != "host" and held_until):
+        # A value that has come from the host is only as current as the lease, which the reader accounts for.
+        verified = -math.inf if source == "host" else born.time
+        keep_locally(call, entry, born, until, verified, held_until, in_host=source != "host")
     return call.result is not None
 
 

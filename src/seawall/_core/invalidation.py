@@ -1,23 +1,23 @@
-"""Invalidate: announce, delete, announce again, and wait until every reader knows or has lost its lease."""
+"""Invalidate: mark, delete, mark and tell, and wait until every holder has applied it or has lost its lease."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from seawall._base.log import log
-from seawall._base.steps import Signal, Steps, Wait
+from seawall._base.steps import Steps
 from seawall._core.engine import Engine
 from seawall._core.events import Invalidated, SlowConfirmation
-from seawall._core.ports import READER_LEASE, Ticket
-from seawall._keys.names import NOTICE, hidden_twins
+from seawall._core.notifications import Confirmation
+from seawall._core.ports import Ticket
+from seawall._keys.names import INTERNAL, NOTICE, UNSTORED, hidden_twins
 from seawall.errors import RedisError
 
-_PER_EVENT = 1000  # names; one script should not hold Redis up for more than a few milliseconds
-_LOOKS = (0.015, 0.1, 0.5)  # seconds into a wait, at which it looks whom it is waiting for
-_LOOK_GAP = 0.5  # between the waits that look, so that a busy writer adds little work
+_AT_ONCE = 500  # names; one script should not hold Redis up for more than a few milliseconds
+_SLOW = 0.015  # seconds; readers that take longer are named to operators
+_LEAST_PATIENCE = 0.1  # for the opening of a change, during which the database's locks are held
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,103 +38,163 @@ class Receipt:
         return self.confirmed
 
 
-def invalidate(engine: Engine, names: Sequence[str], *, wait: bool = True) -> Steps[Receipt]:
-    if not names:
-        return Receipt(confirmed=True, sent=True)
-    names = list(dict.fromkeys(names))
-    topic, started = os.urandom(8).hex() if wait else "", engine.now()
-    try:
+_CONFIRMED, _SENT, _QUEUED = Receipt(True, True), Receipt(False, True), Receipt(False, False)
+
+
+class Invalidation:
+    """One invalidation on its way. Call `end` however it went.
+
+    `send` and then `confirm` follow a commit. Or `open` goes ahead of the commit, and `close` and `confirm` follow it.
+    While a change is open nothing built on its names is kept, so a writer that dies at any step leaves no old value.
+    """
+
+    def __init__(self, engine: Engine, names: Sequence[str], *, wait: bool) -> None:
+        self._engine = engine
+        self.names = list(dict.fromkeys(names))
+        self._wait = wait
+        self._started = engine.now()
+        self._confirmations: list[Confirmation] = []
+        self._change = ""
+        self._opened: list[Sequence[str]] = []  # the names that were sent with the change, or may have been
+        self._is_open = self._is_behind = False
+        self._is_sent = not self.names
+
+    def send(self) -> Steps[None]:
+        """It never raises for a fault of Redis, but queues the names."""
         try:
-            confirmed = engine.notifications.expect(topic)
-            with engine.lock:
-                engine.backlog.note_sent(names, engine.now())
-            for start in range(0, len(names), _PER_EVENT):
-                last = start + _PER_EVENT >= len(names)
-                ticket = yield from _announce(engine, names[start : start + _PER_EVENT], topic if last else "")
+            yield from self._tell(self.names)
+            self._is_sent = True
         except BaseException as error:
             # Also when the caller is cancelled: its write is committed, so the invalidation must not be lost.
-            is_first = queue(engine, names)
+            is_first = queue(self._engine, self.names)
             if not isinstance(error, RedisError):
                 raise
             if is_first:
                 log.warning(
                     "Invalidations are queued, and other processes will not see them until Redis is back: %s", error
                 )
-            return Receipt(confirmed=False, sent=False)
-        if wait:
-            yield from wait_for_readers(engine, ticket, confirmed)
-        if Invalidated in engine.listeners.wanted and not names[0].startswith(NOTICE):
-            engine.listeners.emit(Invalidated(names, engine.now() - started if wait else None))
-        return Receipt(confirmed=wait, sent=True)
-    finally:
-        engine.notifications.forget(topic, None)
+
+    def open(self) -> Steps[None]:
+        """Within a short deadline, and without waiting for any reader. If it fails, `close` makes up for that."""
+        self._change = os.urandom(8).hex()
+        # A function's name has no stamp that a change could keep from being used.
+        if names := [name for name in self.names if not name.startswith(INTERNAL)]:
+            try:
+                yield from self._tell(names, max(_LEAST_PATIENCE, round(4 * self._engine.reader.round_trip, 1)))
+            except RedisError:
+                return
+            self._is_open = len(names) == len(self.names)
+
+    def close(self) -> Steps[None]:
+        """After the commit or its failure. Unless the change was open all along, this invalidates the names again.
+
+        The reply is needed, since Redis may have lost the change with its epoch.
+        """
+        engine, opened, self._change, change = self._engine, self._opened, "", self._change
+        # A replica's lag counts from now.
+        is_covered = self._is_open and not engine.settings.replica_lag
+        try:
+            for names in opened:
+                if (ticket := (yield from engine.backend.close_change(names, change))) is None:
+                    is_covered = False
+                else:
+                    self._is_behind |= not engine.reader.apply_own(ticket, names)
+        except RedisError:
+            is_covered = False
+        except BaseException:
+            queue(engine, self.names)
+            raise
+        if is_covered:
+            self._is_sent = True
+            if self._is_behind:
+                yield from engine.reader.renew()
+        elif self.names:
+            yield from self.send()
+
+    def confirm(self) -> Steps[Receipt]:
+        """The wait of promise 1."""
+        engine, slow = self._engine, list[str]()
+        if not self._is_sent:
+            return _QUEUED
+        for confirmation in self._confirmations:
+            slow += yield from confirmation.wait(engine.now, self._started + _SLOW)
+        if self.names and engine.listeners.wanted and not self.names[0].startswith((NOTICE, UNSTORED)):
+            engine.listeners.emit(Invalidated(self.names, engine.now() - self._started if self._wait else None))
+        if slow:
+            engine.listeners.emit(SlowConfirmation(list(dict.fromkeys(slow)), engine.now() - self._started))
+        return _CONFIRMED if self._wait or not self.names else _SENT
+
+    def send_through(self, send: Callable[[str], Steps[Ticket | None]]) -> Steps[None]:
+        """In place of `send`, for a script that tells the holders in one step with a write of its own.
+
+        `send` is given the token, and returns None if the script had nothing to tell. Raises `RedisError`.
+        """
+        confirmation = self._expect()
+        if (ticket := (yield from send(confirmation.token))) is not None:
+            yield from self._apply(ticket, self.names, confirmation)
+        self._is_sent = True
+
+    def deliver(self) -> Steps[None]:
+        """In place of `send`, for names that are queued already. Raises `RedisError`."""
+        return self._tell(self.names)
+
+    def end(self) -> None:
+        for confirmation in self._confirmations:
+            self._engine.notifications.forget_confirmation(confirmation.token, None)
+
+    def _tell(self, names: Sequence[str], patience: float = 0.0) -> Steps[None]:
+        engine, known = self._engine, self._engine.hiding
+        sent = [*names, *hidden_twins(known, names)] if known else names
+        with engine.lock:
+            engine.backlog.note_sent(names, self._started)
+        for start in range(0, len(sent), _AT_ONCE):
+            some, confirmation = sent[start : start + _AT_ONCE], self._expect() if self._wait else None
+            if self._change:
+                self._opened.append(some)
+            token = "" if confirmation is None else confirmation.token
+            ticket = yield from engine.backend.invalidate(some, token, self._change, patience)
+            yield from self._apply(ticket, some, confirmation)
+            if ticket.hiding and not engine.hiding.issuperset(ticket.hiding):
+                engine.learn_hiding(ticket.hiding)
+        if engine.hiding is not known and (twins := hidden_twins(engine.hiding - known, names)):
+            yield from self._tell(twins, patience)
+
+    def _expect(self) -> Confirmation:
+        self._confirmations.append(confirmation := Confirmation())
+        self._engine.notifications.expect_confirmation(confirmation)
+        return confirmation
+
+    def _apply(self, ticket: Ticket, names: Sequence[str], confirmation: Confirmation | None) -> Steps[None]:
+        engine = self._engine
+        if confirmation is not None:
+            confirmation.expect(ticket.awaited, ticket.unsettled, engine.now())
+        if not engine.reader.apply_own(ticket, names):
+            if self._change:  # the database's locks are held, so this waits for the close
+                self._is_behind = True
+            else:
+                yield from engine.reader.catch_up()
 
 
-def invalidate_through(
-    engine: Engine, names: Sequence[str], send: Callable[[str], Steps[Ticket | None]]
-) -> Steps[None]:
-    """For a script that logs the names in one step with a write of its own. `send` gives None if it logged nothing."""
-    topic = os.urandom(8).hex()
+def invalidate(engine: Engine, names: Sequence[str], *, wait: bool = True) -> Steps[Receipt]:
+    invalidation = Invalidation(engine, names, wait=wait)
     try:
-        confirmed = engine.notifications.expect(topic)
-        if (ticket := (yield from send(topic))) is not None:
-            yield from _apply_own(engine, ticket, names)
-            yield from wait_for_readers(engine, ticket, confirmed)
+        if names:
+            yield from invalidation.send()
+        return (yield from invalidation.confirm())
     finally:
-        engine.notifications.forget(topic, None)
-
-
-def wait_for_readers(engine: Engine, ticket: Ticket, confirmed: Signal) -> Steps[None]:
-    """The wait of promise 1."""
-    started = engine.now()
-    if ticket.awaited:
-        # With no word from Redis, one lease is enough: any lease granted since then includes the event.
-        until, behind = started + READER_LEASE, list[str]()
-        for look in _LOOKS if SlowConfirmation in engine.listeners.wanted else ():
-            yield Wait([confirmed], started + look)
-            if confirmed.fired:
-                break
-            if engine.is_due(("look", look), _LOOK_GAP):
-                with contextlib.suppress(RedisError):
-                    behind = (yield from engine.backend.readers_behind(ticket.position)) or behind
-        if not confirmed.fired:
-            yield Wait([confirmed], until)
-        if behind:
-            engine.listeners.emit(SlowConfirmation(behind, engine.now() - started))
-    if ticket.unsettled:
-        yield Wait([], started + ticket.unsettled)
+        invalidation.end()
 
 
 def deliver_backlog(engine: Engine) -> Steps[None]:
     """Raises `RedisError`."""
     while engine.backlog.names:
         with engine.lock:
-            names = engine.backlog.first(_PER_EVENT)
-        yield from _announce(engine, list(names), "")
+            names = engine.backlog.first(_AT_ONCE)
+        yield from Invalidation(engine, list(names), wait=False).deliver()
         with engine.lock:
             engine.backlog.delivered(names)
             if not engine.backlog.names:
                 log.info("The queued invalidations have been delivered.")
-
-
-def _announce(engine: Engine, names: Sequence[str], topic: str) -> Steps[Ticket]:
-    known = engine.hiding
-    sent = [*names, *hidden_twins(known, names)] if known else names
-    ticket = yield from engine.backend.announce(sent, topic)
-    yield from _apply_own(engine, ticket, sent)
-    if not known.issuperset(ticket.hiding):
-        engine.learn_hiding(ticket.hiding)
-        if hidden_twins(set(ticket.hiding) - known, names):
-            yield from invalidate(engine, names, wait=bool(topic))
-    return ticket
-
-
-def _apply_own(engine: Engine, ticket: Ticket, names: Sequence[str]) -> Steps[None]:
-    """Apply our event now. Left to the follower, it would land on the caller's next load and refuse it."""
-    with engine.lock:
-        applied = ticket.epoch == engine.reader.epoch and engine.reader.apply(ticket.position, names)
-    if not applied:
-        yield from engine.reader.catch_up()
 
 
 def queue(engine: Engine, names: Sequence[str]) -> bool:

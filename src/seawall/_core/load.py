@@ -1,8 +1,9 @@
 """The way of a call that has the right to load: call the source, then keep the value if it is still good.
 
 1. `call_source` runs the loader, alone or in a batch, within the load limit.
-2. `_stamp` gives the value the stamps of all that it turned out to depend on.
-3. `_fill` stores it in Redis, and `keep_locally` in this process, unless one of those names was invalidated meanwhile.
+2. `_verify` gives the value the stamps of all that it turned out to depend on, and asks the directory about those.
+3. `_fill` stores it in Redis, and `keep_locally` in this process, unless one of its names was invalidated meanwhile.
+4. `check_for_waiters` finds out whether callers that arrived during the load may have it.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from seawall._core.functions import Function
 from seawall._core.ledger import Moment
 from seawall._core.load_context import LoadContext
 from seawall._core.policy import NO_FALLBACK, is_far_from_due, refresh_time
-from seawall._core.ports import Claim
+from seawall._core.ports import HOLD, Claim, Hold
 from seawall._core.requests import Result, Source
 from seawall._core.scope import Scope, untracked
 from seawall._keys.names import hidden_twins
@@ -50,17 +51,22 @@ def load_and_fill(call: Call, flight: Flight, claim: Claim) -> Steps[None]:
         refresh_before = call.stale.entry.expires + min(0.05, call.stale.entry.ttl / 10)
     load = LoadContext(call.function, call.request, call.running, (call.request.key,), refresh_before, (flight.lent,))
     flight.begin_load(load)
+    born = load.born
     try:
         value = yield from call_source(call, load)
-        yield from _keep(call, flight, claim, load, value)
+        yield from _keep(call, flight, claim, load, born, value)
     except NoTurn:
         flight.begin_load(None)
         yield from give_up(call, or_raise=True)
     except Exception as error:
         raise_if_interruption(error)
         flight.fail(error)
+        if load.is_shared:
+            yield from check_for_waiters(call, flight)
         yield from serve_stale_or_raise(call, error, load)
     else:
+        if flight.entry is not None:
+            yield from check_for_waiters(call, flight)
         # The values of one batch may have parts in common, and go to different callers.
         if call.batches is not None and flight.entry is not None and (own := call.decode(flight.entry)) is not ABSENT:
             value = own
@@ -135,7 +141,7 @@ def _check_arguments(call: Call, load: LoadContext) -> None:
         )
 
 
-def _keep(call: Call, flight: Flight, claim: Claim, load: LoadContext, value: Any) -> Steps[None]:
+def _keep(call: Call, flight: Flight, claim: Claim, load: LoadContext, born: Moment, value: Any) -> Steps[None]:
     """Give the flight an entry if waiters may have the value, and store that if later callers may too."""
     engine, request, policy = call.engine, call.request, call.request.spec.policy
     payload = _encode(call, load, value)
@@ -147,28 +153,33 @@ def _keep(call: Call, flight: Flight, claim: Claim, load: LoadContext, value: An
             ttl = wrapper.ttl(request, payload, ttl)
         load.cap(load.ended + ttl, provisional=False)
         stale_ttl = policy.stale_ttl_of(value)
-        yield from _stamp(call, claim, load, load.expires + stale_ttl)
-        times = load.expires, load.expires - load.ended, 0.0 if load.provisional else stale_ttl
-        seconds, verified = load.ended - load.started, min(load.ended, load.verified)
-        entry = Entry(request.name, *times, seconds, load.provisional, claim.stamp, dict(load.needs), payload)
+        hold, held_until = yield from _verify(call, flight, claim, load, born, load.expires + stale_ttl)
+        times = (
+            load.expires,
+            load.expires - load.ended,
+            0.0 if load.provisional else stale_ttl,
+            load.ended - load.started,
+        )
+        position = load.born.position if hold is None or not held_until else max(hold.position, load.born.position)
+        entry = Entry(request.name, *times, load.provisional, claim.stamp, dict(load.needs), payload, position)
+        now, verified = engine.now(), min(load.ended, load.verified)
         flight.succeed(entry, verified, kept=False)
-        now = engine.now()
         if (
             load.is_stored
-            and may_fill(flight)
+            and may_fill(flight, hold)
             and now < entry.expires + entry.stale_ttl
             and (yield from _fill(call, flight, entry))
-            and (
-                not engine.reader.holds
-                or keep_locally(call, entry, load.born, refresh_time_of(engine, entry, now), verified, in_host=True)
-            )
         ):
-            flight.succeed(entry, verified, kept=True)
-    call.function.counts.refused_fills += not flight.kept
+            due = refresh_time_of(engine, entry, now)
+            if not engine.reader.holds or keep_locally(call, entry, load.born, due, verified, held_until, in_host=True):
+                flight.succeed(entry, verified, kept=hold is not None)
+    call.function.counts.refused_fills += not flight.kept and not flight.is_cut_off
 
 
-def may_fill(flight: Flight) -> bool:
-    return not flight.is_outdated()
+def may_fill(flight: Flight, hold: Hold | None) -> bool:
+    """Neither the directory nor the ledger knows of a change. With no hold, the value serves only during the outage."""
+    assert flight.load is not None
+    return (hold is None or hold.is_clear(flight.names(), flight.load.born.position)) and not flight.is_outdated()
 
 
 def _encode(call: Call, load: LoadContext, value: Any) -> bytes | None:
@@ -191,31 +202,64 @@ def _encode(call: Call, load: LoadContext, value: Any) -> bytes | None:
     return payload
 
 
-def _stamp(call: Call, claim: Claim, load: LoadContext, end: float) -> Steps[None]:
+def _verify(
+    call: Call, flight: Flight, claim: Claim, load: LoadContext, born: Moment, end: float
+) -> Steps[tuple[Hold | None, float]]:
     """Give the load the stamps of all that it depends on, which Redis is to keep until `end`.
 
-    A stamp taken before the load needs no more proof: any later invalidation deletes it. One taken afterwards may
-    be younger than an invalidation that the load missed, and only the log can show that.
+    Returns the directory's word on its names, if that could be had, and until when all of them are held.
+
+    The claim's stamps need no more proof: any later invalidation deletes them. One taken after the load may be younger
+    than an invalidation that the load missed, and only the directory can show that. So it is asked again if the load
+    has met new names, or has read something from before the moment `born`, at which it began.
     """
-    engine, tags = call.engine, call.request.tags
-    load.add_stamps(claim.stamps.by_name.items())
-    lag_ends = claim.stamps.lag_ends
-    names = [*load.dependencies, *(tags if end > claim.kept_until else ())]
-    if names and not call.offline:
-        try:
-            stamps = yield from engine.backend.acquire_stamps(names, end - engine.now())
-            yield from engine.reader.catch_up()
-        except RedisError as error:
-            call.fail(error)
+    engine, tags, hold = call.engine, call.request.tags, claim.hold
+    lag_ends = 0.0
+    if hold is not None:
+        load.add_stamps(hold.stamps.items())
+        lag_ends = hold.lag_ends
+    unstamped = [*load.dependencies, *(tags if end > claim.kept_until else ())]
+    is_whole = len(load.needs) == len(hold.stamps) if hold is not None else False  # it inherited no other name
+    is_held = hold is not None and (is_whole or engine.host is None) and engine.now() < born.time + HOLD / 2
+    if unstamped or load.born is not born or not is_held:
+        hold, is_whole, asked = None, True, Moment(engine.ledger)
+        while not call.cut_off and hold is None:
+            stamped = () if call.offline else unstamped
+            try:
+                hold = yield from engine.holds.ask(flight.names(), load.born.position, stamped, end - asked.time)
+            except RedisError as error:
+                call.fail(error)
+                if not stamped:  # otherwise a shard may have refused a stamp, while the directory is well
+                    break
+        if hold is None:
+            flight.note_cut_off()
         else:
-            load.add_stamps(stamps.by_name.items())
-            lag_ends = max(lag_ends, stamps.lag_ends)
+            load.add_stamps(hold.stamps.items())
+            lag_ends = max(lag_ends, hold.lag_ends)
+            if may_fill(flight, hold):
+                flight.note_check(asked)
     if call.offline:
         load.add_stamps((name, UNSTAMPED) for name in (*load.dependencies, *tags))
         if engine.settings.replica_lag:
             lag_ends = load.started + engine.settings.replica_lag  # the marks are in Redis, so assume one
     if load.started < lag_ends < end:
         load.cap(lag_ends, provisional=True)
+    return hold, hold.until if hold is not None and is_whole else 0.0
+
+
+def check_for_waiters(call: Call, flight: Flight) -> Steps[None]:
+    """A caller that arrived after the load began may take its outcome only if nothing was invalidated in between."""
+    if flight.last_arrival is None or flight.is_good_for(flight.last_arrival) or flight.is_cut_off:
+        return
+    asked = Moment(call.engine.ledger)
+    try:
+        if call.cut_off:
+            flight.note_cut_off()
+        elif not (yield from call.engine.holds.have_changed(flight.names(), (flight.load or flight).born)):
+            flight.note_check(asked)
+    except RedisError as error:
+        call.fail(error)
+        flight.note_cut_off()
 
 
 def _fill(call: Call, flight: Flight, entry: Entry) -> Steps[bool]:
@@ -235,23 +279,31 @@ def _fill(call: Call, flight: Flight, entry: Entry) -> Steps[bool]:
     return stored
 
 
-def keep_locally(call: Call, entry: Entry, born: Moment, until: float, verified: float, *, in_host: bool) -> bool:
-    """Put an entry in the local tier, and in the host tier if asked to, unless it has changed since `born`.
+def keep_locally(
+    call: Call, entry: Entry, born: Moment, due: float, verified: float, held_until: float, *, in_host: bool
+) -> bool:
+    """Put an entry in the local tier, and in the host tier if asked to, unless we were told of a change since `born`.
 
-    The check and the insert are one step, so no event can fall between them.
+    The check and the insert are one step, so no notice can fall between them. An entry that is not held yet waits.
     """
     engine, reader, key = call.engine, call.engine.reader, call.request.key
     # Junk ids must not push real values out of the host tier.
-    host = engine.host if in_host and not call.offline and entry.payload != NONE else None
+    host = engine.host if in_host and held_until and not call.offline and entry.payload != NONE else None
     data = b"" if host is None else entry.pack(reader.clock_offset)
-    kept = LocalEntry(call.function.index, key, entry, until, verified, reader.gate)
+    kept = LocalEntry(call.function.index, key, entry, due, verified, max(born.position, entry.position), reader.gate)
     with engine.lock:
         if born.changed(entry.names()):
             return False
-        epoch, position = reader.epoch, reader.position
+        epoch, position = reader.epoch, reader.inbox
+        if held_until:
+            engine.local.set_held(kept, held_until, kept.position)
+            if in_host:
+                engine.stamps.remember(entry.needs.items(), held_until, born.time)
+        else:
+            engine.holds.hold_later(kept)
         engine.local.put(kept)
     if host is not None:
-        host.put(key, data, epoch, position)
+        host.put(key, data, epoch, position, held_until)
     return True
 
 
@@ -279,9 +331,15 @@ def serve_stale_or_raise(call: Call, error: Exception, load: LoadContext) -> Ste
     engine, request = call.engine, call.request
     if call.spare is not None and request.stale_policy.serves_after(call.spare, error):
         # The load took time, and an invalidation confirmed meanwhile must not be answered with the old value.
-        if not call.offline and not engine.reader.is_trusted() and not (yield from call.renew_lease()):
+        spare, has_changed = call.spare, False
+        try:
+            if not call.cut_off:
+                yield from engine.reader.catch_up()
+                has_changed = yield from engine.holds.have_changed(spare.entry.names(), spare.found)
+        except RedisError as failure:
             call.trusted = False
-        if call.serve_stale(call.spare):
+            call.fail(failure)
+        if not has_changed and call.serve_stale(spare):
             if engine.is_due(call.function, 60):  # a source that is down fails for every key
                 log.warning("The refresh of %r failed, so its old value is served: %r", request.name, error)
             engine.flights.delay_refresh(request.key, 0.25, 10.0)

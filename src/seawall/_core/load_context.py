@@ -68,7 +68,7 @@ class Load(OfCache):
         self.started = self.born.time
         self.ended = 0.0
         self.needs: dict[str, bytes] = {}  # stamps inherited from inner values
-        self._late: set[str] = set()  # names learnt without a stamp; these need a look at the log before the fill
+        self._late: set[str] = set()  # names learnt without a stamp; the directory is asked about these before the fill
         self._item_names: dict[Any, list[str]] = {}
         self.expires = math.inf
         self.is_stored = self.is_shared = True
@@ -100,7 +100,7 @@ class Load(OfCache):
         """Say that what it reads may be as old as this moment, as in a transaction that began then."""
         if moment.ledger is not self.born.ledger:  # the cache was closed or the process forked since
             self.do_not_share()
-        elif moment.tick < self.born.tick or moment.time < self.born.time:
+        elif moment.serial < self.born.serial:
             self.born = moment
             if self._settings.replica_lag:
                 self.started = min(self.started, moment.time)
@@ -224,7 +224,7 @@ class LoadContext(Load):
         """Depend on all that an inner load read, when that load left no entry to inherit from."""
         self.add_stamps(inner.needs.items())
         self._late |= inner._late
-        if inner.born.tick < self.born.tick:
+        if inner.born.serial < self.born.serial:
             self.born = inner.born
         self.cap(inner.expires, provisional=inner.provisional)
         self.verified = min(self.verified, inner.verified)

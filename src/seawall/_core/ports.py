@@ -2,59 +2,96 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from seawall._base.steps import Steps
 from seawall._codec.entry import UNSTAMPED
 from seawall._core.requests import Request
 
-# Constants of the protocol: all processes of a namespace must agree on them.
-READER_LEASE = 1.0
+# Constants of the protocol, in seconds: all processes of a namespace must agree on them.
+READER_LEASE = 0.2
+LONGEST_LEASE = 1.0  # what a process takes at most, however far it is from Redis
 FILL_LEASE = 2.0
+HOLD = 100.0  # by the holder's clock; Redis keeps a hold for a fifth longer at least
+OPEN_CHANGE = 5.0
 
 
-@dataclass(frozen=True, slots=True)
-class Stamps:
-    """Stamps, fresh from Redis."""
+@dataclass(slots=True)
+class Hold:
+    """What the directory says of some names, and the stamps that were taken just before it was asked."""
 
-    by_name: dict[str, bytes] = field(default_factory=dict)
+    epoch: bytes
+    position: int
+    until: float  # on our clock: we are told of the names' invalidations until then. 0 if we are not listed
+    floor: int = 0  # the marks up to this position are forgotten
+    marks: dict[str, float] = field(default_factory=dict)  # infinite while a change is open
+    stamps: dict[str, bytes] = field(default_factory=dict)
     lag_ends: float = 0.0  # on our clock: until then a replica may lack the last change to one of the names
+
+    def is_clear(self, names: Iterable[str], since: int) -> bool:
+        """Whether none of the names was marked after that position, or has a change open."""
+        marks = self.marks
+        return since >= self.floor and not (marks and any(marks.get(name, 0) > since for name in names))
 
 
 @dataclass(slots=True)
 class Claim:
     """The answer to "may I load this?"."""
 
-    stamps: Stamps = field(default_factory=Stamps)
     stamp: bytes = UNSTAMPED  # of the name itself
     lease: bytes | None = None  # the fill lease, if we won it
-    busy: bool = False  # another process holds the fill lease
+    busy: bytes | None = None  # the fill lease of another process
     stored: bytes | None = None  # an entry that the caller has not seen yet
+    hold: Hold | None = None  # of the name and its tags, with their stamps. A loader always has one, unless offline
     kept_until: float = 0.0  # Redis keeps the stamps at least until then
+
+
+class Notice(NamedTuple):
+    """An invalidation, as an entry of the broadcast or of an inbox."""
+
+    position: int  # in its stream, where it takes one for each name
+    names: Sequence[str]  # none if it could not be read, which a reader takes for a gap
+    reply_to: bytes = b""  # the writer and its token, if it waits for us
+    mark: int = 0
+    audience: int = 0  # how many processes it awaits, if it is a broadcast
 
 
 @dataclass(slots=True)
 class News:
-    """A stretch of the log."""
+    """The answer to a renewal. Each stream's head is its last position when the lease was granted."""
 
     epoch: bytes
-    head: int  # the log's last position when the lease was granted
-    events: list[tuple[int, list[str]]]  # each with the position of its last name
     time: float  # on Redis's clock
-    topics: list[str] = field(default_factory=list)  # of the notifications for this process
+    position: int = 0
+    is_mixed: bool = False  # a process with another protocol is using the namespace
     switches: bytes = b""  # what operators have set for the namespace
+    broadcast_head: int = 0
+    broadcast: Sequence[Notice] = ()
+    inbox_head: int = 0  # 0 for a process that holds nothing
+    inbox: Sequence[Notice] = ()
+
+
+class Mail(NamedTuple):
+    """What a process that listens is woken by."""
+
+    broadcast: Sequence[Notice]
+    inbox: Sequence[Notice]
+    acknowledgements: Sequence[str]  # each is our token, then the reader as a ticket names it
+    fills: Sequence[str]  # the keys of entries that we wait for
 
 
 @dataclass(slots=True)
 class Ticket:
-    """An invalidation that has reached the log."""
+    """An invalidation whose holders have been told."""
 
     epoch: bytes
-    position: int
-    awaited: bool  # other processes hold a lease, and we are notified when they have acknowledged
-    unsettled: float  # seconds for which leases that Redis has forgotten may still run
+    position: int = 0
+    unsettled: float = 0.0  # seconds for which leases that Redis has forgotten may still run
+    inbox: tuple[int, int] = (0, 0)  # our own notice, if we hold a name: its position and its length
+    broadcast: tuple[int, int] = (0, 0)  # the broadcast's head, and how much of it is this invalidation
+    awaited: dict[str, float] = field(default_factory=dict)  # the readers, with the seconds left of their leases
     hiding: Sequence[str] = ()  # the prefixes that have hidden names
 
 
@@ -65,10 +102,13 @@ class Backend(Protocol):
         """The entries under these keys, then the names' stamps: each is bytes, None or a `RedisError`."""
 
     def claim(self, request: Request, seen: bytes, keep: float) -> Steps[Claim]:
-        """Take the stamps of the name and its tags, and the fill lease. An entry that starts as `seen` is no use."""
+        """Take the fill lease, and `hold` the name and its tags. An entry that starts as `seen` is of no use."""
 
-    def acquire_stamps(self, names: Sequence[str], keep: float) -> Steps[Stamps]:
-        """Take the names' stamps, making those that are missing, and keep them for `keep` seconds."""
+    def hold(self, names: Sequence[str], since: int, stamped: Sequence[str] = (), keep: float = 0.0) -> Steps[Hold]:
+        """List us for the names, and ask for their marks after `since`.
+
+        First take the stamps of those that are `stamped`, making any that are missing, and keep them that long.
+        """
 
     def fill(self, request: Request, stamp: bytes, data: bytes, keep: float) -> Steps[bool]:
         """Store a packed entry and wake those who wait, unless the name's stamp no longer stands."""
@@ -78,17 +118,20 @@ class Backend(Protocol):
 
     def extend(self, leases: Sequence[tuple[Request, bytes]]) -> Steps[None]: ...
 
-    def announce(self, names: Sequence[str], topic: str) -> Steps[Ticket]:
-        """Log the names and delete them. With a `topic`, have us notified under it when all readers know."""
+    def invalidate(self, names: Sequence[str], token: str, change: str = "", patience: float = 0.0) -> Steps[Ticket]:
+        """Mark, delete, mark and tell. With a `token`, readers acknowledge under it. With a `change`, open that."""
 
-    def readers_behind(self, position: int) -> Steps[list[str]]:
-        """Some of the other processes that have yet to acknowledge this position."""
+    def close_change(self, names: Sequence[str], change: str) -> Steps[Ticket | None]:
+        """None if the change was no longer open."""
 
-    def follow(self, epoch: bytes, position: int, *, renew: bool, listen: bool) -> Steps[News]:
-        """Acknowledge `position` and fetch what follows it. With `listen`, wait a moment for more."""
+    def follow(self, epoch: bytes, broadcast: int, inbox: int, lease: float) -> Steps[News]:
+        """Take a lease of this length, if that is above 0, and fetch the notices after these positions."""
 
-    def events_up_to(self, epoch: bytes, position: int) -> Steps[list[tuple[int, list[str]]]]:
-        """A stretch of the log that ends at this position, latest first. It is empty if the epoch has ended."""
+    def listen(self, broadcast: int, inbox: int, replies: Sequence[tuple[bytes, bytes]] | None) -> Steps[Mail]:
+        """Wait for mail after these positions. Unless `replies` is None, first acknowledge them and the inbox."""
+
+    def inbox_up_to(self, position: int) -> Steps[list[Notice]]:
+        """A stretch of our inbox that ends at this position, latest first."""
 
     def leave(self) -> Steps[None]:
         """Hand back the reader lease."""

@@ -8,7 +8,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from itertools import count
 from typing import Any
@@ -51,7 +50,9 @@ def lookup(function: Function, requests: Sequence[Request], *, is_absent: bool =
         else:
             if not engine.reader.is_current() and all(wrapper.needs_redis for wrapper in function.wrappers):
                 requests = yield from _hear_from_redis(function, requests)
-            if wrappers := function.wrappers:
+            if engine.reader.is_suspended:
+                results = yield from Lookup(function).load(requests)
+            elif wrappers := function.wrappers:
                 results = yield from Lookup(function, wrappers).get(requests)
             else:
                 results = yield from _get(_calls(function, requests), is_absent)
@@ -78,8 +79,8 @@ def find(calls: Sequence[Call], *, is_absent: bool = False, local_only: bool = F
         return
     if not trusted and (reader.holds or not reader.epoch) and not calls[0].offline:
         failure = yield from reader.renew()
-        trusted = reader.holds and failure is None
-    remote = []
+        trusted = reader.holds and failure is None and not reader.is_suspended
+    unheld: list[Any] = []
     for call in calls:
         call.trusted = trusted
         if failure is not None:
@@ -87,9 +88,15 @@ def find(calls: Sequence[Call], *, is_absent: bool = False, local_only: bool = F
             call.fail(failure)
         elif engine.backlog.names:
             call.offline = True  # Redis still holds what we invalidated
-        if (engine.local.capacity and hits.from_local(call)) or local_only:
-            continue
-        if function.guard is not None and hits.from_guard(call, function.guard):
+        if engine.local.capacity:
+            hits.from_local(call, unheld)
+    if local_only:
+        return
+    if unheld:
+        yield from hits.from_unheld(unheld)
+    remote = []
+    for call in calls:
+        if call.result is not None or (function.guard is not None and hits.from_guard(call, function.guard)):
             continue
         if call.offline or call.stale is not None:
             continue
@@ -110,24 +117,18 @@ def miss(call: Call) -> Steps[None]:
     call.deadline = engine.now() + request.spec.policy.timeout
     if (running := call.running) is not None:
         running.caller.note_callee(call.function)
-    arrival = None
+    arrival = Moment(engine.ledger)
     try:
         while call.result is None:
             if call.stale is not None and flights.is_refresh_delayed(request.key) and call.serve_stale():
                 return
             is_alone = (running is not None and call.is_within_own_batch()) or call.gave_way > 1
             own = call.flight = Flight(request, engine.ledger, is_refresh=call.stale is not None, batches=call.batches)
-            flight = own if is_alone else flights.join(own)
+            flight = own if is_alone else flights.join(own, arrival)
             if flight is own:
                 yield from (lead(call, own) if call.stale is None else _refresh(call, own))
             elif not call.serve_stale():
-                if arrival is None:
-                    # A waiter may take only what was still good when it arrived, so the ledger must reach that far.
-                    if not call.trusted and not call.cut_off:
-                        yield from call.renew_lease()
-                    arrival = Moment(engine.ledger)
-                    if flight.is_outdated():
-                        continue
+                flight.note_arrival(arrival)
                 if running is not None and running.may_lend_permit():
                     flight.lent.fire()  # or it might queue for the very permit that we hold
                 yield Wait([flight.landed], patience := _patience(call))
@@ -168,36 +169,38 @@ def _claim(call: Call, flight: Flight) -> Steps[Claim | None]:
     keep = policy.ttl + policy.stale_ttl + _STAMP_MARGIN
     if call.spare is None and engine.reader.holds and hits.from_local(call):
         return None  # A missed, B filled and landed, and only then did A look for a flight
+    awaited = None
     for attempt in count():
         if call.offline:
             break
         flight.restart(is_refresh=call.stale is not None)
         try:
-            filled = engine.notifications.expect(request.key)
-            job = engine.backend.claim(request, call.seen, keep)
-            claim: Claim
-            if call.trusted:
-                claim = yield from job
-            else:  # without a lease the ledger may lag, and an old event would look as if it came during the load
-                claim, _ = yield from run_pipelined([job, engine.reader.catch_up()], engine.now)
+            filled = engine.notifications.expect_fill(request.key)
+            claim = yield from engine.backend.claim(request, call.seen, keep)
+            if claim.hold is not None and not engine.reader.note_epoch(claim.hold.epoch, claim.hold.position):
+                yield from engine.reader.catch_up()
+                continue
             if claim.stored is not None:
                 if (entry := (yield from hits.from_redis([call], claim, flight.born))) is not None:
-                    flight.succeed(entry, -math.inf, kept=True, came_from_peer=call.waited)
+                    flight.succeed(entry, flight.born.time, kept=True, came_from_peer=call.waited > 0)
+                    yield from load.check_for_waiters(call, flight)
                     return None
-            elif not claim.busy:
+            elif claim.busy is None:
                 return claim
             elif call.serve_stale():
                 engine.flights.delay_refresh(request.key, 0.01, 0.1)
                 return None
+            elif claim.busy != awaited and call.waited >= 2:
+                return claim  # two loads of other processes gave it nothing, and nobody waits for a third
             elif engine.now() < (patience := _patience(call)):
-                call.waited = True
+                call.waited, awaited = call.waited + (claim.busy != awaited), claim.busy
                 yield Wait([filled], min(patience, engine.now() + backoff(attempt, 0.02, 0.3)))
             else:
                 return None if patience >= call.deadline and (yield from load.give_up(call)) else claim
         except RedisError as error:
             call.fail(error)
         finally:
-            engine.notifications.forget(request.key, None)
+            engine.notifications.forget_fill(request.key, None)
     return Claim()
 
 
@@ -209,14 +212,10 @@ def _take_from(flight: Flight, call: Call, arrival: Moment) -> Steps[None]:
     if error is not None and call.stale is None and is_callers_own(error):
         call.gave_way += 1  # it shares one more load, and after that makes its own
         return
-    if arrival.tick > (running or flight).born.tick and flight.is_outdated():
-        return
-    if call.offline and not call.trusted:
-        # Redis may have held the leader up after it had its result, and we cannot tell what has happened since.
-        verified = -math.inf if running is None else running.ended
-        if entry is not None:
-            verified = max(verified, call.engine.reader.verified_at(flight.verified))
-        if call.deadline - call.request.spec.policy.timeout > verified + call.outage_ttl:
+    if call.offline or not flight.is_good_for(arrival):
+        if flight.is_cut_off and not call.offline:
+            yield from call.renew_lease()
+        if not _may_take_unchecked(flight, call, arrival):
             return
     source: Any = "shared" if running is not None or flight.came_from_peer else "redis"
     call.count_hit(source)
@@ -226,6 +225,16 @@ def _take_from(flight: Flight, call: Call, arrival: Moment) -> Steps[None]:
     elif error is not None and running is not None:
         # From the load's own traceback, or each waiter would add to the last one's.
         yield from load.serve_stale_or_raise(call, error.with_traceback(flight.traceback), running)
+
+
+def _may_take_unchecked(flight: Flight, call: Call, arrival: Moment) -> bool:
+    """A process that is cut off from Redis shares a load that is under way, within `outage_ttl` of its end."""
+    if not call.offline or call.engine.reader.is_trusted():
+        return flight.is_good_for(arrival)
+    if not flight.is_good_for(arrival) and flight.is_outdated():
+        return False
+    # Redis may have held the leader up after it had its result, and we cannot tell what has happened since.
+    return arrival.time <= (flight.verified if flight.load is None else flight.load.ended) + call.outage_ttl
 
 
 def _refresh(call: Call, flight: Flight) -> Steps[None]:

@@ -20,7 +20,7 @@ class StaleEntry:
         self.value = value
         """Gives a copy of the value."""
         self.found = found
-        self.verified = verified  # when it was last known to be current, apart from the reader lease
+        self.verified = verified  # when it was last known to be current
 
     @property
     def overdue(self) -> float:
@@ -28,7 +28,7 @@ class StaleEntry:
         return self.found.now() - self.entry.expires
 
     def is_valid(self) -> bool:
-        """Whether nothing that it depends on has been invalidated since it was found."""
+        """Whether nothing that it depends on has been invalidated since it was found, as far as we were told."""
         return not self.found.changed(self.entry.names())
 
 

@@ -173,6 +173,8 @@ def may_skip_general_path(function: Function, spec: FunctionSpec) -> bool:
     engine, scope = function.engine, current.get()
     if engine.local.capacity or function.wrappers or spec.vary.names or engine.listeners.watch_calls:
         return False
+    if engine.reader.is_suspended:
+        return False
     return (scope is None or scope.is_quiet()) and not engine.backlog.names
 
 
@@ -183,8 +185,8 @@ def host_hit(function: Function, spec: FunctionSpec, arguments: tuple[Any, ...],
     if now >= engine.reader.gate[0]:
         return ABSENT
     name, _, variant = spec.identify(arguments)
-    entry = host.get(key := variant + name)
-    if entry is None or not is_far_from_due(entry.expires - now, entry.load_seconds):
+    found = host.get(key := variant + name, now)
+    if found is None or not is_far_from_due((entry := found[0]).expires - now, entry.load_seconds):
         return ABSENT
     try:
         value = engine.codec.decode(entry.payload, key)

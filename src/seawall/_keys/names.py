@@ -21,11 +21,13 @@ MAX_LENGTH = 200
 KEPT_PREFIX = 150
 VARIANT = 16  # characters; an entry's key is its variant and then its name
 
-# Names that start with this stand for a whole function or for the namespace. Their stamps sit beside the log.
+# Names that start with this stand for a whole function or for the namespace. Every process hears of their invalidation.
 INTERNAL = "\x00"
 EVERYTHING = INTERNAL
 # A name that starts with this is a message to every process. Nothing depends on it.
 NOTICE = INTERNAL * 2
+# A name that starts with this has holders but no key in Redis, as it stands for copies of data that is kept elsewhere.
+UNSTORED = "\x01"
 # An entry with a hidden name depends on this and its prefix. Taking that stamp shows the prefix to every writer.
 HIDING = INTERNAL + "\x01"
 
@@ -39,7 +41,7 @@ def sketch({{parameters}}):
         _sw_types = ({{types}})
         if _sw_simple(_sw_types):
             _sw_name = _sw_format % ({{values}})
-            if _sw_len(_sw_name) <= {MAX_LENGTH} and _sw_name >= "\\1"{{unescaped}}:
+            if _sw_len(_sw_name) <= {MAX_LENGTH} and _sw_name >= "\\2"{{unescaped}}:
                 if _sw_name.isascii() or _sw_encodes(_sw_name):
                     return _sw_name, _sw_types
     except _sw_errors:
@@ -57,9 +59,9 @@ def digest(text: str, size: int) -> str:
 
 def bounded(text: str) -> str:
     """The name for `text`: itself, unless it is too long, is no valid Unicode or would pass for an internal name."""
-    if len(text) <= MAX_LENGTH and not text.startswith(INTERNAL) and (text.isascii() or _encodes(text)):
+    if len(text) <= MAX_LENGTH and not text.startswith((INTERNAL, UNSTORED)) and (text.isascii() or _encodes(text)):
         return text
-    return f"{text[:KEPT_PREFIX].lstrip(INTERNAL).encode(errors='replace').decode()}#{digest(text, 24)}"
+    return f"{text[:KEPT_PREFIX].lstrip(INTERNAL + UNSTORED).encode(errors='replace').decode()}#{digest(text, 24)}"
 
 
 def hidden(prefix: str, name: str) -> str:
@@ -119,7 +121,7 @@ class Template:
         self.sketch = self._compile_sketch(parameters, self.fields)
         positions = [f"v{i}" for i in range(len(self.fields))]
         self._sketch_values = self._compile_sketch(positions, positions)
-        self.prefix = bounded(self.literals[0])[:KEPT_PREFIX]
+        self.prefix = bounded(self.literals[0][:KEPT_PREFIX])
         self.is_secret = any(sounds_secret(part) for field in self.fields for part in field.split("."))
         # For each attribute on the way to a field: what has it, and its name.
         steps = [field.rsplit(".", n) for field in self.fields for n in range(1, field.count(".") + 1)]

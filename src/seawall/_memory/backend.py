@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
 from seawall._base.steps import Steps, at_once
 from seawall._core.engine import Engine
-from seawall._core.ports import Claim, News, Stamps, Ticket
+from seawall._core.ports import OPEN_CHANGE, Claim, Hold, Mail, News, Notice, Ticket
 from seawall._core.requests import Request
 from seawall._keys.names import EVERYTHING
 from seawall.errors import Unreachable
@@ -18,9 +19,12 @@ _MARK_MARGIN = 120.0
 
 
 class MemoryBackend:
+    """Every invalidation is the process's own, so its ledger knows all that a directory would."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._marks: OrderedDict[str, float] = OrderedDict()  # for `replica_lag`
+        self._lag_marks: OrderedDict[str, float] = OrderedDict()
+        self._changes: dict[str, tuple[float, set[str]]] = {}  # those that are open, each with its deadline and names
         self.is_down = False
 
     def stage_outage(self, is_down: bool) -> None:
@@ -33,12 +37,20 @@ class MemoryBackend:
         return at_once([self._failure() if self.is_down else None] * (len(keys) + len(names)))
 
     def claim(self, request: Request, seen: bytes, keep: float) -> Steps[Claim]:
-        stamps = yield from self.acquire_stamps([request.name, *request.tags], keep)
-        return Claim(stamps, stamps.by_name.pop(request.name), kept_until=float("inf"))
+        hold = yield from self.hold([request.name], 0, request.tags)
+        hold.lag_ends = max(hold.lag_ends, self._lag_marks.get(request.name, 0.0))
+        return Claim(_STAMP, hold=hold, kept_until=math.inf)
 
-    def acquire_stamps(self, names: Sequence[str], keep: float) -> Steps[Stamps]:
-        lag_ends = max(self._marks.get(name, 0.0) for name in (EVERYTHING, *names)) if self._marks else 0.0
-        return self._answer(Stamps(dict.fromkeys(names, _STAMP), lag_ends))
+    def hold(self, names: Sequence[str], since: int, stamped: Sequence[str] = (), keep: float = 0.0) -> Steps[Hold]:
+        hold = Hold(_EPOCH, 0, math.inf, stamps=dict.fromkeys(stamped, _STAMP))
+        if self._lag_marks:
+            hold.lag_ends = max(self._lag_marks.get(name, 0.0) for name in (EVERYTHING, *stamped))
+        for change, (deadline, changing) in self._changes.copy().items():
+            if self._engine.now() < deadline:
+                hold.marks.update(dict.fromkeys(changing.intersection([*names, *stamped]), math.inf))
+            elif self._changes.pop(change, None):
+                self._engine.reader.void(list(changing))
+        return self._answer(hold)
 
     def fill(self, request: Request, stamp: bytes, data: bytes, keep: float) -> Steps[bool]:
         return self._answer(True)
@@ -49,27 +61,32 @@ class MemoryBackend:
     def extend(self, leases: Sequence[tuple[Request, bytes]]) -> Steps[None]:
         return self._answer(None)
 
-    def announce(self, names: Sequence[str], topic: str) -> Steps[Ticket]:
-        engine, marks = self._engine, self._marks
+    def invalidate(self, names: Sequence[str], token: str, change: str = "", patience: float = 0.0) -> Steps[Ticket]:
+        engine, marks = self._engine, self._lag_marks
         yield from self._answer(None)
         with engine.lock:
             now = engine.now()
+            if change:
+                self._changes.setdefault(change, (now + OPEN_CHANGE, set()))[1].update(names)
             if engine.settings.replica_lag:
                 while marks and next(iter(marks.values())) < now - _MARK_MARGIN:
                     marks.popitem(last=False)
                 for name in names:
                     marks[name] = now + engine.settings.replica_lag
                     marks.move_to_end(name)
-            engine.reader.void(names)
-        return Ticket(_EPOCH, 0, awaited=False, unsettled=0.0)
+        return Ticket(_EPOCH)
 
-    def follow(self, epoch: bytes, position: int, *, renew: bool, listen: bool) -> Steps[News]:
-        return self._answer(News(_EPOCH, 0, [], self._engine.now()))
+    def close_change(self, names: Sequence[str], change: str) -> Steps[Ticket | None]:
+        was_open = self._changes.pop(change, None) is not None
+        return self._answer(Ticket(_EPOCH) if was_open else None)
 
-    def readers_behind(self, position: int) -> Steps[list[str]]:
-        return at_once([])
+    def follow(self, epoch: bytes, broadcast: int, inbox: int, lease: float) -> Steps[News]:
+        return self._answer(News(_EPOCH, self._engine.now(), inbox_head=1))
 
-    def events_up_to(self, epoch: bytes, position: int) -> Steps[list[tuple[int, list[str]]]]:
+    def listen(self, broadcast: int, inbox: int, replies: Sequence[tuple[bytes, bytes]] | None) -> Steps[Mail]:
+        return self._answer(Mail((), (), (), ()))
+
+    def inbox_up_to(self, position: int) -> Steps[list[Notice]]:
         return at_once([])
 
     def leave(self) -> Steps[None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Sequence
 from itertools import count
@@ -13,26 +14,29 @@ import msgspec
 from seawall._base.steps import Steps
 from seawall._base.units import milliseconds
 from seawall._core.engine import Engine
-from seawall._core.ports import FILL_LEASE, READER_LEASE, Claim, News, Stamps, Ticket
+from seawall._core.ports import FILL_LEASE, HOLD, OPEN_CHANGE, Claim, Hold, Mail, News, Notice, Ticket
 from seawall._core.requests import Request
-from seawall._keys.names import HIDING, INTERNAL, NOTICE, VARIANT
+from seawall._keys.names import HIDING, INTERNAL, NOTICE, UNSTORED, VARIANT
 from seawall._redis.keys import Keys, script
 from seawall._redis.nodes import pack
 from seawall._redis.router import Router, checked
 from seawall.errors import Unreachable
 
-LOG_LENGTH = 100_000  # names
-_EVENTS_AT_ONCE = 200
-_LISTEN = 0.2  # Redis may add a tenth of a second, and two such waits must fit in a reader lease
+BROADCAST_LENGTH = 100_000  # names, as in _tell.lua
+_AT_ONCE = 1000  # names in one script, which should not hold Redis up for more than a few milliseconds
+_LISTEN = 25.0  # an idle process sends nothing else. Some proxies end a connection that is silent for 30 seconds
 _PASS = 3.0
+_NEVER = 2**53  # a position after which nothing is marked
 
-_ANNOUNCE, _CLAIM, _ERASE, _EXTEND, _FILL, _FOLLOW, _LEAVE, _RELEASE, _NOTIFY, _STAMP = map(
-    script, ("announce", "claim", "erase", "extend", "fill", "follow", "leave", "release", "notify", "stamp")
+_ACKNOWLEDGE, _CLAIM, _CLOSE, _ERASE, _EXTEND, _FILL = map(
+    script, ("acknowledge", "claim", "close", "erase", "extend", "fill")
 )
-_READER_LEASE, _FILL_LEASE = milliseconds(READER_LEASE), milliseconds(FILL_LEASE)
+_FOLLOW, _HOLD, _INVALIDATE, _LEAVE, _NOTIFY, _RELEASE, _STAMP, _SUBSCRIBE = map(
+    script, ("follow", "hold", "invalidate", "leave", "notify", "release", "stamp", "subscribe")
+)
+_FILL_LEASE = milliseconds(FILL_LEASE)
 # HGET, packed by hand as it is on every hit's path. The field is "e" and the variant, with which a key starts.
 _READ = b"*3\r\n$4\r\nHGET\r\n$%%d\r\n%%b\r\n$%d\r\ne%%.%db\r\n" % (VARIANT + 1, VARIANT)
-_encode_names = msgspec.msgpack.Encoder().encode
 _decode_names = msgspec.msgpack.Decoder(list[str]).decode
 
 
@@ -40,12 +44,20 @@ class RedisBackend:
     def __init__(self, engine: Engine, router: Router) -> None:
         self._engine = engine
         self.router = router
-        self.keys = Keys(engine.settings.namespace)
-        self.id = os.urandom(8).hex().encode()  # this process, as a reader and as a holder of fill leases
+        self.keys = keys = Keys(engine.settings.namespace)
+        self.id = os.urandom(8).hex().encode()  # this process, as a reader and as the owner of fill leases
+        self._is_cluster = router.endpoint.topology == "cluster"
         self._lag = milliseconds(engine.settings.replica_lag)
         self._leases = count()
-        self._inbox_position = b"0"
-        self._stamp_read = functools.lru_cache(2048)(functools.partial(_stamp_read, self.keys))
+        self._woken_at = b"0"
+        self._stamp_read = functools.lru_cache(2048)(functools.partial(_stamp_read, keys))
+        self._hold, self._invalidate, self._follow = (each.bound(keys.shared) for each in (_HOLD, _INVALIDATE, _FOLLOW))
+
+    @functools.cached_property
+    def holder(self) -> bytes:
+        """What the directory lists for us: this process, or all that share its host tier."""
+        host = self._engine.host
+        return self.id if host is None or host.ring is None else host.ring.id
 
     def is_recovering(self) -> bool:
         return self.router.is_recovering()
@@ -62,29 +74,28 @@ class RedisBackend:
         return self.router.send(places, commands, shareable=True)
 
     def claim(self, request: Request, seen: bytes, keep: float) -> Steps[Claim]:
-        names = request.tags
         key, lease, sent = self.keys.of(request.name), b"%b%x" % (self.id, next(self._leases)), self._engine.now()
-        keys, commands = self._stamp_commands(names, keep)
-        keys.append(key)
-        commands.append(_CLAIM((key,), request.variant, os.urandom(8), lease, _FILL_LEASE, seen))
-        *stamps, (verdict, stamp, lag, stored) = checked((yield from self.router.send(keys, commands)))
-        return Claim(
-            self._stamps(names, stamps, lag),
-            stamp,
-            lease if verdict == b"won" else None,
-            verdict == b"busy",
-            stored,
-            sent + keep,
-        )
+        command = _CLAIM((key,), request.variant, os.urandom(8), lease, _FILL_LEASE, seen)
+        hold, reply = yield from self._hold_after([request.name], _NEVER, request.tags, keep, (key, command))
+        verdict, stamp, lag, found = reply
+        if verdict == b"stored" or verdict == b"busy":
+            return Claim(
+                stamp, None, found if verdict == b"busy" else None, found if verdict == b"stored" else None, hold
+            )
+        assert hold is not None
+        if lag is not None:
+            hold.lag_ends = max(hold.lag_ends, self._engine.now() + lag / 1000)
+        return Claim(stamp, lease if verdict == b"won" else None, None, None, hold, sent + keep)
 
-    def acquire_stamps(self, names: Sequence[str], keep: float) -> Steps[Stamps]:
-        return self._stamps(names, checked((yield from self.router.send(*self._stamp_commands(names, keep)))), None)
+    def hold(self, names: Sequence[str], since: int, stamped: Sequence[str] = (), keep: float = 0.0) -> Steps[Hold]:
+        hold, _ = yield from self._hold_after(names, since, stamped, keep, None)
+        assert hold is not None
+        return hold
 
     def fill(self, request: Request, stamp: bytes, data: bytes, keep: float) -> Steps[bool]:
         key = self.keys.of(request.name)
-        stored, waiters = yield from self.router.call(
-            key, _FILL((key,), request.variant, stamp, data, milliseconds(keep))
-        )
+        command = _FILL((key,), request.variant, stamp, data, milliseconds(keep))
+        stored, waiters = yield from self.router.call(key, command)
         if waiters:
             yield from self._notify(waiters, request.key)
         return bool(stored)
@@ -102,109 +113,178 @@ class RedisBackend:
         ]
         yield from self.router.send(keys, commands)
 
-    def announce(self, names: Sequence[str], topic: str) -> Steps[Ticket]:
-        """On one primary, announcing and deleting are one script. A Cluster needs each step on its own."""
-        keys = tuple(self.keys.of(name) for name in names if not name.startswith(INTERNAL))
-        if keys and self.router.endpoint.topology == "cluster":
-            yield from self.first_announce(names)
-            checked((yield from self.router.send(keys, [_ERASE((key,), self._lag) for key in keys])))
-            return (yield from self.second_announce(names, topic))
-        return (yield from self._log(names, keys, topic))
+    def invalidate(self, names: Sequence[str], token: str, change: str = "", patience: float = 0.0) -> Steps[Ticket]:
+        """On one primary, marking, deleting and telling are one script. A Cluster needs each step on its own."""
+        keys = tuple([self.keys.of(name) for name in names if not name.startswith((INTERNAL, UNSTORED))])
+        # A replica's lag counts from the commit, which may come at any time while the change is open.
+        lag = self._lag and self._lag + milliseconds(OPEN_CHANGE) * bool(change)
+        if keys and self._is_cluster:
+            yield from self.mark(names, change, patience)
+            checked((yield from self.router.send(keys, [_ERASE((key,), lag) for key in keys], patience=patience)))
+            keys = ()
+        command = self._invalidate(keys, *self.writer(names, token), lag, change, b"", *names)
+        replies = yield from self.router.send((self.keys.state,), (command,), combinable=True, patience=patience)
+        return ticket_of(*checked(replies)[0])
 
-    def first_announce(self, names: Sequence[str]) -> Steps[None]:
-        """Whoever takes a stamp that is made after the delete will then find the name in the log."""
-        yield from self._log(names, (), "")
+    def mark(self, names: Sequence[str], change: str, patience: float) -> Steps[None]:
+        """Whoever takes a stamp that is made after the delete will then find the mark."""
+        command = self._invalidate((), b"", b"", b"", b"", 0, change, b"mark", *names)
+        checked((yield from self.router.send((self.keys.state,), (command,), combinable=True, patience=patience)))
 
-    def second_announce(self, names: Sequence[str], topic: str) -> Steps[Ticket]:
-        """Whoever read an old entry between the first announcement and the delete now drops it."""
-        return self._log(names, (), topic)
+    def writer(self, names: Sequence[str], token: str) -> tuple[bytes | str, ...]:
+        """The first arguments of a script that calls `tell`. Operators are not shown messages, nor names of copies."""
+        return self.id, self.holder, token, b"0" if names[0].startswith((NOTICE, UNSTORED)) else b"1"
 
-    def follow(self, epoch: bytes, position: int, *, renew: bool, listen: bool) -> Steps[News]:
-        keys = self.keys
-        commands = [_FOLLOW(keys.shared, self.id, epoch, position, _READER_LEASE if renew else 0, _EVENTS_AT_ONCE)]
-        listen = listen and bool(epoch)
-        if listen:
-            wait = ("COUNT", _EVENTS_AT_ONCE, "BLOCK", milliseconds(_LISTEN))
-            commands.append(
-                pack(("XREAD", *wait, "STREAMS", keys.log, keys.inbox + self.id, position, self._inbox_position))
-            )
-        replies = yield from self.router.send(
-            [keys.log] * len(commands), commands, shareable=not listen, blocks=_LISTEN + 0.1 if listen else 0.0
-        )
-        if isinstance(replies[0], Unreachable) and (node := self.router.owner(keys.log)).ready:
+    def close_change(self, names: Sequence[str], change: str) -> Steps[Ticket | None]:
+        command = _CLOSE(self.keys.shared, change, *names)
+        replies = yield from self.router.send((self.keys.state,), (command,), combinable=True)
+        epoch, position, was_open = checked(replies)[0]
+        return Ticket(epoch, int(position)) if was_open else None
+
+    def subscribe(self, prefix: str) -> Steps[bytes]:
+        """Have all names with this prefix broadcast. Returns the epoch for which that holds."""
+        return self.router.call(self.keys.state, _SUBSCRIBE(self.keys.shared, prefix))
+
+    def follow(self, epoch: bytes, broadcast: int, inbox: int, lease: float) -> Steps[News]:
+        state, holder = self.keys.state, self.holder if self._engine.reader.holds else b""
+        command = self._follow((), self.id, holder, epoch, broadcast, inbox, milliseconds(lease))
+        replies = yield from self.router.send((state,), (command,), shareable=True)
+        if isinstance(replies[0], Unreachable) and (node := self.router.owner(state)).ready:
             self.router.take_out(node, replies[0])
-        epoch_now, head, time, entries, switches = checked(replies)[0]
-        news = News(epoch_now, head, events(entries), time / 1e6, switches=switches or b"")
-        for stream, entries in (replies[1] or ()) if listen else ():
-            if stream == keys.log:
-                news.events += events(entries)
+        epoch, position, time, is_mixed, switches, broadcast, for_all, inbox, for_us = checked(replies)[0]
+        news = epoch, time / 1e6, int(position), bool(is_mixed), switches or b""
+        return News(*news, broadcast, notices(for_all), inbox, notices(for_us))
+
+    def listen(self, broadcast: int, inbox: int, replies: Sequence[tuple[bytes, bytes]] | None) -> Steps[Mail]:
+        keys, commands = self.keys, []
+        if replies is not None:
+            by_writer: dict[bytes, bytes] = {}
+            for reply_to, kind in replies:
+                wake = keys.wake + reply_to[:16]
+                by_writer[wake] = by_writer.get(wake, b"") + b"%b%b%b " % (reply_to[16:], self.id, kind)
+            commands.append(_ACKNOWLEDGE((keys.holders, *by_writer), self.id, self.holder, inbox, *by_writer.values()))
+        streams = (keys.broadcast, keys.inbox + self.holder, keys.wake + self.id)
+        # Before its first renewal a process has no place in its inbox, where a host may have old notices.
+        positions = broadcast, inbox or milliseconds(self._engine.now() + self._engine.reader.clock_offset) * 1000
+        wait = ("XREAD", "COUNT", "1000", "BLOCK", milliseconds(_LISTEN), "STREAMS")
+        commands.append(pack((*wait, *streams, *positions, self._woken_at)))
+        answers = yield from self.router.send([keys.state] * len(commands), commands, blocks=_LISTEN + 0.1)
+        if isinstance(answers[-1], Unreachable) and (node := self.router.owner(keys.state)).ready:
+            self.router.take_out(node, answers[-1])
+        found = dict(checked(answers[-1:])[0] or ())
+        acknowledgements, fills = [], []
+        for self._woken_at, (kind, text, *_) in found.get(streams[2], ()):
+            if kind == b"a":
+                acknowledgements += text.decode(errors="replace").split()
             else:
-                news.topics = [fields[-1].decode(errors="replace") for _, fields in entries]
-                self._inbox_position = entries[-1][0]
-        return news
+                fills.append(text.decode(errors="replace"))
+        return Mail(notices(found.get(streams[0], ())), notices(found.get(streams[1], ())), acknowledgements, fills)
 
-    def readers_behind(self, position: int) -> Steps[list[str]]:
-        readers = self.keys.readers
-        ids = yield from self.router.call(
-            readers, pack(("ZRANGE", readers, "-inf", f"({position}", "BYSCORE", "LIMIT", 0, 4))
-        )
-        return [id.decode(errors="replace") for id in ids if id != self.id]
-
-    def events_up_to(self, epoch: bytes, position: int) -> Steps[list[tuple[int, list[str]]]]:
-        log = self.keys.log
-        # The epoch after the events, to show that they are not from a later log.
-        commands = [pack(("XREVRANGE", log, position, "-", "COUNT", 500)), pack(("HGET", self.keys.state, "epoch"))]
-        earlier, still = checked((yield from self.router.send([log, log], commands)))
-        return events(earlier) if still == epoch else []
+    def inbox_up_to(self, position: int) -> Steps[list[Notice]]:
+        inbox = self.keys.inbox + self.holder
+        return notices((yield from self.router.call(inbox, pack(("XREVRANGE", inbox, position, "-", "COUNT", 500)))))
 
     def leave(self) -> Steps[None]:
-        yield from self.router.call(self.keys.log, _LEAVE(self.keys.shared, self.id))
+        keys = self.keys
+        yield from self.router.call(keys.state, _LEAVE((keys.holders, keys.inbox + self.holder), self.id, self.holder))
 
-    def event(self, names: Sequence[str], topic: str) -> tuple[bytes | int, ...]:
-        """The first arguments of a script that includes `_announce.lua`."""
-        return self.id, topic.encode(), _encode_names(names), len(names), LOG_LENGTH
+    def _hold_after(
+        self, names: Sequence[str], since: int, stamped: Sequence[str], keep: float, claim: tuple[bytes, bytes] | None
+    ) -> Steps[tuple[Hold | None, Any]]:
+        """Take the stamps and send the claim, and then hold. Returns the hold, and the claim's reply.
 
-    def _log(self, names: Sequence[str], doomed: tuple[bytes, ...], topic: str) -> Steps[Ticket]:
-        functions = [self.keys.stamp(n)[1] for n in names if n.startswith(INTERNAL) and not n.startswith(NOTICE)]
-        command = _ANNOUNCE(self.keys.shared + doomed, *self.event(names, topic), self._lag, *functions)
-        return ticket_of(*(yield from self.router.call(self.keys.log, command)))
+        The directory must be asked after the stamps are taken, or a change could open in between and go unnoticed. One
+        primary keeps that order within a round trip. On a Cluster, or if the router had to repeat a command, the hold
+        follows in a second one, unless the claim shows that we are not going to load.
+        """
+        router, home, sent = self.router, self.keys.state, self._engine.now()
+        functions: list[str] = []
+        tags: list[str] = []
+        for name in stamped:
+            (functions if name.startswith(INTERNAL) else tags).append(name)
+        keys = [self.keys.of(name) for name in tags]
+        commands = [_STAMP((key,), os.urandom(8), max(milliseconds(keep), 1)) for key in keys]
+        if claim is not None:
+            keys.append(claim[0])
+            commands.append(claim[1])
+        held = list(dict.fromkeys([*functions, *names, *tags]))
+        holder = self.holder if self._engine.reader.is_listed else b""
+        starts, count, first = range(0, len(held), _AT_ONCE), len(set(functions)), len(commands)
+        holds = [
+            self._hold((), holder, since, os.urandom(8), min(max(count - i, 0), _AT_ONCE), *held[i : i + _AT_ONCE])
+            for i in starts
+        ]
+        is_together, repeats = not (commands and self._is_cluster), router.repeats
+        if is_together:
+            keys += [home] * len(holds)
+            commands += holds
+        replies = checked((yield from router.send(keys, commands, shareable=not first)))
+        answer = replies[first - 1] if claim is not None else None
+        if first and (not is_together or router.repeats != repeats):
+            if answer is not None and answer[0] in (b"stored", b"busy"):
+                return None, answer
+            replies[first:] = checked((yield from router.send([home] * len(holds), holds)))
 
-    def _stamp_commands(self, names: Sequence[str], keep: float) -> tuple[list[bytes], list[bytes]]:
-        keys, commands = [], []
-        for name in names:
-            key, suffix = self.keys.stamp(name)
-            keys.append(key)
-            commands.append(_STAMP((key,), suffix, os.urandom(8), 0 if suffix else max(milliseconds(keep), 1)))
-        return keys, commands
+        hold, lags, stamps = Hold(replies[first][0], int(replies[first][1]), sent + HOLD if holder else 0.0), [], []
+        for start, (epoch, _, floor, marked, taken, lag) in zip(starts, replies[first:], strict=True):
+            hold.floor = max(hold.floor, int(floor) if epoch == hold.epoch else _NEVER)
+            for number, mark in zip(marked[::2], marked[1::2], strict=True):
+                name = held[start + number - 1]
+                hold.marks[name] = math.inf if mark < 0 else max(mark, hold.marks.get(name, 0))
+            stamps += taken
+            lags.append(lag)
+        hold.stamps.update(zip(held, stamps, strict=False))
+        for name, (stamp, lag) in zip(tags, replies, strict=False):
+            hold.stamps[name] = stamp
+            lags.append(lag)
+        if lags := [lag for lag in lags if lag is not None]:
+            hold.lag_ends = self._engine.now() + max(lags) / 1000
+        return hold, answer
 
-    def _stamps(self, names: Sequence[str], replies: list[Any], lag: int | None) -> Stamps:
-        lags = [left for left in (lag, *(left for _, left in replies)) if left is not None]
-        by_name = {name: stamp for name, (stamp, _) in zip(names, replies, strict=True)}
-        return Stamps(by_name, self._engine.now() + max(lags) / 1000 if lags else 0.0)
-
-    def _notify(self, waiters: bytes, topic: str) -> Steps[None]:
+    def _notify(self, waiters: bytes, key: str) -> Steps[None]:
         """If this fails, they find out by polling."""
-        inboxes = tuple(self.keys.inbox + waiter for waiter in waiters.split())
-        yield from self.router.send(inboxes[:1], [_NOTIFY(inboxes, topic)])
+        streams = tuple(self.keys.wake + waiter for waiter in waiters.split())
+        yield from self.router.send(streams[:1], [_NOTIFY(streams, key)])
 
 
-def ticket_of(epoch: bytes, position: int, awaited: int, unsettled: int, hiding: bytes | None = None) -> Ticket:
-    prefixes = hiding.decode().split(f":{HIDING[1:]}")[1:] if hiding else ()
-    return Ticket(epoch, position, bool(awaited), unsettled / 1000, prefixes)
+def ticket_of(
+    epoch: bytes,
+    position: bytes,
+    unsettled: int,
+    inbox: int,
+    in_inbox: int,
+    broadcast: int,
+    in_broadcast: int,
+    awaited: list[Any],
+    hiding: bytes | None,
+) -> Ticket:
+    leases = {awaited[i].decode(): awaited[i + 1] / 1000 for i in range(0, len(awaited), 2)}
+    prefixes = hiding.decode().split(HIDING)[1:] if hiding else ()
+    return Ticket(
+        epoch, int(position), unsettled / 1000, (inbox, in_inbox), (broadcast, in_broadcast), leases, prefixes
+    )
 
 
 def _stamp_read(keys: Keys, name: str) -> tuple[bytes, bytes]:
-    key, suffix = keys.stamp(name)
-    return key, pack((b"HGET", key, b"s" + suffix))
+    key, field = keys.stamp(name)
+    return key, pack((b"HGET", key, field))
 
 
-def events(entries: list[Any]) -> list[tuple[int, list[str]]]:
-    """Read entries of the log. One that cannot be read has no names, which a reader takes for a gap."""
+def notices(entries: Sequence[Any]) -> list[Notice]:
+    """Read the entries of an inbox or of the broadcast."""
     result = []
     for entry_id, fields in entries:
+        position = int(entry_id.partition(b"-")[0])
         try:
-            names = _decode_names(fields[-1])
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            names = []
-        result.append((int(entry_id.partition(b"-")[0]), names))
+            result.append(Notice(position, names_in(fields), fields[1], int(fields[3]), int(fields[5])))
+        except (ValueError, IndexError):
+            result.append(Notice(position, ()))
     return result
+
+
+def names_in(fields: Sequence[bytes]) -> list[str]:
+    """Those of a stream's entry, or none if it cannot be read."""
+    try:
+        return _decode_names(fields[-1])
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return []

@@ -12,7 +12,7 @@ import time
 
 from seawall._base.steps import Steps, Wait
 from seawall._base.units import milliseconds
-from seawall._core.ports import READER_LEASE
+from seawall._core.ports import LONGEST_LEASE
 from seawall._redis.keys import Keys, script
 from seawall._redis.layouts import Finder, Primary
 from seawall._redis.nodes import INFO, identity, pack, parse_info
@@ -55,7 +55,7 @@ class Epochs:
                 " ".join(sorted(roster)),
                 verdict,
                 os.urandom(8).hex(),
-                milliseconds(READER_LEASE),
+                milliseconds(LONGEST_LEASE),
             )
             ((_, epoch),) = yield from finder.ask([home], [loader_for(command), command])
             if isinstance(epoch, Unreachable):

@@ -1,12 +1,19 @@
 """Where things are in Redis.
 
-    seawall:NS:{}NAME        hash: `s` the stamp, `m` the lag mark, and per variant `e` entry, `l` lease, `w` waiters
-    seawall:{NS}:state       hash: the epoch, the log's position, the roster, readers' deadlines, guards
-    seawall:{NS}:log         stream of invalidated names
-    seawall:{NS}:readers     sorted set: each reader's acknowledged position
-    seawall:{NS}:writers     sorted set: the positions for which writers wait
-    seawall:{NS}:functions   hash: the stamp and lag mark of each function
-    seawall:{NS}:inbox:ID    stream that wakes one process
+    seawall:NS:{}NAME            hash: `s` the stamp, `m` the lag mark, per variant `e` entry, `l` lease, `w` waiters
+    seawall:{NS}:state           hash that every release shares: the switches, the protocols in use, the guards
+    seawall:{NS}:functions       hash: the stamp and lag mark of each function
+
+The rest are the protocol's own, and follow `seawall:{NS}:2:`.
+
+    state                        hash: the epoch, the position, the roster, the generations, the open changes
+    holders                      hash: each holder's inbox position, and its processes' leases and acknowledgements
+    directory:0, directory:1     hashes: for each held name, its holders. Two generations, dropped whole
+    marks:0, marks:1             hashes: the position of each name's last invalidation. Likewise
+    broadcast                    stream of the notices that concern every process
+    inbox:HOLDER                 stream of one holder's notices
+    wake:PROCESS                 stream that wakes one process, with acknowledgements and word of fills
+    recent                       stream of recent invalidations, for operators
 
 A Cluster hashes a whole key if its first braces are empty, so braces in a name mean nothing to it.
 """
@@ -24,17 +31,21 @@ def script(name: str) -> Script:
 class Keys:
     def __init__(self, namespace: str) -> None:
         self.names = f"seawall:{namespace}:{{}}".encode()
-        self.home = f"seawall:{{{namespace}}}:".encode()  # the prefix of all that shares the log's slot
-        self.state, self.log, self.readers, self.writers, self.functions = self.shared = tuple(
-            self.home + part for part in (b"state", b"log", b"readers", b"writers", b"functions")
+        self.home = f"seawall:{{{namespace}}}:".encode()  # the prefix of all that is in the namespace's home slot
+        self.common, self.functions = self.home + b"state", self.home + b"functions"
+        own = self.home + b"2:"
+        self.state, self.holders, self.broadcast, self.recent, self.inbox, self.wake = (
+            own + part for part in (b"state", b"holders", b"broadcast", b"recent", b"inbox:", b"wake:")
         )
-        self.inbox = self.home + b"inbox:"
+        generations = (own + part for part in (b"directory:0", b"directory:1", b"marks:0", b"marks:1"))
+        # In the order that `_state.lua` expects.
+        self.shared = (self.state, self.common, self.functions, self.holders, self.broadcast, self.recent, *generations)
 
     def of(self, name: str) -> bytes:
         return self.names + name.encode()
 
     def stamp(self, name: str) -> tuple[bytes, bytes]:
-        """The key that holds a name's stamp, and what follows `s` and `m` in its fields."""
+        """The key and the field that hold a name's stamp."""
         if name.startswith(INTERNAL):
-            return self.functions, b":" + name[1:].encode()
-        return self.names + name.encode(), b""
+            return self.functions, b"s:" + name[1:].encode()
+        return self.names + name.encode(), b"s"

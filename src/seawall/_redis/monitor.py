@@ -15,8 +15,10 @@ from seawall._redis.router import SLOTS, Router, slot_of
 from seawall._redis.url import Address, show
 from seawall.errors import Unreachable
 
-# A deposed primary gives no sign, so these have to be asked. Sentinel's is well within a reader lease.
+# A deposed primary gives no sign, so these have to be asked.
 _PERIODS = {"single": 3600.0, "sentinel": 0.25, "cluster": 0.5}
+# An idle process stops asking, once it has no recent invalidation that a failover would make it send again.
+_IDLE = 16.0
 # Refused like any write while the server is loading, cannot save, or is a replica.
 _WRITABLE = pack(("EVAL", "#!lua flags=allow-oom\nreturn 1", 0))
 
@@ -39,7 +41,7 @@ class TopologyMonitor:
         self._layout: Layout | None = None
 
     def watch(self, closing: Signal) -> Steps[None]:
-        router, failures = self._router, 0
+        router, failures, used = self._router, 0, time.monotonic()
         while not closing.fired:
             is_wanted, done = router.begin_refresh()
             try:
@@ -48,9 +50,14 @@ class TopologyMonitor:
                 log.exception("Seawall failed to find the primaries.")
                 whole = False
             finally:
+                router.set_dormant(False)
                 done.fire()
             failures = 0 if whole else failures + 1
             pause = _PERIODS[router.endpoint.topology] if whole else backoff(failures, 0.025, 0.25)
+            used = time.monotonic() if router.take_use() or not whole else used
+            if time.monotonic() > used + _IDLE and pause < _PERIODS["single"]:
+                router.set_dormant(True)
+                pause = _PERIODS["single"]
             yield Wait([router.refresh_wanted, closing], time.monotonic() + pause)
 
     def refresh(self, *, thorough: bool) -> Steps[bool]:
@@ -84,7 +91,7 @@ class TopologyMonitor:
         slot = slot_of(self._epochs.key)
         home = next((p for p in primaries if any(slot in slots for slots in p.slots)), None)
         if home is None or home in failures:
-            raise failures[home] if home else Unreachable("no primary of the Cluster serves the log's slot")
+            raise failures[home] if home else Unreachable("no primary of the Cluster serves the namespace's home slot")
         epoch = yield from self._epochs.verify_epoch(self._finder, home.address, found, layout.replicas)
         before = {primary.address for primary in self._layout.primaries if primary.slots} if self._layout else set()
         self._report(epoch, not before <= {primary.address for primary in primaries if primary.slots})

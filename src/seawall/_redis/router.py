@@ -47,6 +47,9 @@ class Router:
         self.slots: list[Node] = []
         self.refresh_wanted = Signal()
         self.next_refresh = Signal()
+        self.repeats = 0  # rises whenever some commands of a `send` are repeated, and so run after the others
+        self.is_used = False  # since the monitor last looked
+        self.is_dormant = False  # the monitor has stopped watching for failovers, so a command must first wake it
         self._recovered = float("-inf")
         self._out = False
         self.closing = False  # we are cutting our own connections, which says nothing about Redis
@@ -55,16 +58,31 @@ class Router:
         return self.only or self.slots[slot_of(key)]
 
     def send(
-        self, keys: Sequence[bytes], commands: Sequence[bytes], *, shareable: bool = False, blocks: float = 0.0
+        self,
+        keys: Sequence[bytes],
+        commands: Sequence[bytes],
+        *,
+        shareable: bool = False,
+        combinable: bool = False,
+        blocks: float = 0.0,
+        patience: float = 0.0,
     ) -> Steps[list[Any]]:
-        """Send each command to the owner of its key. A failure stands among the replies as a `RedisError`."""
-        node = self.only
+        """Send each command to the owner of its key. A failure stands among the replies as a `RedisError`.
+
+        `Send` says what the options mean. A node that only fails to meet the `patience` is not taken out for that.
+        """
+        node, options = self.only, (blocks, shareable, combinable, patience)
+        if not blocks:
+            self.is_used = True
+            if self.is_dormant:
+                yield Wait([self.request_refresh()], time.monotonic() + (patience or self.endpoint.timeout))
+                node = self.only
         if node is None or not node.ready:
-            return (yield from self._persist(keys, commands, None, shareable, blocks))
-        replies: list[Any] = (yield Send([(node, b"".join(commands), len(commands))], blocks, shareable))[0]
+            return (yield from self._persist(keys, commands, None, options))
+        replies: list[Any] = (yield Send([(node, b"".join(commands), len(commands))], *options))[0]
         for reply in replies:
             if isinstance(reply, RedisError):
-                return (yield from self._persist(keys, commands, (node, replies), shareable, blocks))
+                return (yield from self._persist(keys, commands, (node, replies), options))
         node.strikes = 0
         return replies
 
@@ -107,6 +125,14 @@ class Router:
         done, self.next_refresh = self.next_refresh, Signal()
         return wanted.fired, done
 
+    def take_use(self) -> bool:
+        """Whether a command was sent since this was last asked."""
+        is_used, self.is_used = self.is_used, False
+        return is_used
+
+    def set_dormant(self, is_dormant: bool) -> None:
+        self.is_dormant = is_dormant
+
     def set_layout(self, nodes: dict[Address, Node], slots: list[Node]) -> None:
         gone = [node for address, node in self.nodes.items() if address not in nodes]
         self.nodes, self.slots = nodes, slots
@@ -140,10 +166,10 @@ class Router:
         keys: Sequence[bytes],
         commands: Sequence[bytes],
         tried: tuple[Node, list[Any]] | None,
-        shareable: bool,
-        blocks: float,
+        options: tuple[float, bool, bool, float],
     ) -> Steps[list[Any]]:
-        attempts = _Attempts(commands, time.monotonic() + self.endpoint.timeout)
+        blocks, _, _, patience = options
+        attempts = _Attempts(commands, time.monotonic() + (patience or self.endpoint.timeout), is_hasty=bool(patience))
         pending: Sequence[int] = range(len(commands))
         if tried is not None:
             pending = yield from self._judge(attempts, tried[0], pending, tried[1])
@@ -168,7 +194,7 @@ class Router:
                     attempts.wait = self.request_refresh()
                     pending += indexes
             if groups:
-                outcome = yield Send([attempts.part(*group) for group in groups.items()], blocks, shareable)
+                outcome = yield Send([attempts.part(*group) for group in groups.items()], *options)
                 for (node, indexes), replies in zip(groups.items(), outcome, strict=True):
                     pending += yield from self._judge(
                         attempts, node, indexes, attempts.without_asking(indexes, replies)
@@ -200,12 +226,13 @@ class Router:
                 attempts.replies[index] = Unreachable(f"{node}: {reply}")
                 if self._redirect(attempts, index, node, reply):
                     again.append(index)
+        self.repeats += bool(again)
         if scripts:
             yield Send([(node, b"".join(scripts), len(scripts))], 0.0, True)
         return again
 
     def _survives(self, attempts: _Attempts, node: Node, failure: Unreachable) -> bool:
-        if isinstance(failure, Closed):
+        if isinstance(failure, Closed) or (attempts.is_hasty and isinstance(failure, TimedOut)):
             return False
         if isinstance(failure, Replaced):
             node.ready = False
@@ -242,8 +269,9 @@ class Router:
 class _Attempts:
     """The state of one `send` that did not succeed at once."""
 
-    def __init__(self, commands: Sequence[bytes], deadline: float) -> None:
+    def __init__(self, commands: Sequence[bytes], deadline: float, *, is_hasty: bool) -> None:
         self.commands = commands
+        self.is_hasty = is_hasty
         self.deadline = deadline
         self.replies: list[Any] = [None] * len(commands)
         self.asking: dict[int, Node] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 from seawall._redis.nodes import pack
@@ -31,6 +32,18 @@ class Script:
 
     def __call__(self, keys: tuple[bytes, ...], *arguments: bytes | str | int | float) -> bytes:
         return pack((b"EVALSHA", self._sha, len(keys), *keys, *arguments))
+
+    def bound(self, keys: tuple[bytes, ...]) -> Callable[..., bytes]:
+        """The same with these keys first. They are packed once, which halves the time to make each command."""
+        start = pack((b"EVALSHA", self._sha)).partition(b"\r\n")[2]
+        fixed = pack(keys).partition(b"\r\n")[2]
+
+        def command(more_keys: tuple[bytes, ...], *arguments: bytes | str | int) -> bytes:
+            count, rest = b"%d" % (len(keys) + len(more_keys)), pack(more_keys + arguments)
+            parts = 3 + len(keys) + len(more_keys) + len(arguments)
+            return b"*%d\r\n%b$%d\r\n%b\r\n%b%b" % (parts, start, len(count), count, fixed, rest[rest.index(b"$") :])
+
+        return command
 
 
 def loader_for(command: bytes) -> bytes:

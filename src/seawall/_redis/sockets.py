@@ -26,13 +26,13 @@ class Connection:
         self._parser = new_parser()
         self._timeout = 0.0
 
-    def open(self, node: Node) -> None:
+    def open(self, node: Node, timeout: float) -> None:
         if isinstance(node.address, str):
             self.socket = socket.socket(socket.AF_UNIX)
         else:
-            self.socket = socket.create_connection(node.address, node.timeout)
+            self.socket = socket.create_connection(node.address, timeout)
         try:
-            self.socket.settimeout(node.timeout)
+            self.socket.settimeout(timeout)
             if isinstance(node.address, str):
                 self.socket.connect(node.address)
             else:
@@ -42,7 +42,7 @@ class Connection:
                     self.socket = tls.wrap_socket(self.socket, server_hostname=node.address[0])
             greeting, count = node.greeting()
             if count:
-                self.send(greeting, node.timeout)
+                self.send(greeting, timeout)
                 node.check(self.receive(count))
         except BaseException:
             self.socket.close()
@@ -88,15 +88,15 @@ class Pool:
         self._waiting = 0
         self._given_back: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def take(self) -> Connection:
+    def take(self, timeout: float) -> Connection:
         deadline = None
         while True:
             try:
                 connection = self._idle.pop()
             except IndexError:
-                if (opened := self._open_one()) is not None:
+                if (opened := self._open_one(timeout)) is not None:
                     return opened
-                deadline = deadline or time.monotonic() + self._node.timeout
+                deadline = deadline or time.monotonic() + timeout
                 self._wait(deadline)
             else:
                 if connection.era == self._node.era:
@@ -130,7 +130,7 @@ class Pool:
         for connection in self._connected():
             self._discard(connection)
 
-    def _open_one(self) -> Connection | None:
+    def _open_one(self, timeout: float) -> Connection | None:
         if self._closed:
             raise Unreachable("the cache is closed")
         if len(self._open) >= MOST_CONNECTIONS:
@@ -140,7 +140,7 @@ class Pool:
         try:
             if len(self._open) > MOST_CONNECTIONS:  # another thread took the last place meanwhile
                 return None
-            connection.open(self._node)
+            connection.open(self._node, timeout)
         except BaseException:
             self._open.discard(place)
             raise

@@ -64,7 +64,9 @@ class AsyncDriver:
                 error = None
                 try:
                     if type(step) is Send:
-                        if len(step.parts) == 1:
+                        if step.patience:
+                            outcome = await self._send_hastily(step)
+                        elif len(step.parts) == 1:
                             outcome = [await self._request(*step.parts[0], step.shareable)]
                         else:
                             replies = [self._request(*part, step.shareable) for part in step.parts]
@@ -122,6 +124,14 @@ class AsyncDriver:
             if state.loop is loop:
                 await asyncio.gather(*state.tasks, *(s.opening for s in state.streams.values()), return_exceptions=True)
         await asyncio.sleep(0)
+
+    async def _send_hastily(self, step: Send) -> list[list[Any]]:
+        replies = [self._request(*part, step.shareable) for part in step.parts]
+        await asyncio.wait(replies, timeout=step.patience)
+        return [
+            reply.result() if reply.done() else [node.failed(TimeoutError(), sent=True)] * count
+            for reply, (node, _, count) in zip(replies, step.parts, strict=True)
+        ]
 
     def _request(self, node: Node, commands: bytes, count: int, shareable: bool) -> Reply:
         if not self._gate[ALIVE]:

@@ -8,6 +8,7 @@ import contextvars
 import os
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,12 +24,22 @@ from seawall.errors import Unreachable
 T = TypeVar("T")
 
 
+class _Parcel:
+    __slots__ = ("commands", "count", "replies")
+
+    def __init__(self, commands: bytes, count: int) -> None:
+        self.commands = commands
+        self.count = count
+        self.replies: list[Any] | None = None
+
+
 class BlockingDriver:
     def __init__(self, now: Callable[[], float], gate: Any, after_job: Callable[[], object] = tuple) -> None:
         self._now = now
         self._after_job = after_job  # lets frameworks give back the connections that they opened for a job's thread
         self._gate = gate
         self._pools: dict[Node, Pool] = {}
+        self._lanes: dict[tuple[Node, float], tuple[Any, deque[_Parcel]]] = {}
         self._warned = False
 
     def run(self, job: Steps[T]) -> T:
@@ -110,19 +121,21 @@ class BlockingDriver:
         self._check_for_loop()
         if len(step.parts) == 1:
             node, commands, count = step.parts[0]
-            return [self._finish(node, self._begin(node, commands, step.blocks), count)]
+            if step.combinable and self._gate[ALIVE]:
+                return [self._send_combined(node, _Parcel(commands, count), step)]
+            return [self._finish(node, self._begin(node, commands, step), count)]
         # Send to every node before reading from any, so that they all work at once.
         begun = []
         try:
             for node, commands, count in step.parts:
-                begun.append((node, self._begin(node, commands, step.blocks), count))
+                begun.append((node, self._begin(node, commands, step), count))
             started = self._now()
             outcome = []
             while begun:
                 node, connection, count = begun.pop(0)
                 if isinstance(connection, Connection) and (waited := self._now() - started) > 0.1:
                     with contextlib.suppress(OSError):  # `receive` will report it
-                        connection.set_timeout(max(node.timeout + step.blocks - waited, 0.05))  # they must not add up
+                        connection.set_timeout(max(_timeout(node, step) - waited, 0.05))  # they must not add up
                 outcome.append(self._finish(node, connection, count))
             return outcome
         finally:
@@ -130,17 +143,33 @@ class BlockingDriver:
                 if isinstance(connection, Connection):
                     node.pool.give(connection, reusable=False)
 
-    def _begin(self, node: Node, commands: bytes, blocks: float) -> Connection | Unreachable:
+    def _send_combined(self, node: Node, own: _Parcel, step: Send) -> list[Any]:
+        """Threads take turns, and each sends the commands of all that are waiting (flat combining)."""
+        key = node, step.patience
+        turn, waiting = self._lanes.get(key) or self._lanes.setdefault(key, (threading.RLock(), deque()))
+        waiting.append(own)
+        with turn:
+            if own.replies is None:
+                parcels = [waiting.popleft() for _ in range(len(waiting))]
+                if own not in parcels:  # the thread that took it was interrupted
+                    parcels.append(own)
+                connection = self._begin(node, b"".join([parcel.commands for parcel in parcels]), step)
+                replies = self._finish(node, connection, sum([parcel.count for parcel in parcels]))
+                for parcel in parcels:
+                    parcel.replies, replies = replies[: parcel.count], replies[parcel.count :]
+        return own.replies  # type: ignore[return-value]
+
+    def _begin(self, node: Node, commands: bytes, step: Send) -> Connection | Unreachable:
         if not self._gate[ALIVE]:
             return Closed("the cache is closed")
         if node.pool is None:
             node.pool = self._pools.setdefault(node, Pool(node))
         try:
-            connection: Connection = node.pool.take()
+            connection: Connection = node.pool.take(step.patience or node.timeout)
         except OSError as error:
             return _failure(node, error, sent=False)
         try:
-            connection.send(commands, node.timeout + blocks)
+            connection.send(commands, _timeout(node, step))
         except BaseException as error:
             node.pool.give(connection, reusable=False)
             if not isinstance(error, OSError):
@@ -177,6 +206,10 @@ class BlockingDriver:
         finally:
             for signal in step.signals:
                 signal.wakers.discard(wake)
+
+
+def _timeout(node: Node, step: Send) -> float:
+    return step.patience or node.timeout + step.blocks
 
 
 def _failure(node: Node, error: OSError, *, sent: bool) -> Unreachable:

@@ -68,12 +68,13 @@ class Runtime:
             self.redis = RedisBackend(engine, Router(endpoint, self.start, self._note_outage))
             self.monitor = TopologyMonitor(self.redis.router, Epochs(self.redis.keys), self._topology_refreshed)
             which = str(endpoint), endpoint.service, endpoint.login, settings.namespace
-            host = Host(engine.reader, which, settings.host_memory) if settings.host_memory else None
+            host = Host(engine.reader, engine.stamps, which, settings.host_memory) if settings.host_memory else None
             engine.attach(self.redis, host, self._see_delivered)
         self._pid = os.getpid()
         self._periodic: list[workers.Task] = [
             lambda: deliver_backlog(engine),
             lambda: renew_fill_leases(engine),
+            engine.holds.hold_waiting,
             self._report_local_hits,
         ]
         self._on_start: list[Callable[[], object]] = []

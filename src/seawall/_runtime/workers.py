@@ -15,24 +15,29 @@ _ROUND = 0.25  # a fill lease gets several renewals in its life
 
 
 def follow(engine: Engine, closing: Signal) -> Steps[None]:
-    """The follower: applies the log, acknowledges it, and renews the reader lease."""
+    """The follower: applies notices as they come, acknowledges them, and passes on other processes' word."""
     while not closing.fired:
         try:
-            yield from engine.reader.follow(listen=True)
+            yield from engine.reader.listen(closing)
         except Exception as error:
-            _report(engine, "follow the invalidation log", error)
+            _report(engine, "listen for invalidations", error)
             yield Wait([closing], engine.now() + 0.05)
 
 
 def maintain(engine: Engine, tasks: list[Task], closing: Signal) -> Steps[None]:
-    """The maintenance thread: does short, regular jobs that no caller should have to."""
+    """The maintenance thread: renews the reader lease, and does short, regular jobs that no caller should have to."""
+    next_round = engine.now()
     while not closing.fired:
-        for task in list(tasks):
+        due: list[Task] = [engine.reader.keep_lease]
+        if engine.now() >= next_round:
+            due += tasks
+            next_round = engine.now() + _ROUND
+        for task in due:
             try:
                 yield from task()
             except Exception as error:
                 _report(engine, "do its maintenance", error)
-        yield Wait([closing], engine.now() + _ROUND)
+        yield Wait([closing], min(next_round, engine.reader.next_renewal()))
 
 
 def _report(engine: Engine, task: str, error: Exception) -> None:

@@ -1,4 +1,4 @@
-"""For each name, the last position of the log at which it may have been invalidated.
+"""For each name, the last position of the host's inbox at which it may have been invalidated.
 
 The ledger forgets all but recent names and starts empty. The host tier has to judge entries that are far older,
 some from before this process began, so this keeps one position per hash bucket: a fixed size, and a collision can
@@ -18,7 +18,7 @@ _BUCKETS = 1 << 18
 class History:
     def __init__(self) -> None:
         self.floor = 0  # nothing is known of the positions up to this one
-        self.exhausted = False  # the log has nothing to add below the floor
+        self.exhausted = False  # the host's inbox has nothing to add below the floor
         self._last = array("q", [0]) * _BUCKETS
 
     def restart(self, position: int) -> None:
@@ -34,7 +34,7 @@ class History:
             last[bucket] = max(last[bucket], position)
 
     def record_earlier(self, position: int, names: Sequence[str]) -> bool:
-        """Add the event that ends at the floor. False if this is not it."""
+        """Add the notice that ends at the floor. False if this is not it."""
         if self.exhausted or position != self.floor or not names:
             return False
         self.record(position, names)
@@ -43,7 +43,7 @@ class History:
         return True
 
     def note_end(self, floor: int) -> None:
-        """The log was asked for what lies below this floor. If that did not lower it, it has no more."""
+        """The inbox was asked for what lies below this floor. If that did not lower it, it has no more."""
         self.exhausted |= self.floor == floor
 
     def changed(self, names: Iterable[str], since: int) -> bool:

@@ -16,7 +16,7 @@ from seawall._tiers.hit_counts import HitCounts
 from seawall._tiers.local_entry import FunctionIndex, LocalEntry
 
 # What an entry and each of its dependencies cost beside the value, measured with tracemalloc on CPython 3.11.
-_ENTRY = 1220
+_ENTRY = 1300
 _DEPENDENCY = 190
 _MISSING_SHARE = 0.1
 _SWEPT_AT_ONCE = 256
@@ -117,6 +117,9 @@ class Local:
         kept.index.entries[alias] = kept
         if is_first and alias_size > 0:
             self._resize(kept, alias_size)
+
+    def set_held(self, kept: LocalEntry, until: float, position: int) -> None:
+        kept.held_until, kept.until, kept.position = until, min(kept.due, until), position
 
     def remove_from_index(self, kept: LocalEntry) -> None:
         """Its next hit takes the general path."""

@@ -28,17 +28,34 @@ class _Hit:
 
 
 class LocalEntry(_Hit):
-    __slots__ = ("alias", "entry", "index", "key", "place", "size", "spent", "verified")
+    __slots__ = (
+        "alias",
+        "due",
+        "entry",
+        "held_until",
+        "index",
+        "key",
+        "place",
+        "position",
+        "size",
+        "spent",
+        "verified",
+    )
 
     alias: Any  # its key in the index
     value: Any  # set at its first hit, with `copy`; until then there is only the entry's payload
     copy: Callable[[], Any] | None  # None if callers can share the value
 
-    def __init__(self, index: FunctionIndex, key: str, entry: Entry, until: float, verified: float, gate: Any) -> None:
+    def __init__(
+        self, index: FunctionIndex, key: str, entry: Entry, due: float, verified: float, position: int, gate: Any
+    ) -> None:
         self.index = index
         self.key = key
         self.entry = entry
-        self.until = until  # from then on, callers try to refresh it; 0 once it has left the tier
+        self.due = due  # from then on, callers try to refresh it
+        self.held_until = 0.0  # until then, the process is told when one of its names is invalidated
+        self.until = 0.0  # the lesser of those two, for the fast paths; 0 once it has left the tier
+        self.position = position  # no name of it was marked between its read and this position
         self.verified = verified  # when it was last known to be current, apart from the reader lease
         self.gate = gate  # the reader's
         self.types: Any = None  # that the arguments must have, once it is in the index

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import stat
 import struct
 import tempfile
@@ -41,6 +42,8 @@ class Ring:
         self._file = open(os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b", buffering=0)  # noqa: SIM115
         self._fd = self._file.fileno()
         os.utime(self._fd)
+        # The same for all who share the file. Two hosts that happened to have one id would only get more notices.
+        self.id = xxh3_64_digest(repr((socket.gethostname(), name, os.fstat(self._fd)[1:3])).encode()).hex().encode()
         for other in self.path.parent.glob("*.ring"):
             with contextlib.suppress(OSError):
                 if other.stat().st_mtime < time.time() - _UNUSED_FOR:

@@ -21,7 +21,7 @@ from seawall._base.steps import Signal, Steps
 from seawall._core.engine import Engine
 from seawall._core.invalidation import invalidate
 from seawall._keys.arguments import SIMPLE
-from seawall._keys.names import EVERYTHING, INTERNAL, KEPT_PREFIX, MAX_LENGTH, Template, hidden
+from seawall._keys.names import EVERYTHING, MAX_LENGTH, UNSTORED, Template, hidden
 
 _OVERFULL = 1.05  # of its capacity; the error rate has then risen by a third
 _BIG = 2**64
@@ -131,7 +131,7 @@ class Replica:
         self.installed = Signal()
         self.rejections = 0  # since the last sample
         self._heard: list[str] | None = None
-        self._prefix = design.pattern.literals[0][:KEPT_PREFIX]
+        self._prefix = design.pattern.prefix
         with engine.lock:
             engine.reader.start_holding()
             engine.reader.on_applied(self._hear)
@@ -146,12 +146,12 @@ class Replica:
             return None
         return [name for name in names if name.startswith(self._prefix)]
 
-    def begin(self) -> tuple[int, bytes, int]:
-        """Start to collect names for a filter that is on its way. Returns the era, epoch and position."""
+    def begin(self) -> tuple[bytes, int]:
+        """Start to collect names for a filter that is on its way. Returns the epoch and the position."""
         engine = self.engine
         with engine.lock:
             self._heard = self.matching(list(engine.backlog.names))  # None if they will void it
-            return self.era, engine.reader.epoch, engine.reader.position
+            return engine.reader.epoch, engine.reader.broadcast
 
     def finish(self, era: int, new: Filter | None) -> bool:
         with self.engine.lock:
@@ -193,7 +193,7 @@ class BloomGuard:
         prefix, suffix, position = pattern.literals[0], pattern.literals[-1], 0
         # Most guards have one whole argument after a prefix. Its name is then made here, with no call.
         is_plain = len(pattern.fields) == 1 and pattern.fields[0] in pattern.parameters
-        is_plain &= prefix[:1] > INTERNAL and not pattern.is_secret
+        is_plain &= prefix[:1] > UNSTORED and not pattern.is_secret
         # What `denies` last found out: that a filter with these facts compares ids of this type, and whether their
         # names need no folding. It keeps the facts and not the filter, which must be freed once it is replaced.
         known: tuple[Facts | None, type | None, bool] = None, None, False

@@ -12,9 +12,9 @@ from seawall._base.steps import Steps
 from seawall._base.units import milliseconds
 from seawall._core.engine import Engine
 from seawall._core.invalidation import invalidate
-from seawall._core.ports import FILL_LEASE
+from seawall._core.ports import FILL_LEASE, Notice
 from seawall._keys.names import NOTICE, digest
-from seawall._redis.backend import LOG_LENGTH, RedisBackend, events
+from seawall._redis.backend import BROADCAST_LENGTH, RedisBackend, notices
 from seawall._redis.keys import script
 from seawall._redis.nodes import pack
 from seawall._redis.router import checked
@@ -26,17 +26,18 @@ NEW_GUARD = NOTICE + "+"  # and then its pattern
 
 _GUARD = b"g:"  # the start of a field of the namespace's state
 _HOLD = script("lock")
-_FORMAT = 2
+_FORMAT = 3
 _PIECE = 32 * 1024  # in one piece, a large filter would hold Redis up and outlast the timeout
 _decode = msgspec.msgpack.Decoder(Head).decode
 
 
 class RedisSnapshots:
-    stale_after = LOG_LENGTH // 4
+    stale_after = BROADCAST_LENGTH // 4
 
     def __init__(self, engine: Engine, redis: RedisBackend, design: Design) -> None:
         self._engine = engine
         self._pattern = design.pattern.text
+        self._prefix = design.pattern.prefix
         self._redis = redis
         self._call = redis.router.call
         # Processes that disagree on the design, as during a deploy, each have a snapshot of their own.
@@ -45,7 +46,7 @@ class RedisSnapshots:
         self._life = milliseconds(2 * design.rebuild_every + 60)
 
     def enrol(self) -> Steps[None]:
-        state, field = self._redis.keys.state, _GUARD + self._pattern.encode()
+        state, field = self._redis.keys.common, _GUARD + self._pattern.encode()
         if (yield from self._call(state, pack(("HGET", state, field)))) == b"told":
             return
         # Listed first, for those who start meanwhile. If we die before the end, the next process does it again.
@@ -82,9 +83,12 @@ class RedisSnapshots:
             yield from self._call(key, remove)  # or half a snapshot would keep Redis full
             raise
 
-    def events(self, after: int) -> Steps[list[tuple[int, list[str]]]]:
-        log = self._redis.keys.log
-        return events((yield from self._call(log, pack(("XRANGE", log, f"({after}-0", "+", "COUNT", 1000)))))
+    def subscribe(self) -> Steps[bytes]:
+        return self._redis.subscribe(self._prefix)
+
+    def notices(self, after: int) -> Steps[list[Notice]]:
+        key = self._redis.keys.broadcast
+        return notices((yield from self._call(key, pack(("XRANGE", key, f"({after}-0", "+", "COUNT", 1000)))))
 
     def lock(self) -> Steps[bool]:
         return self._hold(milliseconds(FILL_LEASE))
@@ -104,7 +108,7 @@ class RedisSnapshots:
 
 def enrolled(redis: RedisBackend) -> Steps[list[str]]:
     """The patterns of the filters that any process of the namespace has. Raises `RedisError`."""
-    fields = yield from redis.router.call(redis.keys.state, pack(("HKEYS", redis.keys.state)))
+    fields = yield from redis.router.call(redis.keys.common, pack(("HKEYS", redis.keys.common)))
     return [field.removeprefix(_GUARD).decode() for field in fields if field.startswith(_GUARD)]
 
 

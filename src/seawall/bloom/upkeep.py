@@ -17,6 +17,7 @@ import msgspec
 from seawall._base.chance import backoff
 from seawall._base.log import log
 from seawall._base.steps import Signal, Spawn, Steps, Wait
+from seawall._core.ports import Notice
 from seawall.bloom.filter import Facts, Filter, Replica
 from seawall.errors import RedisError, Refused
 
@@ -37,7 +38,7 @@ class Head(msgspec.Struct, array_like=True):
 class Snapshots(Protocol):
     """Every method raises `RedisError`."""
 
-    stale_after: int  # positions; well before the log is trimmed past a snapshot
+    stale_after: int  # positions; well before the broadcast is trimmed past a snapshot
 
     def enrol(self) -> Steps[None]:
         """Make the pattern known to processes that insert rows and have no filter, so that they name those rows."""
@@ -48,7 +49,10 @@ class Snapshots(Protocol):
 
     def publish(self, head: Head, bits: bytes) -> Steps[None]: ...
 
-    def events(self, after: int) -> Steps[list[tuple[int, list[str]]]]: ...
+    def subscribe(self) -> Steps[bytes]:
+        """Have the filter's names broadcast. Returns the epoch for which that holds."""
+
+    def notices(self, after: int) -> Steps[list[Notice]]: ...
 
     def lock(self) -> Steps[bool]:
         """Become, or stay, the one process that builds and publishes."""
@@ -67,7 +71,8 @@ class Upkeep:
         self._snapshots = snapshots
         self._closing = closing
         self._unusable: Head | None = None
-        self._enrolled_in = -1
+        self._enrolled_in = self._era = -1
+        self._subscribed_in = b""
         self._locked = False
         self._alone_until = float("-inf")
         self.loop: asyncio.AbstractEventLoop | None = None  # where an async source has its connections
@@ -80,7 +85,8 @@ class Upkeep:
         while not self._closing.fired:
             replica.rearm()
             try:
-                yield from self.step()
+                if replica.filter is None or self._engine.reader.is_in_use():  # an idle process asks Redis nothing
+                    yield from self.step()
                 failures = 0
             except (RedisError, _Abandoned):
                 pass
@@ -102,7 +108,14 @@ class Upkeep:
                 yield from self._snapshots.lock()
 
     def step(self) -> Steps[None]:
-        yield from self._engine.reader.catch_up()
+        reader = self._engine.reader
+        yield from reader.catch_up()
+        if self._snapshots is not None and self._subscribed_in != reader.epoch:
+            self._subscribed_in = yield from self._snapshots.subscribe()
+        # A filter that begins now must hear of every later row. A new epoch would end the era, and void it.
+        self._era = self._replica.era
+        if self._snapshots is not None and self._subscribed_in != reader.epoch:
+            return
         if self._snapshots is not None and self._engine.now() >= self._alone_until:
             try:
                 return (yield from self._share(self._snapshots))
@@ -137,7 +150,7 @@ class Upkeep:
         if (ours is None or head.facts.built > ours.facts.built) and not (yield from self._adopt(snapshots)):
             self._unusable = head
             return True
-        return self._needs_build() or reader.position - head.position > snapshots.stale_after
+        return self._needs_build() or reader.broadcast - head.position > snapshots.stale_after
 
     def _needs_build(self) -> bool:
         current = self._replica.filter
@@ -149,7 +162,7 @@ class Upkeep:
 
     def _adopt(self, snapshots: Snapshots) -> Steps[bool]:
         replica, new = self._replica, None
-        era, epoch, position = replica.begin()
+        era, (epoch, position) = self._era, replica.begin()
         try:
             fetched = yield from snapshots.fetch()
             if fetched is not None and fetched[0].epoch == epoch:
@@ -163,12 +176,12 @@ class Upkeep:
         return installed
 
     def replay(self, snapshots: Snapshots, new: Filter, start: int, end: int) -> Steps[bool]:
-        """Add the names that were logged between two positions. False if the log has lost them or voids the filter."""
+        """Add the names that were broadcast between two positions. False if they are lost, or void the filter."""
         while start < end:
-            events = yield from snapshots.events(start)
+            events = yield from snapshots.notices(start)
             if not events:
                 return False
-            for position, names in events:
+            for position, names, *_ in events:
                 matching = self._replica.matching(names)
                 if matching is None or position - len(names) != start:
                     return False
@@ -181,7 +194,8 @@ class Upkeep:
         capacity = design.capacity
         if (old := replica.filter) is not None and (old.is_overfull() or old.facts.capacity > capacity):
             capacity = max(capacity, int(old.facts.count * _GROWTH) + 1)
-        era, _, _ = replica.begin()
+        era = self._era
+        replica.begin()
         try:
             # A row that was announced just before we began to listen must reach the replica before we scan.
             yield Wait([self._closing], self._engine.now() + self._engine.settings.replica_lag)
@@ -249,7 +263,7 @@ class Upkeep:
     def _publish(self, snapshots: Snapshots) -> Steps[None]:
         reader = self._engine.reader
         with self._engine.lock:
-            current, epoch, position = self._replica.filter, reader.epoch, reader.position
+            current, epoch, position = self._replica.filter, reader.epoch, reader.broadcast
         if current is not None:  # it can only gain names after that position
             yield from snapshots.publish(Head(epoch, position, current.facts), current.bits.save_bytes())
 

@@ -60,7 +60,7 @@ class Entries:
         copy_ttl = _SHORT_COPY_TTL if writes.has_two_steps(store) else _COPY_TTL
         if (load := running_load()) is not None:
             self._depend(load, keys)
-        if are_kept and (yield from self._copies.renew()):
+        if are_kept and (yield from self._copies.renew(keys)):
             found = {key: value for key in keys if (value := self.peek(key)) is not ABSENT}
             keys = [key for key in keys if key not in found]
         for start in range(0, len(keys), _KEYS_PER_READ):
@@ -83,7 +83,7 @@ class Entries:
                     name, until = writes.name_of(redis_key), sent.time + min(ttl, copy_ttl)
                     copies.append(LocalCopy(key, name, (make_value, sent.time + ttl), size, until))
             if copies:
-                yield from self._copies.add(copies, sent)
+                self._copies.add(copies, sent)
         return found
 
     def write(self, changes: writes.Changes) -> Steps[list[bytes]]:

@@ -17,7 +17,7 @@ from seawall._core.events import (
     SlowConfirmation,
 )
 from seawall._core.functions import Lookup, Wrapper
-from seawall._core.invalidation import Receipt
+from seawall._core.invalidation import Invalidation, Receipt
 from seawall._core.ledger import Moment
 from seawall._core.load_context import Load
 from seawall._core.requests import Request, Result
@@ -33,6 +33,7 @@ __all__ = [
     "Event",
     "Hit",
     "Invalidated",
+    "Invalidation",
     "Load",
     "LoadEnded",
     "LoadStarted",

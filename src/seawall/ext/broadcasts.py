@@ -22,16 +22,21 @@ class Channel:
         self._process = process
         self._prefix = NOTICE + topic
 
+    def name(self, text: str) -> str:
+        """The name whose invalidation sends this message, for one that has to travel with other names."""
+        return self._prefix + text
+
     def send(self, text: str, *, wait: bool) -> Steps[Receipt]:
         """With `wait`, it returns once the listeners have had it, in all processes that hold values."""
-        return self._process.invalidate([self._prefix + text], wait=wait)
+        return self._process.invalidate([self.name(text)], wait=wait)
 
     def listen(self, listener: Callable[[str], object]) -> None:
         """It is called under the cache's lock, so it must not block."""
 
         def on_applied(names: Sequence[str]) -> None:
-            if len(names) == 1 and names[0].startswith(self._prefix):
-                listener(names[0].removeprefix(self._prefix))
+            for name in names:
+                if name.startswith(self._prefix):
+                    listener(name.removeprefix(self._prefix))
 
         self._process.on_applied(on_applied)
 
@@ -47,12 +52,12 @@ class StoredSwitches:
     def read(self) -> Steps[bytes]:
         if (redis := self._redis) is None:
             return self._in_memory
-        return (yield from redis.router.call(redis.keys.state, pack(("HGET", redis.keys.state, "switches")))) or b""
+        return (yield from redis.router.call(redis.keys.common, pack(("HGET", redis.keys.common, "switches")))) or b""
 
     def swap(self, old: bytes, new: bytes) -> Steps[bool]:
         """False if another process has replaced `old` first."""
         if (redis := self._redis) is not None:
-            return bool((yield from redis.router.call(redis.keys.state, _SWITCH((redis.keys.state,), old, new))))
+            return bool((yield from redis.router.call(redis.keys.common, _SWITCH((redis.keys.common,), old, new))))
         if old == self._in_memory:
             self._in_memory = new
         return self._in_memory is new

@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from seawall._base.steps import Steps, at_once
+from msgspec import msgpack
+
+from seawall._base.steps import Steps
 from seawall._codec.copies import Copier, patching
 from seawall._codec.entry import UNSTAMPED, Entry
-from seawall._core.invalidation import invalidate, invalidate_through
+from seawall._core.invalidation import Invalidation, invalidate
 from seawall._core.ledger import Moment
 from seawall._core.ports import Ticket
 from seawall._decorator.entry_points import EntryPoint
 from seawall._decorator.fast_paths import local_copy
-from seawall._keys.names import NOTICE, function_name
+from seawall._keys.names import UNSTORED, digest
 from seawall._redis.backend import ticket_of
 from seawall._redis.scripts import Script, source_of
 from seawall._runtime.refs import BaseCache
@@ -24,8 +26,6 @@ from seawall.errors import ConfigError, RedisError, Unreachable
 __all__ = ["Copier", "InvalidatingScript", "LocalCopies", "LocalCopy", "patching"]
 
 _WRAPPER = Path(__file__).parents[1] / "_redis" / "lua" / "invalidate_through.lua"
-# The console leaves out events that start with a notice. Ours may name secrets, such as the keys of sessions.
-_UNLISTED = NOTICE + "copies"
 _UNHEARD = "The change was made, but Redis failed before other processes heard of it. They will once it is back"
 
 
@@ -54,8 +54,8 @@ class InvalidatingScript(Script):
 class LocalCopies:
     """A group of copies, which share the cache's local memory. Once an invalidation returns, no process has an old one.
 
-    On a miss of `get`: `renew`, note `Process.moment`, read the data, and `add` it. This outlives forks and closes.
-    On `memory://` the data is in this process already, so no copies are kept.
+    On a miss of `get`: `renew` and try again, then note `Process.moment`, read the data, and `add` it.
+    This outlives forks and closes. On `memory://` the data is in this process already, so no copies are kept.
     """
 
     def __init__(self, cache: BaseCache, group: str) -> None:
@@ -72,28 +72,35 @@ class LocalCopies:
         runtime = self._entry_point.bind()[0]
         return runtime.engine.reader.holds and runtime.redis is not None
 
-    def renew(self) -> Steps[bool]:
-        """Renew the reader lease if it has run out. True if it had, and `get` may now answer. Raises `RedisError`."""
-        reader = self._entry_point.bind()[0].engine.reader
-        if not reader.holds or reader.is_trusted():
+    def renew(self, keys: Iterable[str]) -> Steps[bool]:
+        """Renew the lease and these copies' holds where needed. True if `get` may now answer. Raises `RedisError`."""
+        engine = self._entry_point.bind()[0].engine
+        if not engine.reader.holds:
             return False
-        if failure := (yield from reader.renew()):
+        was_current = engine.reader.is_current()
+        if not was_current and (failure := (yield from engine.reader.renew())):
             raise failure
-        return True
+        now, found = engine.now(), (engine.local.get(self._prefix + key) for key in keys)
+        if unheld := [kept for kept in found if kept is not None and kept.held_until <= now < kept.due]:
+            yield from engine.holds.hold_entries(unheld)
+        return bool(unheld) or not was_current
 
-    def add(self, copies: Iterable[LocalCopy], since: Moment) -> Steps[None]:
+    def add(self, copies: Iterable[LocalCopy], since: Moment) -> None:
         """Keep those copies whose names were not invalidated after `since`, a moment from before they were read."""
         runtime, function = self._entry_point.bind()
         engine, needs = runtime.engine, {function.name: UNSTAMPED}
-        if runtime.redis is None or since.ledger is not engine.ledger:  # the ledger is new after a close or a fork
+        # The ledger is new after a close or a fork.
+        if runtime.redis is None or since.ledger is not engine.ledger or engine.reader.is_suspended:
             return
         for key, name, value, size, until in copies:
-            entry = Entry(function_name(name), until, 0.0, 0.0, 0.0, False, UNSTAMPED, needs, b"")
-            kept = LocalEntry(function.index, self._prefix + key, entry, until, since.time, engine.reader.gate)
+            entry = Entry(_unstored(name), until, 0.0, 0.0, 0.0, False, UNSTAMPED, needs, b"")
+            kept = LocalEntry(
+                function.index, self._prefix + key, entry, until, since.time, since.position, engine.reader.gate
+            )
             with engine.lock:
                 if not since.changed(entry.names()):
                     engine.local.put_value(kept, value, size)
-        yield from at_once(None)
+                    engine.holds.hold_later(kept)
 
     def invalidate(self, names: Iterable[str] | None, *, wait: bool = True) -> Steps[None]:
         """Void the copies with these names, or with None the whole group, after a change to their data.
@@ -122,19 +129,27 @@ class LocalCopies:
         if (backend := runtime.redis) is None or runtime.endpoint.topology == "cluster":
             raise ConfigError("invalidate_through() needs one Redis primary. Change the data, then call invalidate().")
 
-        def send_wrapped(topic: str) -> Steps[Ticket | None]:
-            shared, event = backend.keys.shared, backend.event(logged, topic)
+        def send_wrapped(token: str) -> Steps[Ticket | None]:
+            shared, event = backend.keys.shared, (*backend.writer(logged, token), msgpack.encode(logged))
             replies.extend((yield from send(lambda keys, *rest: script._wrapped(shared + keys, *event, *rest))))
             return ticket_of(*replies[1]) if len(replies) > 1 else None
 
+        invalidation = Invalidation(runtime.engine, logged, wait=True)
         try:
-            yield from invalidate_through(runtime.engine, logged, send_wrapped)
+            yield from invalidation.send_through(send_wrapped)
+            yield from invalidation.confirm()
         except RedisError as error:
             if replies:
                 raise Unreachable(_UNHEARD, outcome_unknown=True) from error
             raise
+        finally:
+            invalidation.end()
         return replies[0]
 
     def _logged(self, names: Iterable[str] | None) -> Sequence[str]:
-        """An internal name has no key of its own to delete, so its invalidation is one script on a Cluster too."""
-        return [self._entry_point.name] if names is None else [_UNLISTED, *map(function_name, names)]
+        return [self._entry_point.name] if names is None else list(dict.fromkeys(map(_unstored, names)))
+
+
+def _unstored(name: str) -> str:
+    """With no key to delete, it is invalidated by one script on a Cluster too. It may be a secret, so it is hashed."""
+    return UNSTORED + digest(name, 15)

@@ -17,7 +17,7 @@ from seawall._codec.packing import TooBig
 from seawall._codec.values import NONE, Unreadable
 from seawall._keys.contexts import is_named
 from seawall._keys.names import EVERYTHING, INTERNAL, NOTICE
-from seawall._redis.backend import events
+from seawall._redis.backend import names_in
 from seawall._redis.nodes import pack, parse_info
 from seawall._redis.router import checked
 from seawall.ext.process import Process, runtime_of
@@ -103,7 +103,7 @@ class LocalTier:
     def refresh_time(self, key: str) -> float:
         """When callers begin to refresh the entry with this key, on the process's clock. 0 if there is none."""
         with self._engine.lock:
-            return 0.0 if (kept := self._local.get(key)) is None else kept.until
+            return 0.0 if (kept := self._local.get(key)) is None else kept.due
 
     def show_next_hit(self, key: str) -> None:
         """Send the entry's next hit through the wrappers, even if they allow fast hits."""
@@ -175,8 +175,8 @@ class Inspector:
                 copy.size, copy.hits = kept.size, engine.local.hits.total(kept)
                 copy.is_none |= not kept.entry.payload and kept.value is None and kept.copy is None
         if (host := engine.host) is not None:
-            shared = (host.get(key, is_use=False) for key in {*keys, *(kept.key for kept in local)})
-            copies += [_copy_of(entry, name, "host", offset) for entry in shared if entry is not None]
+            shared = (host.get(key, engine.now(), is_use=False) for key in {*keys, *(kept.key for kept in local)})
+            copies += [_copy_of(found[0], name, "host", offset) for found in shared if found is not None]
         return [copy for copy in copies if copy.stale_until > self.time()], local[0].index.name[1:] if local else ""
 
     def stored_copies(self, name: str, context: str = "") -> Steps[dict[str, Copy]]:
@@ -197,10 +197,10 @@ class Inspector:
         """Up to `count` of those that Redis remembers, newest first, and the cursor of the next ones, if any."""
         if (redis := self._runtime.redis) is None:
             return [], b""
-        log, found = redis.keys.log, []
+        log, found = redis.keys.recent, []
         entries = yield from redis.router.call(log, pack(("XREVRANGE", log, cursor or "+", "-", "COUNT", count)))
-        for (_, names), (_, fields) in zip(events(entries), entries, strict=True):
-            if names and not names[0].startswith(NOTICE):
+        for _, fields in entries:
+            if names := [name for name in names_in(fields) if not name.startswith(NOTICE)]:
                 about = _as_dict(fields)
                 found.append(Invalidation(names, int(about.get(b"t", 0)) / 1000, about.get(b"w", b"").decode()))
         return found, b"(" + entries[-1][0] if len(entries) == count else b""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from seawall._base.steps import Signal, Steps
 from seawall._core.events import Event, Listener
 from seawall._core.functions import Wrapper
-from seawall._core.invalidation import Receipt, invalidate, queue
+from seawall._core.invalidation import Invalidation, Receipt, invalidate, queue
 from seawall._core.ledger import Moment
 from seawall._core.settings import OfCache
 from seawall._runtime.forks import ALIVE
@@ -103,7 +103,11 @@ class Process(OfCache):
         self._engine.listeners.subscribe(object(), listener, kinds)
 
     def on_applied(self, listener: Callable[[Sequence[str]], None]) -> None:
-        """Tell it the names of each invalidation, by any process, before that is confirmed. It must not block."""
+        """Tell it the names of each invalidation that reaches this process, before that is confirmed.
+
+        Those are its own, those of names that it holds, and those that concern all: a function's, `clear`, and the
+        messages of a `Channel`. The listener must not block.
+        """
         self._engine.reader.on_applied(listener)
 
     def wrap_lookups(self, wrapper: Wrapper) -> None:
@@ -118,12 +122,20 @@ class Process(OfCache):
         return Moment(self._engine.ledger)
 
     def catch_up(self) -> Steps[None]:
-        """Apply every invalidation that Redis has had so far. Raises `RedisError`."""
+        """Apply every notice that was sent to this process so far. Raises `RedisError`."""
         return self._engine.reader.catch_up()
 
     def invalidate(self, names: Sequence[str], *, wait: bool = True) -> Steps[Receipt]:
         """Like `Cache.invalidate`, for names that are known to be valid."""
         return invalidate(self._engine, names, wait=wait)
+
+    def invalidation(self, names: Sequence[str], *, wait: bool = True) -> Invalidation:
+        """An invalidation whose steps you take one by one, as round a commit: `open`, `close`, `confirm` and `end`."""
+        return Invalidation(self._engine, names, wait=wait)
+
+    def have_changed(self, names: Sequence[str], since: Moment) -> Steps[bool]:
+        """Whether any process may have invalidated one of the names since that moment. Raises `RedisError`."""
+        return self._engine.holds.have_changed(names, since)
 
     def queue_invalidation(self, names: Sequence[str]) -> None:
         """Apply the names here and have them delivered soon, from code that cannot wait."""

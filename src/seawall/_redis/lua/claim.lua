@@ -1,6 +1,7 @@
 #!lua
 -- Ask to load a variant. Returns a verdict, the name's stamp, what is left of its lag mark, and the entry if the
--- verdict is 'stored'. A lease is "DEADLINE TOKEN", and a token starts with its process's 16 characters.
+-- verdict is 'stored', or the lease's token if it is 'busy'.
+-- A lease is "DEADLINE TOKEN", and a token starts with its process's 16 characters.
 -- KEYS: the name. ARGV: variant, random bytes, token, lease in ms, the start of an entry that is of no use.
 -- include _clock.lua
 -- include _keep.lua
@@ -21,7 +22,7 @@ if deadline and tonumber(deadline) > now and string.sub(holder, 1, 16) ~= proces
   if not string.find(waiters, process, 1, true) and #waiters < 17000 then
     redis.call('HSET', key, 'w' .. variant, waiters .. process .. ' ')
   end
-  return {'busy', stamp, lag, false}
+  return {'busy', stamp, lag, holder}
 end
 
 redis.call('HSET', key, 's', stamp, 'l' .. variant, whole(now + ARGV[4]) .. ' ' .. token)

@@ -1,31 +1,60 @@
 #!lua flags=allow-oom
--- Acknowledge a position, renew the reader lease, and return the events that come after.
--- KEYS: the five shared keys. ARGV: reader, its epoch, its position, lease in ms or 0, most events.
+-- Renew a reader lease, and return the notices that the process has not applied.
+-- KEYS: the home keys. ARGV: the process, its holder or '', its epoch, its positions in the broadcast and in its inbox,
+-- and the lease in ms or 0.
 -- include _clock.lua
--- include _notify.lua
--- include _readers.lua
-local epoch, head = current()
-if not epoch then return redis.error_reply('NOEPOCH the namespace has no state') end
-local reader, position, lease = ARGV[1], ARGV[3], tonumber(ARGV[4])
+-- include _state.lua
+-- include _protocols.lua
+local process, holder, lease = ARGV[1], ARGV[2], tonumber(ARGV[6])
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local fields = redis.call('HMGET', state, 'epoch', 'began', 'position', 'broadcast')
+-- Touching the keys also keeps them from looking unused to an eviction policy.
+if not fields[1] or redis.call('TOUCH', holders, directory_of(0), directory_of(1)) < 3 then return no_epoch() end
+local shared = redis.call('HMGET', common, 'switches', 'protocols')
+local is_mixed, was_mixed = meet(shared[2], now, fields[2])
+if was_mixed then return no_epoch() end
 
-if lease > 0 then
-  if not is_leased(reader, now) then
-    -- It will trust nothing before it has caught up to the head, so no writer need wait for it until then.
-    redis.call('ZADD', readers, whole(head), reader)
-    -- Where nobody writes, nothing else would clear dead readers away.
-    for _, other in ipairs(redis.call('ZRANDMEMBER', readers, 4)) do
-      if other ~= epoch and other ~= reader and not is_leased(other, now) then dismiss(other) end
+local function last_lease(record)
+  local last = 0
+  for _, reader in pairs(record[2]) do last = math.max(last, reader[1]) end
+  return last
+end
+
+local head = 0
+if holder ~= '' then
+  local stored = redis.call('HGET', holders, holder)
+  if not stored then
+    if redis.call('HEXISTS', holders, INTACT) == 0 then return no_epoch() end
+    -- Each newcomer clears away a few holders whose holds have all run out.
+    local sample = redis.call('HRANDFIELD', holders, 4, 'WITHVALUES')
+    for i = 1, #sample, 2 do
+      if sample[i] ~= INTACT and last_lease(cmsgpack.unpack(sample[i + 1])) < now - 2 * GENERATION then
+        redis.call('HDEL', holders, sample[i])
+      end
+    end
+    redis.pcall('UNLINK', inbox_of(holder))
+  end
+  -- A new inbox starts far past any earlier one, so that whoever knew that sees a gap.
+  local record = stored and cmsgpack.unpack(stored) or {time[1] * 1000000 + time[2], {}}
+  local readers = record[2]
+  head = record[1]
+  if not readers[process] then
+    for other, reader in pairs(readers) do
+      if reader[1] < now - 10000 then readers[other] = nil end
     end
   end
-  redis.call('HSET', state, 'r:' .. reader, whole(now + lease))
+  -- With no lease it trusts nothing before it has caught up to the head, so no writer need wait for it until then.
+  if not readers[process] or readers[process][1] <= now then readers[process] = {now, head} end
+  if not is_mixed then readers[process][1] = math.max(readers[process][1], now + lease) end
+  redis.call('HSET', holders, holder, cmsgpack.pack(record))
 end
 
-local events = {}
-if ARGV[2] == epoch then
-  redis.call('ZADD', readers, 'XX', 'GT', position, reader)
-  if tonumber(position) < head then events = redis.call('XRANGE', log, '(' .. position .. '-0', '+', 'COUNT', ARGV[5]) end
+local function after(stream, position, last)
+  if ARGV[3] ~= fields[1] or position == '0' or tonumber(position) >= last then return {} end
+  local notices = redis.pcall('XRANGE', stream, '(' .. position .. '-0', '+', 'COUNT', 200)
+  return notices.err and {} or notices
 end
-confirm(epoch, now)
-return {epoch, head, time[1] * 1000000 + time[2], events, redis.call('HGET', state, 'switches')}
+local last = tonumber(fields[4])
+return {fields[1], fields[3], time[1] * 1000000 + time[2], is_mixed and 1 or 0, shared[1],
+  last, after(broadcast, ARGV[4], last), head, after(inbox_of(holder), ARGV[5], head)}

@@ -1,6 +1,6 @@
--- Run an extension's script, and log names in the same step if it calls `invalidate()`.
--- KEYS: the five shared keys, then the extension's. ARGV: the five of `announce`, then the extension's.
--- Returns the extension's reply, and the event's ticket if there is one.
+-- Run an extension's script, and invalidate names in the same step if it calls `invalidate()`.
+-- KEYS: the home keys, then the extension's. ARGV: the four of `tell`, the packed names, then the extension's.
+-- Returns the extension's reply, and the ticket if there is one.
 local changed = false
 local function invalidate() changed = true end
 
@@ -8,25 +8,26 @@ local function extension(KEYS, ARGV)
 -- the extension's script
 end
 
-local function own(list)
+-- include _clock.lua
+-- include _state.lua
+-- include _protocols.lua
+-- include _mark.lua
+-- include _tell.lua
+if redis.call('HEXISTS', state, 'epoch') == 0 then return no_epoch() end
+
+local function from(first, list)
   local rest = {}
-  for i = 6, #list do rest[i - 5] = list[i] end
+  for i = first, #list do rest[i - first + 1] = list[i] end
   return rest
 end
 
--- include _clock.lua
--- include _notify.lua
--- include _readers.lua
--- include _announce.lua
-local epoch, position, settled = current()
-if not epoch then return redis.error_reply('NOEPOCH the namespace has no state') end
-
--- Redis takes nothing back when a script fails, so what it had changed by then must still be logged.
-local ok, reply = pcall(extension, own(KEYS), own(ARGV))
+-- Redis takes nothing back when a script fails, so the holders must still hear of what it had changed by then.
+local ok, reply = pcall(extension, from(HOME_KEYS + 1, KEYS), from(6, ARGV))
 local ticket
 if changed then
   redis.call('HDEL', state, '') -- after any write, a full server lets the script go on
-  ticket = announce(epoch, position, settled, now_ms())
+  ticket = tell(cmsgpack.unpack(ARGV[5]), now_ms())
+  if not ticket then return no_epoch() end -- it is sent again in the next epoch, where it must be safe to repeat
 end
 if type(reply) == 'table' and reply.err then return reply end
 return ok and {reply or false, ticket} or {err = reply}

@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- Wake processes. KEYS: their inboxes. ARGV: the topic.
+-- Wake the processes that wait for a fill. KEYS: their wake-up streams. ARGV: the entry's key.
 -- include _notify.lua
-for _, inbox in ipairs(KEYS) do notify(inbox, ARGV[1]) end
+for _, stream in ipairs(KEYS) do notify(stream, 'f', ARGV[1]) end
 return 1

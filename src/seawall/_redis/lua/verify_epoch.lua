@@ -1,31 +1,30 @@
 #!lua flags=allow-oom
--- Record the primaries, and start a new epoch if a delete or a reader may have been lost. Returns the epoch, or
+-- Record the primaries, and start a new epoch if a delete or a holder may have been lost. Returns the epoch, or
 -- 0 if the roster is no longer the one that the verdict was reached on.
--- KEYS: the five shared keys. ARGV: that roster, the new one, the verdict, a random epoch, the reader lease in ms.
+-- KEYS: the home keys. ARGV: that roster, the new one, the verdict, a random epoch, the longest lease in ms.
 -- include _clock.lua
--- include _notify.lua
--- include _readers.lua
-for i, expected in ipairs({'hash', 'stream', 'zset', 'zset', 'hash'}) do
-  local actual = redis.call('TYPE', KEYS[i]).ok
-  if actual ~= 'none' and actual ~= expected then
-    return redis.error_reply('WRONGTYPE ' .. KEYS[i] .. ' is not from Seawall. Delete it, or use another namespace')
+-- include _state.lua
+for _, key in ipairs(KEYS) do
+  local actual = redis.call('TYPE', key).ok
+  if actual ~= 'none' and actual ~= ((key == broadcast or key == recent) and 'stream' or 'hash') then
+    return redis.error_reply('WRONGTYPE ' .. key .. ' is not from Seawall. Delete it, or use another namespace')
   end
 end
 if (redis.call('HGET', state, 'roster') or '') ~= ARGV[1] then return 0 end
 
-local epoch, now = current(), now_ms()
+local epoch, now = redis.call('HGET', state, 'epoch'), now_ms()
 if not epoch or ARGV[3] == 'lost' then
   epoch = ARGV[4]
-  for _, field in ipairs(redis.call('HKEYS', state)) do
-    if string.sub(field, 1, 2) == 'r:' then redis.call('HDEL', state, field) end
-  end
   -- Every entry needs the stamp of its function, so this voids them all.
-  redis.call('UNLINK', log, readers, writers, functions)
-  redis.call('ZADD', readers, '+inf', epoch)
-  -- Far past any position of an earlier epoch, so that its readers see a gap rather than their next event.
-  redis.call('HSET', state, 'epoch', epoch, 'position', whole(now * 1000), 'settled', whole(now + ARGV[5]))
+  redis.call('UNLINK', state, functions, broadcast, recent)
+  for _, key in ipairs({holders, directory_of(0), directory_of(1), marks_of(0), marks_of(1)}) do start_generation(key) end
+  -- Far past any position of an earlier epoch, so that its readers see a gap rather than their next notice.
+  local first, time = whole(now * 1000), whole(now)
+  redis.call('HSET', state, 'epoch', epoch, 'began', time, 'settled', whole(now + ARGV[5]), 'position', first,
+    'broadcast', first, 'floor', first, 'marks', 0, 'marks began', time, 'marks from', first,
+    'directory', 0, 'directory began', time)
 elseif ARGV[3] == 'handed over' then
-  -- The deadlines were written by another machine's clock.
+  -- The leases were written by another machine's clock.
   redis.call('HSET', state, 'settled', whole(now + ARGV[5]))
 end
 redis.call('HSET', state, 'roster', ARGV[2])

@@ -1,0 +1,124 @@
+-- Append a notice to a stream whose positions count names, so that a loss shows as a gap.
+local function append(stream, from, names, position, reply_to, audience)
+  local to = from + #names
+  redis.pcall('XADD', stream, 'MINID', '~', whole(to - 100000), whole(to) .. '-0',
+    'r', reply_to, 'p', position, 'a', audience, 'n', cmsgpack.pack(names))
+  return to
+end
+
+-- A holder's record is the position of its inbox, and for each of its processes a lease and the position it has applied.
+local function await(record, writer, kind, now, awaited)
+  for process, reader in pairs(record[2]) do
+    if reader[1] > now and process ~= writer then
+      awaited[#awaited + 1] = process .. kind
+      awaited[#awaited + 1] = reader[1] - now
+    end
+  end
+end
+
+local function may_still_serve(record, told, now)
+  for _, reader in pairs(record[2]) do
+    if reader[1] > now and reader[2] < told then return true end
+  end
+  return false
+end
+
+-- Who is listed for which of the names: "HOLDER " holds it, and "HOLDER:POSITION " was told so by an earlier writer.
+-- Returns nil if the directory is lost.
+local function look_up(names, generation)
+  local listed = {}
+  for _, directory in ipairs({directory_of(generation), directory_of(generation + 1)}) do
+    local lists, found = redis.call('HMGET', directory, INTACT, unpack(names)), {}
+    if not lists[1] then return nil end
+    for i, name in ipairs(names) do
+      if lists[i + 1] then
+        found[#found + 1] = name
+        for holder, told in string.gmatch(lists[i + 1], '(%x+):?(%d*) ') do
+          listed[holder] = listed[holder] or {}
+          listed[holder][name] = math.max(listed[holder][name] or 0, tonumber(told) or math.huge)
+        end
+      end
+    end
+    if #found > 0 then redis.call('HDEL', directory, unpack(found)) end
+  end
+  return listed
+end
+
+-- Tell the holders of the names, and those that were told before and may not have applied it yet.
+-- Returns the writer's own notice, or nil if a record is lost.
+local function tell_holders(listed, generation, position, writer, now, awaited)
+  local own, lists = {}, {}
+  for holder, told in pairs(listed) do
+    local stored = redis.call('HGET', holders, holder)
+    if not stored and redis.call('HEXISTS', holders, INTACT) == 0 then return nil end
+    local record, names = stored and cmsgpack.unpack(stored), {}
+    for name, at in pairs(record and told or {}) do
+      if at == math.huge or may_still_serve(record, at, now) then names[#names + 1] = name end
+    end
+    if #names > 0 then
+      local inbox = inbox_of(holder)
+      record[1] = append(inbox, record[1], names, position, writer.reply_to, 0)
+      redis.pcall('PEXPIRE', inbox, 2 * GENERATION)
+      redis.call('HSET', holders, holder, cmsgpack.pack(record))
+      await(record, writer.id, 'i', now, awaited)
+      if holder == writer.holder then own = {record[1], #names} end
+      for _, name in ipairs(names) do
+        lists[name] = lists[name] or {}
+        table.insert(lists[name], holder .. ':' .. whole(math.min(told[name], record[1])) .. ' ')
+      end
+    end
+  end
+  for name, list in pairs(lists) do redis.call('HSET', directory_of(generation), name, table.concat(list)) end
+  return own
+end
+
+local function concerns_all(name, prefixes)
+  if string.byte(name) == 0 then return true end
+  for _, prefix in ipairs(prefixes) do
+    if string.sub(name, 1, #prefix) == prefix then return true end
+  end
+  return false
+end
+
+local function tell_all(names, from, position, writer, now, awaited)
+  local before = #awaited
+  local records = redis.call('HGETALL', holders)
+  for i = 1, #records, 2 do
+    if records[i] ~= INTACT then await(cmsgpack.unpack(records[i + 1]), writer.id, 'b', now, awaited) end
+  end
+  local to = append(broadcast, from, names, position, writer.reply_to, (#awaited - before) / 2)
+  redis.call('HSET', state, 'broadcast', whole(to))
+  return to
+end
+
+-- Mark the names and tell those who hold them. Returns the ticket, or nil if the epoch is over.
+-- ARGV: the writer, its holder, the token under which it wants acknowledgements or '', and whether to list the event.
+local function tell(names, now)
+  local fields = redis.call('HMGET', state, 'epoch', 'began', 'settled', 'directory', 'broadcast', 'prefixes', 'hiding')
+  if not fields[1] then return nil end
+  local is_mixed, was_mixed = meet(redis.call('HGET', common, 'protocols'), now, fields[2])
+  local settled = is_mixed and redis.call('HGET', state, 'settled') or fields[3]
+  local generation, awaited, wide = tonumber(fields[4]), {}, {}
+  local writer = {id = ARGV[1], holder = ARGV[2], reply_to = ARGV[3] == '' and '' or ARGV[1] .. ARGV[3]}
+  local listed = not was_mixed and look_up(names, generation)
+  if not listed then return nil end
+  local position = mark(names, now)
+  local own = tell_holders(listed, generation, position, writer, now, awaited)
+  if not own then return nil end
+
+  local prefixes = fields[6] and cmsgpack.unpack(fields[6]) or {}
+  for _, name in ipairs(names) do
+    if concerns_all(name, prefixes) then wide[#wide + 1] = name end
+  end
+  local head = tonumber(fields[5])
+  if #wide > 0 then
+    if redis.call('HEXISTS', holders, INTACT) == 0 then return nil end
+    head = tell_all(wide, head, position, writer, now, awaited)
+  end
+  if ARGV[4] == '1' then
+    redis.call('XADD', recent, 'MINID', '~', whole(position - 100000), position .. '-0',
+      't', whole(now), 'w', writer.id, 'n', cmsgpack.pack(names))
+  end
+  local unsettled = math.min(math.max(settled - now, 0), 1000)
+  return {fields[1], position, unsettled, own[1] or 0, own[2] or 0, head, #wide, awaited, fields[7]}
+end

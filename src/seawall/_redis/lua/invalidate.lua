@@ -1,0 +1,33 @@
+#!lua flags=allow-oom
+-- Invalidate names: mark them, delete those whose keys are given, and tell their holders.
+-- KEYS: the home keys, then the keys to delete.
+-- ARGV: the four of `tell`; the lag in ms; a change to open, or ''; 'mark' to do no more than that; then the names.
+-- include _clock.lua
+-- include _state.lua
+-- include _protocols.lua
+-- include _mark.lua
+-- include _tell.lua
+-- include _erase.lua
+local OPEN = 5000 -- ms; as OPEN_CHANGE in ports.py
+local lag, change, now, names = tonumber(ARGV[5]), ARGV[6], now_ms(), {unpack(ARGV, 8)}
+if (change ~= '' or ARGV[7] == 'mark') and redis.call('HEXISTS', state, 'epoch') == 0 then return no_epoch() end
+
+for _, name in ipairs(change ~= '' and names or {}) do
+  local changes = redis.call('HGET', state, 'o:' .. name) or ''
+  if not string.find(changes, change, 1, true) then
+    redis.call('HSET', state, 'o:' .. name, changes .. change .. '=' .. whole(now + OPEN) .. ' ')
+  end
+end
+if ARGV[7] == 'mark' then return mark(names, now) end
+
+local ticket = tell(names, now)
+if not ticket then return no_epoch() end
+for i = HOME_KEYS + 1, #KEYS do erase(KEYS[i], lag) end
+for _, name in ipairs(names) do
+  if string.byte(name) == 0 and string.byte(name, 2) ~= 0 then
+    local field = ':' .. string.sub(name, 2)
+    if field == ':' then redis.call('UNLINK', functions) else redis.call('HDEL', functions, 's' .. field) end
+    if lag > 0 then redis.call('HSET', functions, 'm' .. field, whole(now + lag)) end
+  end
+end
+return ticket
