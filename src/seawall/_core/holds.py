@@ -31,7 +31,7 @@ class HoldsOwner(ReaderOwner, Protocol):
 class Holds:
     def __init__(self, engine: HoldsOwner) -> None:
         self._engine = engine
-        self._waiting: deque[LocalEntry] = deque(maxlen=_MOST_WAITING)
+        self._waiting: deque[str] = deque(maxlen=_MOST_WAITING)  # keys, so that an evicted entry is freed
         self.hold_later = self._waiting.append
 
     def ask(self, names: Sequence[str], since: int, stamped: Sequence[str] = (), keep: float = 0.0) -> Steps[Hold]:
@@ -54,7 +54,7 @@ class Holds:
         batch, names = list(entries), dict[str, None]()
         with engine.lock:
             while self._waiting and len(batch) < len(entries) + along:
-                if (kept := self._waiting.pop()).held_until <= now and engine.local.get(kept.key) is kept:
+                if (kept := engine.local.get(self._waiting.pop())) is not None and kept.held_until <= now:
                     batch.append(kept)
             # A value with many dependencies need not hold those again that are held for a good while yet.
             limit = engine.stamps.held_until

@@ -300,7 +300,7 @@ def keep_locally(
             if in_host:
                 engine.stamps.remember(entry.needs.items(), held_until, born.time)
         else:
-            engine.holds.hold_later(kept)
+            engine.holds.hold_later(key)
         engine.local.put(kept)
     if host is not None:
         host.put(key, data, epoch, position, held_until)

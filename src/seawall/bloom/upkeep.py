@@ -85,7 +85,8 @@ class Upkeep:
         while not self._closing.fired:
             replica.rearm()
             try:
-                if replica.filter is None or self._engine.reader.is_in_use():  # an idle process asks Redis nothing
+                # An idle process asks Redis nothing.
+                if replica.filter is None or replica.filter.is_overfull() or self._engine.reader.is_in_use():
                     yield from self.step()
                 failures = 0
             except (RedisError, _Abandoned):

@@ -100,7 +100,7 @@ class LocalCopies:
             with engine.lock:
                 if not since.changed(entry.names()):
                     engine.local.put_value(kept, value, size)
-                    engine.holds.hold_later(kept)
+                    engine.holds.hold_later(kept.key)
 
     def invalidate(self, names: Iterable[str] | None, *, wait: bool = True) -> Steps[None]:
         """Void the copies with these names, or with None the whole group, after a change to their data.

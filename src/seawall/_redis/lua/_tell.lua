@@ -50,7 +50,7 @@ local function tell_holders(listed, generation, position, writer, now, awaited)
   local own, lists = {}, {}
   for holder, told in pairs(listed) do
     local stored = redis.call('HGET', holders, holder)
-    if not stored and redis.call('HEXISTS', holders, INTACT) == 0 then return nil end
+    if not stored and not redis.call('HGET', holders, INTACT) then return nil end
     local record, names = stored and cmsgpack.unpack(stored), {}
     for name, at in pairs(record and told or {}) do
       if at == math.huge or may_still_serve(record, at, now) then names[#names + 1] = name end
@@ -112,7 +112,7 @@ local function tell(names, now)
   end
   local head = tonumber(fields[5])
   if #wide > 0 then
-    if redis.call('HEXISTS', holders, INTACT) == 0 then return nil end
+    if not redis.call('HGET', holders, INTACT) then return nil end
     head = tell_all(wide, head, position, writer, now, awaited)
   end
   if ARGV[4] == '1' then

@@ -9,8 +9,11 @@ local process, holder, lease = ARGV[1], ARGV[2], tonumber(ARGV[6])
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local fields = redis.call('HMGET', state, 'epoch', 'began', 'position', 'broadcast')
--- Touching the keys also keeps them from looking unused to an eviction policy.
-if not fields[1] or redis.call('TOUCH', holders, directory_of(0), directory_of(1)) < 3 then return no_epoch() end
+if not fields[1] then return no_epoch() end
+-- Reading the directory also keeps it from looking unused to an eviction policy.
+for _, key in ipairs({holders, directory_of(0), directory_of(1)}) do
+  if not redis.call('HGET', key, INTACT) then return no_epoch() end
+end
 local shared = redis.call('HMGET', common, 'switches', 'protocols')
 local is_mixed, was_mixed = meet(shared[2], now, fields[2])
 if was_mixed then return no_epoch() end
@@ -25,7 +28,6 @@ local head = 0
 if holder ~= '' then
   local stored = redis.call('HGET', holders, holder)
   if not stored then
-    if redis.call('HEXISTS', holders, INTACT) == 0 then return no_epoch() end
     -- Each newcomer clears away a few holders whose holds have all run out.
     local sample = redis.call('HRANDFIELD', holders, 4, 'WITHVALUES')
     for i = 1, #sample, 2 do

@@ -10,7 +10,7 @@
 -- include _erase.lua
 local OPEN = 5000 -- ms; as OPEN_CHANGE in ports.py
 local lag, change, now, names = tonumber(ARGV[5]), ARGV[6], now_ms(), {unpack(ARGV, 8)}
-if (change ~= '' or ARGV[7] == 'mark') and redis.call('HEXISTS', state, 'epoch') == 0 then return no_epoch() end
+if (change ~= '' or ARGV[7] == 'mark') and not redis.call('HGET', state, 'epoch') then return no_epoch() end
 
 for _, name in ipairs(change ~= '' and names or {}) do
   local changes = redis.call('HGET', state, 'o:' .. name) or ''

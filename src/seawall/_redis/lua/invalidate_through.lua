@@ -13,7 +13,7 @@ end
 -- include _protocols.lua
 -- include _mark.lua
 -- include _tell.lua
-if redis.call('HEXISTS', state, 'epoch') == 0 then return no_epoch() end
+if not redis.call('HGET', state, 'epoch') then return no_epoch() end
 
 local function from(first, list)
   local rest = {}
