@@ -133,7 +133,7 @@ def test_a_background_refresh_that_cannot_go_on_holds_nobody_up(rig, process, en
     with asyncio.Runner() as runner:
         assert runner.run(here()) == 1
         (entry,) = engine.local.named("page")
-        entry.until = 0.0  # it is due, and Redis has no newer one
+        entry.until = entry.due = 0.0  # it is due, and Redis has no newer one
         rig.at("").delete(key_of(cache, "page"))
         runner.run(refresh())
         if ending == "stopped":

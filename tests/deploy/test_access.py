@@ -166,7 +166,7 @@ def test_resharding_is_invisible(connect, source, caplog):
             rig.move_slot(slot_of(key), owner, next(s for s in rig.servers if s is not owner), traffic)
             traffic()
         # A command on several keys has to wait until all of the log's slot has moved.
-        log, running = cache._runtime_ref.live().redis.keys.log, []
+        log, running = cache._runtime_ref.live().redis.keys.state, []
         owner = rig.owner(log)
         target = next(s for s in rig.servers if s is not owner)
         rig.move_slot(slot_of(log), owner, target, lambda: running or running.append(start(traffic)))

@@ -4,11 +4,10 @@ import itertools
 
 import pytest
 
-from seawall._core.ports import READER_LEASE
 from seawall._redis.layouts import Finder
 from seawall._redis.url import parse
 from tests.core.test_invalidation import product_in
-from tests.support.staging import engine_of, key_of, start
+from tests.support.staging import engine_of, key_of, redis_of, start
 from verify.servers.rigs import Cluster, Sentinel, eventually
 
 
@@ -23,7 +22,7 @@ def address_of(cache, name):
     return cache._runtime_ref.live().redis.router.owner(key_of(cache, name)).address
 
 
-@pytest.mark.parametrize("lost", ["everything", "state", "readers"])
+@pytest.mark.parametrize("lost", ["everything", "state", "holders", "directory:0", "directory:1"])
 def test_a_writer_waits_out_the_leases_that_redis_forgot(own_rig, connect, source, lost):
     reader, writer = connect(own_rig), connect(own_rig)
     product = product_in(reader, source)
@@ -32,9 +31,7 @@ def test_a_writer_waits_out_the_leases_that_redis_forgot(own_rig, connect, sourc
     with engine_of(reader).lock:  # the reader hears nothing, as if it were paused
         lease = engine_of(reader).reader.lease
         client = own_rig.at("")
-        client.flushall() if lost == "everything" else client.delete(
-            getattr(reader._runtime_ref.live().redis.keys, lost)
-        )
+        client.flushall() if lost == "everything" else client.delete(redis_of(reader).keys.home + b"2:" + lost.encode())
         source.rows[1] = "v2"
         assert writer.invalidate("product:1")
         assert engine_of(reader).now() > lease
@@ -68,28 +65,29 @@ def test_a_load_that_spans_a_new_epoch_is_not_kept(own_rig, connect, source):
     assert (slow.result(), product(1)) == ("v1", "v2")
 
 
-def test_a_reader_behind_a_trimmed_log_clears_only_itself(own_rig, connect, source):
+def test_a_reader_whose_inbox_is_lost_clears_only_itself(own_rig, connect, source):
     reader, writer = connect(own_rig), connect(own_rig)
     product = product_in(reader, source)
-    product.many([1, 2])
+    product.many([1, 2, 3])
     before = epoch_of(reader)
     with engine_of(reader).lock:
-        for number in range(3):  # the reply that is on its way to it takes the first
-            assert writer.invalidate(f"other:{number}")
+        assert writer.invalidate("product:3")  # the reply that is on its way to the reader takes this one
         source.rows[1] = "v2"
         assert writer.invalidate("product:1")
-        own_rig.at("").xtrim(reader._runtime_ref.live().redis.keys.log, 0, approximate=False)
+        assert own_rig.at("").delete(redis_of(reader).keys.inbox + redis_of(reader).id)
     assert product.many([1, 2]) == ["v2", "two"]
-    assert source.reads == [1, 2, 1]
+    assert source.reads == [1, 2, 3, 1]
     assert epoch_of(reader) == before
 
 
-def test_the_log_stays_bounded(own_rig, connect, monkeypatch):
-    monkeypatch.setattr("seawall._redis.backend.LOG_LENGTH", 1000)
-    cache = connect(own_rig)
-    for batch in range(60):
+def test_the_streams_and_the_marks_stay_bounded(own_rig, connect):
+    cache, client = connect(own_rig), own_rig.at("")
+    keys = redis_of(cache).keys
+    for batch in range(4):
         cache.invalidate(*(f"name:{batch}:{n}" for n in range(500)), wait=False)
-    assert own_rig.at("").xlen(cache._runtime_ref.live().redis.keys.log) < 5
+        client.hincrby(keys.state, "position", 400_000)  # as if that many more had followed
+    assert [client.hlen(keys.home + b"2:marks:%d" % generation) for generation in (0, 1)] == [501, 501]
+    assert client.xlen(keys.recent) == 1
 
 
 @pytest.mark.parametrize(
@@ -181,18 +179,18 @@ def cluster():
 
 
 def pick(cluster, cache, shard):
-    """An id and the server to fail over: the log's, or the one that holds the id's entry and not the log."""
+    """An id and the server to fail over: that of the home slot, or another that has the id's entry."""
     eventually(lambda: cluster.is_whole() and cluster.is_synced())
-    home = cluster.owner(cache._runtime_ref.live().redis.keys.log)
+    home = cluster.owner(cache._runtime_ref.live().redis.keys.state)
     id = next(id for id in itertools.count(10) if cluster.owner(key_of(cache, f"product:{id}")) is not home)
-    return id, home if shard == "log" else cluster.owner(key_of(cache, f"product:{id}"))
+    return id, home if shard == "home" else cluster.owner(key_of(cache, f"product:{id}"))
 
 
 def test_an_orderly_cluster_failover_keeps_the_cache_warm(connect, source):
     with Cluster(replicas=True) as cluster:  # its own, as a Cluster will not vote twice on one shard so soon
         cache = connect(cluster, local_memory=0)
         product, before = product_in(cache, source), epoch_of(cache)
-        for shard in "log", "data":
+        for shard in "home", "data":
             id, old = pick(cluster, cache, shard)
             source.rows[id] = "v1"
             product(id)
@@ -200,13 +198,13 @@ def test_an_orderly_cluster_failover_keeps_the_cache_warm(connect, source):
             eventually(lambda old=old: cluster.info(old)["role"] == "slave" and cluster.is_whole())
             # Until gossip has spread, the shard is out for a moment, and calls go to the source.
             redis = cache._runtime_ref.live().redis
-            key = redis.keys.log if shard == "log" else key_of(cache, f"product:{id}")
+            key = redis.keys.state if shard == "home" else key_of(cache, f"product:{id}")
             eventually(lambda r=redis.router, key=key, new=new: r.owner(key).address[1] == new.port and r.review())
             assert product(id) == "v1"
             assert (source.reads, epoch_of(cache)) == ([id], before)
 
 
-@pytest.mark.parametrize("shard", ["log", "data"])
+@pytest.mark.parametrize("shard", ["home", "data"])
 def test_a_cluster_failover_that_lost_a_delete_brings_nothing_back(cluster, connect, source, shard):
     writer, reader = connect(cluster), connect(cluster, local_memory=0)
     id, old = pick(cluster, writer, shard)
@@ -217,23 +215,13 @@ def test_a_cluster_failover_that_lost_a_delete_brings_nothing_back(cluster, conn
     client.execute_command("ACL", "SETUSER", "default", "-psync", "-sync")
     client.client_kill_filter(_type="replica")
     source.rows[id] = "v2"
-    assert product_in(writer, source).invalidate_all() if shard == "log" else writer.invalidate(f"product:{id}")
+    assert product_in(writer, source).invalidate_all() if shard == "home" else writer.invalidate(f"product:{id}")
     writer.close()
     cluster.fail_over(old, "TAKEOVER")
     eventually(lambda: cluster.info(old)["role"] == "slave")
     client.execute_command("ACL", "SETUSER", "default", "+@all")
     assert cluster.at(key_of(reader, f"product:{id}")).exists(key_of(reader, f"product:{id}"))
     assert product(id) == "v2"
-
-
-def test_a_paused_reader_delays_a_writer_for_one_lease_and_once(own_rig, connect, source):
-    reader, writer = connect(own_rig), connect(own_rig)
-    product_in(reader, source)(1)
-    keys = reader._runtime_ref.live().redis.keys
-    with engine_of(reader).lock:
-        assert writer.invalidate("a") and writer.invalidate("b")
-        assert engine_of(reader).now() > engine_of(reader).reader.lease > engine_of(reader).now() - 20 * READER_LEASE
-        eventually(lambda: writer.invalidate("c") and own_rig.at("").zcard(keys.readers) == 1)
 
 
 def test_a_shard_that_lists_its_dead_primary_and_no_slots_is_found_all_the_same():

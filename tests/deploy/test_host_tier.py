@@ -8,7 +8,7 @@ import pytest
 
 from seawall._tiers.ring import Ring
 from tests.core.test_invalidation import product_in
-from tests.support.staging import engine_of, start
+from tests.support.staging import engine_of, redis_of, start
 
 
 @pytest.fixture
@@ -26,8 +26,9 @@ def test_workers_share_values_and_invalidations(worker, process, source, local_m
     ):
         source.rows[1] = version
         assert invalidate()
+        assert two(version + 10) is None  # a function's first call fetches its stamp, by which the host tier is judged
         assert one(1) == two(1) == version
-    assert (second.stats().total.host_hits, len(source.reads)) == (4, 4)
+    assert (second.stats().total.host_hits, source.reads.count(1)) == (4, 4)
 
 
 def test_a_new_worker_starts_warm_and_knows_what_was_invalidated_before_it(worker, process, source):
@@ -39,20 +40,23 @@ def test_a_new_worker_starts_warm_and_knows_what_was_invalidated_before_it(worke
     for name in "other", "product:1", "more":
         writer.invalidate(name)
     second = worker()
-    assert product_in(second, source).many([1, 2]) == ["v2", "two"]
+    product = product_in(second, source)
+    assert product(3) == "three"  # which also fetches the function's stamp
+    assert product.many([1, 2]) == ["v2", "two"]
     assert (second.stats().total.host_hits, second.stats().total.redis_hits) == (1, 0)
 
 
-def test_an_entry_older_than_the_log_is_a_miss(rig, worker, process, source):
+def test_an_entry_older_than_the_inbox_is_a_miss(rig, worker, process, source):
     first = worker()
-    product_in(first, source)(1)
-    log = first._runtime_ref.live().redis.keys.log
+    product_in(first, source).many([1, 2])
+    inbox = redis_of(first).keys.inbox + redis_of(first).holder
     first.close()
     source.rows[1] = "v2"
-    for name in "product:1", "other":
+    for name in "product:1", "product:2":
         process().invalidate(name)
-    rig.at(log).xtrim(log, 1, approximate=False)
-    assert product_in(worker(), source)(1) == "v2"
+    assert rig.at(inbox).xtrim(inbox, 1, approximate=False) == 1
+    product = product_in(worker(), source)
+    assert (product(3), product(1)) == ("three", "v2")
 
 
 def test_a_load_that_overlaps_an_invalidation_stays_out(worker, source):

@@ -14,7 +14,7 @@ import pytest
 
 from seawall import Cache
 from seawall.testing.server import free_port
-from tests.support.staging import start, until_waiting_elsewhere
+from tests.support.staging import holders, start, until_waiting_elsewhere
 from verify.servers.rigs import eventually, settle
 
 
@@ -52,8 +52,7 @@ class Stage:
         )
 
     def readers(self):
-        key = self.writer._runtime_ref.live().redis.keys.readers
-        return self.rig.at(key).zcard(key) - 1
+        return len(holders(self.rig, self.writer))
 
 
 @pytest.fixture

@@ -164,7 +164,7 @@ def test_one_dead_shard_leaves_the_others_in_use(connect, source):
         product, elsewhere = product_in(cache, source), product_in(connect(rig), source)
         source.rows = {id: id for id in range(30)}
         product.warm(range(30))
-        home = rig.owner(cache._runtime_ref.live().redis.keys.log)
+        home = rig.owner(cache._runtime_ref.live().redis.keys.state)
         dead = next(server for server in rig.servers if server is not home)
         lost = [id for id in range(30) if rig.owner(key_of(cache, f"product:{id}")) is dead]
         dead.kill()

@@ -6,7 +6,7 @@ import pytest
 
 from seawall import Cache, ConfigError, Overloaded
 from tests.core.test_invalidation import product_in
-from tests.support.staging import engine_of, results, start, until_waiting, until_waiting_elsewhere
+from tests.support.staging import PATIENCE, engine_of, results, start, until_waiting, until_waiting_elsewhere
 from verify.servers.rigs import eventually
 
 
@@ -131,10 +131,13 @@ def test_a_stale_value_that_is_invalidated_during_its_refresh_is_gone(process, s
     hold.reached()
     assert writer.invalidate("all")
     source.error = OSError("down")
-    with pytest.raises(OSError, match="down"):
-        product(1)
+    late = start(product, 1)
+    if local_memory:
+        assert late.exception(PATIENCE) is source.error
+    else:  # it holds nothing and is not told, so it learns of the change when the refresh ends
+        until_waiting(cache, 1)
     hold.release()
-    assert refreshing.exception() is source.error
+    assert refreshing.exception() is late.exception() is source.error
 
 
 def test_a_value_built_on_a_stale_one_is_not_kept(clock, alone, source):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from seawall import Cache, ConfigError
 from seawall.bloom import filter as replicas
-from tests.support.staging import Source, results, start
+from tests.support.staging import engine_of, Source, results, start
 from verify.servers.proxy import Proxy
 from verify.servers.rigs import eventually, settle
 
@@ -150,10 +150,10 @@ def single(shared_rig):
     return shared_rig("single")
 
 
-@pytest.mark.parametrize("harm", ["lost", "bits zeroed", "head garbled", "another type", "log trimmed"])
+@pytest.mark.parametrize("harm", ["lost", "bits zeroed", "head garbled", "another type", "broadcast trimmed"])
 def test_a_new_worker_does_not_trust_a_snapshot_that_may_lack_a_row(single, connect, table, harm):
     first = Worker(connect(single), table)
-    key, log = first.until_shared(single), first.cache._runtime_ref.live().redis.keys.log
+    key, broadcast = first.until_shared(single), first.cache._runtime_ref.live().redis.keys.broadcast
     first.insert(7)
     first.insert(8)
     first.cache.close()
@@ -163,8 +163,8 @@ def test_a_new_worker_does_not_trust_a_snapshot_that_may_lack_a_row(single, conn
         redis.hset(key, "0", bits[:8] + bytes(len(bits) - 8))
     elif harm == "head garbled":
         redis.hset(key, "head", b"\xc1")
-    elif harm == "log trimmed":
-        redis.xtrim(log, 1, approximate=False)
+    elif harm == "broadcast trimmed":
+        redis.xtrim(broadcast, 1, approximate=False)
     else:
         redis.delete(key)
         if harm == "another type":
@@ -182,21 +182,24 @@ def test_the_snapshot_is_put_back_and_renewed_without_a_scan(single, connect, ta
     key = worker.until_shared(single)
     single.at(key).delete(key)
     head = single.at(worker.until_shared(single)).hget(key, "head")
+    position = engine_of(worker.cache).reader.broadcast
     worker.cache.invalidate(*(f"other:{n}" for n in range(20)))
-    eventually(lambda: single.at(key).hget(key, "head") != head)
+    assert engine_of(worker.cache).reader.broadcast == position  # other names do not age the snapshot
+    worker.cache.invalidate(*(f"product:{n}" for n in range(20)))
+    eventually(lambda: worker.product(1) and single.at(key).hget(key, "head") != head)
     assert len(table.scans.reads) == 1
 
 
-def test_a_process_that_is_cut_off_denies_nothing_even_if_the_log_is_trimmed_meanwhile(single, connect, table):
+def test_a_process_that_is_cut_off_denies_nothing_even_if_notices_are_lost_meanwhile(single, connect, table):
     writer = connect(single)
     with Proxy(single.server.port) as proxy:
         worker = Worker(connect(proxy, timeout=0.3), table)
         eventually(lambda: worker.denies(7))
         proxy.swallow = True
         table.rows.update({7: "row 7", 8: "row 8"})
-        assert writer.invalidate("product:7", "product:8") and writer.invalidate("other", wait=False).sent
+        assert writer.invalidate("product:7", "product:8") and writer.invalidate("product:1", wait=False).sent
         assert worker.product(7) == "row 7"
-        single.at("any").xtrim(writer._runtime_ref.live().redis.keys.log, 1, approximate=False)
+        single.at("any").xtrim(writer._runtime_ref.live().redis.keys.broadcast, 1, approximate=False)
         proxy.swallow = False
         proxy.cut()
         eventually(lambda: worker.product(8) == "row 8" and worker.denies(9))

@@ -4,6 +4,8 @@ import concurrent.futures
 import contextvars
 import threading
 
+import msgspec
+
 from verify.servers.rigs import eventually
 
 PATIENCE = 30
@@ -89,3 +91,14 @@ def until_waiting(cache, callers):
 def until_waiting_elsewhere(cache):
     """Until a caller waits for another process's fill."""
     eventually(lambda: any(signal.wakers for signal in list(engine_of(cache).notifications._fills.values())))
+
+
+def redis_of(cache):
+    return cache._runtime_ref.live().redis
+
+
+def holders(rig, cache):
+    """The holders that Redis knows in the cache's namespace, each with its processes."""
+    key = redis_of(cache).keys.holders
+    records = {holder: record for holder, record in rig.at(key).hgetall(key).items() if holder != b"\0"}
+    return {holder: set(msgspec.msgpack.decode(record)[1]) for holder, record in records.items()}
