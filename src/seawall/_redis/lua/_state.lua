@@ -2,7 +2,8 @@
 local state, common, functions, holders, broadcast, recent = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5], KEYS[6]
 local HOME_KEYS = 10
 -- A field that each hash has from its start, so that one which was evicted and then written to again is noticed.
-local INTACT = '\0'
+-- It must be no name, as '\0' is.
+local INTACT = '\0\0'
 local GENERATION = 120000 -- ms; longer than HOLD in ports.py
 
 local function directory_of(generation) return KEYS[7 + generation % 2] end
