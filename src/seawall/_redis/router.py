@@ -66,13 +66,15 @@ class Router:
         combinable: bool = False,
         blocks: float = 0.0,
         patience: float = 0.0,
+        is_use: bool = True,
     ) -> Steps[list[Any]]:
         """Send each command to the owner of its key. A failure stands among the replies as a `RedisError`.
 
         `Send` says what the options mean. A node that only fails to meet the `patience` is not taken out for that.
+        Without `is_use` the monitor may stay dormant, so the commands may reach a primary that has been deposed.
         """
         node, options = self.only, (blocks, shareable, combinable, patience)
-        if not blocks:
+        if is_use and not blocks:
             self.is_used = True
             if self.is_dormant:
                 yield Wait([self.request_refresh()], time.monotonic() + (patience or self.endpoint.timeout))
