@@ -124,7 +124,7 @@ def _run_loader(call: Call, load: LoadContext, arguments: tuple[Any, ...]) -> St
 def _announce_and_run(engine: Engine, load: LoadContext, loader: Callable[..., Any], *arguments: Any) -> Any:
     if not engine.listeners.emit(LoadStarted(load, arguments)):
         load.do_not_share()  # the listener may have had a dependency to add
-    return loader(*arguments)
+    return loader(*load.substituted(arguments))
 
 
 def _check_arguments(call: Call, load: LoadContext) -> None:

@@ -43,6 +43,7 @@ class Load(OfCache):
         "_item_names",
         "_late",
         "_settings",
+        "_substitutes",
         "born",
         "ended",
         "engine",
@@ -70,6 +71,7 @@ class Load(OfCache):
         self.needs: dict[str, bytes] = {}  # stamps inherited from inner values
         self._late: set[str] = set()  # names learnt without a stamp; these need a look at the log before the fill
         self._item_names: dict[Any, list[str]] = {}
+        self._substitutes: dict[int, Any] = {}  # by the id of the argument
         self.expires = math.inf
         self.is_stored = self.is_shared = True
 
@@ -109,6 +111,10 @@ class Load(OfCache):
         """Say that the result is this stale value again, and so depends on all that that was built from."""
         self.add_stamps(stale.entry.needs.items())
         self.backdate(stale.found)
+
+    def substitute(self, argument: object, equivalent: object) -> None:
+        """On `LoadStarted`: give the loader this in place of one of its arguments. The key stays as it is."""
+        self._substitutes[id(argument)] = equivalent
 
     def belongs_to(self, cache: OfCache) -> bool:
         return self._settings is settings_of(cache)
@@ -203,6 +209,9 @@ class LoadContext(Load):
         """Its loader is about to be called."""
         self.started = self.born.now()
         self.has_permit |= has_permit
+
+    def substituted(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(self._substitutes.get(id(each), each) for each in arguments) if self._substitutes else arguments
 
     def note_unvaried(self) -> None:
         self.unvaried = self.request.spec.vary.read_left_out()
