@@ -181,37 +181,77 @@ def test_vary_accounts_for_what_it_reads_and_no_more(play, vary, read, loads):
     assert play(read, context=vary) == loads
 
 
-def test_a_key_accounts_for_the_values_that_it_has(caller, make_cache, caplog):
-    cache = make_cache()
-    by_id = cache.cached("a:{user_id}", ttl="1h")(lambda user_id: current_user.name)
-    by_proxy = cache.cached("b:{who.id}", ttl="1h")(lambda who: who.name)
-    by_query = cache.cached("c:{text}", ttl="1h")(lambda text: request.args["q"])
-    by_language = cache.cached("d:{code}", ttl="1h")(lambda code: str(get_locale()))
-    for id in 1, 2, 1, 2:
-        name, language, _ = CALLERS[id]
+@pytest.fixture(params=["def", "async"])
+def cached(request):
+    """Caches a function of one argument, as it is or as a coroutine function. Either is called without `await`."""
+
+    def cached(cache, key, read):
+        async def aread(given):
+            await asyncio.sleep(0)
+            return read(given)
+
+        if request.param == "def":
+            return cache.cached(key, ttl="1h")(lambda given: read(given))
+        function = cache.cached(key, ttl="1h")(aread)
+        return lambda given: asyncio.run(function(given))
+
+    return cached
+
+
+@pytest.mark.parametrize("per_user", [False, True])
+@pytest.mark.parametrize("mode", ["def", "async"])
+def test_a_view_of_ones_own_profile_is_not_served_to_others(caller, make_cache, caplog, mode, per_user):
+    cache = make_cache(user=lambda: current_user.get_id()) if per_user else make_cache()
+
+    def profile(user_id):
+        return "private" if current_user.id == user_id else "public"
+
+    async def aprofile(user_id):
+        return profile(user_id)
+
+    view = cache.cached("profile:{user_id}", ttl="1h")(aprofile if mode == "async" else profile)
+    for id, expected in [(1, "private"), (2, "public")] * 2:
         with caller(id):
-            assert by_id(current_user.id) == by_proxy(current_user) == by_query(name) == name
-            assert cache.get_or_load(f"e:{current_user.id}", lambda: current_user.name, ttl="1h") == name
-            assert by_language(language) == language
-    assert cache.stats().total.loads == 10
-    assert not caplog.messages
+            assert (asyncio.run(view(1)) if mode == "async" else view(1)) == expected
+    assert cache.stats().total.loads == (2 if per_user else 4)
+    fix = 'per user, give the Cache vary={"user": lambda: current_user.get_id()}'
+    assert [fix in message for message in caplog.messages] == ([] if per_user else [True])
 
 
-def test_an_equal_number_in_another_field_is_no_evidence(caller, make_cache):
-    cache = make_cache()
-    reader = cache.cached("a:{post_id}", ttl="1h")(lambda post_id: current_user.name)
-    page = cache.cached("b:{post_id}", ttl="1h")(lambda post_id: request.args["page"])
-    for id in 1, 2:
-        with caller(id):
-            assert (reader(1), page(1)) == (CALLERS[id][0], str(id))
-
-
-def test_a_match_that_turns_out_to_be_a_coincidence_is_taken_back(caller, make_cache):
-    is_own = make_cache().cached("profile:{user_id}", ttl="1h")(lambda user_id: current_user.id == user_id)
+def test_nor_is_it_when_the_owner_passed_the_proxy(caller, make_cache, cached):
+    is_own = cached(make_cache(), "profile:{given.id}", lambda user: current_user.id == user.id)
     with caller(1):
-        assert [is_own(1), is_own(2), is_own(1)] == [True, False, True]
+        assert is_own(current_user) is True
     with caller(2):
-        assert [is_own(1), is_own(2)] == [False, True]
+        assert is_own(User(1)) is False
+
+
+@pytest.mark.parametrize(
+    ("read", "first", "second"),
+    [
+        (lambda: current_user.name, "ann", "ben"),
+        (lambda: request.args["q"], "ann", "ben"),
+        (lambda: session["zone"], "Europe/Berlin", "Asia/Tokyo"),
+        (lambda: str(get_locale()), "de", "fr"),
+    ],
+)
+def test_an_equal_value_in_the_key_accounts_for_nothing(caller, make_cache, cached, read, first, second):
+    cache = make_cache()
+    function = cached(cache, "a:{given}", lambda given: read())
+    for id, expected in (1, first), (2, second):
+        with caller(id):
+            assert function(first) == cache.get_or_load(f"b:{first}", read, ttl="1h") == expected
+
+
+@pytest.mark.parametrize("user", [lambda: current_user, lambda: current_user._get_current_object()])
+def test_a_user_that_is_the_argument_may_be_read(caller, make_cache, cached, caplog, user):
+    cache = make_cache()
+    name = cached(cache, "name:{given.id}", lambda who: who.name + render_template_string(" {{ u.team }}", u=who))
+    for id in 1, 2, 1, 2:
+        with caller(id):
+            assert name(user()) == f"{CALLERS[id][0]} red"
+    assert cache.stats().total.loads == 2
+    assert not caplog.messages
 
 
 def test_a_value_that_is_built_on_an_unshared_one_is_not_shared(caller, make_cache):

@@ -21,7 +21,7 @@ def _subscribe(process: Process) -> None:
         if "flask" in sys.modules:
             from seawall.ambient import hooks
 
-            hooks.watch(process, event)
+            hooks.watch(event)
 
     process.subscribe(started, LoadStarted)
     process.subscribe(lambda event: watches.pop(event.load, None), LoadEnded)

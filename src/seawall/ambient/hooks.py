@@ -18,8 +18,7 @@ from jinja2.runtime import Context
 from werkzeug.local import LocalProxy
 
 from seawall.ambient.inputs import USER, Path, Watch, recorded, watches
-from seawall.ext import LoadStarted, Process, running_load
-from seawall.ext.toolkit import ABSENT
+from seawall.ext import Load, LoadStarted, running_load
 
 # The request's mappings, whose items are inputs of their own.
 _MAPPINGS = {("request", f".{name}") for name in ("args", "cookies", "environ", "form", "headers", "values")}
@@ -38,14 +37,11 @@ _is_selecting = ContextVar("seawall flask selecting", default=False)
 class _Caller(Watch):
     """A watch that can tell the caller's contexts from any that the loader pushes itself."""
 
-    def __init__(self, process: Process, event: LoadStarted) -> None:
-        super().__init__(process, event.load, _user_ids)
+    def __init__(self, load: Load) -> None:
+        super().__init__(load, _HARMLESS)
         self.request, self.g = _request(), _g()
         self.had_user = "_login_user" in self.g
         self.babel = dict(vars(self.g._flask_babel)) if "_flask_babel" in self.g else {}
-        # A proxy that is an argument is keyed like any other.
-        self.allowed.update((name,) for name, proxy in _proxies.items() if any(proxy is a for a in event.arguments))
-        self.allowed.update(_HARMLESS)
 
     def owns(self, name: str) -> bool:
         if self.request is not None and _request() is self.request:
@@ -53,14 +49,20 @@ class _Caller(Watch):
         return name == USER and self.had_user and _g() is self.g  # a request that is pushed within shares its `g`
 
 
-def watch(process: Process, event: LoadStarted) -> None:
+def watch(event: LoadStarted) -> None:
     if flask.has_app_context():
         _install()
         for processors in flask.current_app.template_context_processors.values():
             for index, processor in enumerate(processors):
                 if not isinstance(processor, _Processor):
                     processors[index] = _Processor(processor)
-        watches[event.load] = _Caller(process, event)
+        caller = watches[event.load] = _Caller(event.load)
+        # A proxy that is an argument is keyed like any other. The loader gets the object behind it, so that reads of
+        # the argument are told from reads of the global, which is somebody else when another user passes that object.
+        for name, proxy in tuple(_proxies.items()):
+            if any(proxy is argument for argument in event.arguments) and caller.owns(name):
+                with recorded():
+                    event.load.substitute(proxy, proxy._get_current_object.get())
 
 
 def _watching() -> Any:
@@ -73,12 +75,6 @@ def _request() -> object:
 
 def _g() -> Any:
     return flask.g._get_current_object()
-
-
-def _user_ids() -> list[object]:
-    """The two differ where sessions name their user by a token."""
-    user = _proxies[USER]
-    return [user.get_id(), getattr(user, "id", ABSENT)]
 
 
 def _install() -> None:
@@ -123,12 +119,8 @@ class _Source:
         path = self.path + part
         if part and path in _MAPPINGS:
             return _watched(path, pick(whole))
-        value = ABSENT
-        try:
-            value = pick(whole)
-        finally:  # that it is not there is an answer too
-            caller.note(path, value if part else ABSENT)
-        return value
+        caller.note(path)  # first, since that it is not there is an answer too
+        return pick(whole)
 
     def item(self, key: object) -> Path:
         return (f"[{key.lower() if isinstance(key, str) and self.path[-1] == '.headers' else key!r}]",)
@@ -202,8 +194,8 @@ def _resolving(resolve: Callable[[Context, str], Any]) -> Any:
                 if value is _proxies[key]._get_current_object.get():
                     return _proxies[key]
         given, reads = caller.given_to_templates.get(key, (None, ()))
-        for path, read in reads if given is value else ():
-            caller.note(path, read)
+        for path in reads if given is value else ():
+            caller.note(path)
         return value
 
     return resolve_or_missing
@@ -228,10 +220,10 @@ def _selecting(babel: Any, get_context: Callable[[], Any]) -> Callable[[], Any]:
             token = _is_selecting.set(True)
             try:
                 with recorded():  # the selector reads the request or the user, but only its answer is the input
-                    value = getattr(babel, asker)()
+                    getattr(babel, asker)()
             finally:
                 _is_selecting.reset(token)
-            caller.note((f"{asker}()",), str(value))
+            caller.note((f"{asker}()",))
         return state
 
     return current_context
