@@ -96,12 +96,17 @@ class Tree:
         return [
             f"{module} uses .{name}"
             for module, name in used
-            if name in defined and package_of(module) not in defined[name] and name not in OTHER_LIBRARIES
+            if name in defined and package_of(module) not in defined[name] and (module, name) not in OTHER_LIBRARIES
         ]
 
 
 # Private attributes of other libraries, whose names some class of ours happens to have too.
-OTHER_LIBRARIES = set()
+OTHER_LIBRARIES = {
+    ("seawall._core.threads", "_run"),  # of gevent's Greenlet
+    ("seawall.django.hooks", "_close"),  # of Django's connection
+    ("seawall.django.contexts", "_active"),  # of Django's translation and timezone modules
+    ("seawall.sqlalchemy.requests", "_proxied"),  # of SQLAlchemy's AsyncConnection
+}
 
 
 def package_of(module):

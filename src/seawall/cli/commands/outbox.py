@@ -6,8 +6,8 @@ import argparse
 import os
 
 from seawall import Cache, ConfigError
+from seawall.cli.databases import add_database, opener
 from seawall.cli.options import Commands
-from seawall.outbox.databases import add_database, opener
 
 
 def register(commands: Commands) -> None:

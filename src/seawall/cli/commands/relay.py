@@ -8,10 +8,10 @@ import signal
 import threading
 
 from seawall import ConfigError, SeawallError
+from seawall.cli.databases import add_database, opener
 from seawall.cli.options import Commands, add_connection, connect
 from seawall.ext import process_of
 from seawall.ext.toolkit import seconds
-from seawall.outbox.databases import add_database, opener
 
 
 def register(commands: Commands) -> None:
