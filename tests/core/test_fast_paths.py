@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections import Counter
 from decimal import Decimal
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -14,8 +15,8 @@ from seawall import Cache
 from seawall._core.calls import ABSENT
 from seawall._core.read import Lookup
 from seawall._decorator import fast_paths
-from seawall.ext import Wrapper, wrap_lookups
-from verify.servers.rigs import settle
+from seawall.ext import Answered, Wrapper, wrap_lookups
+from verify.servers.rigs import eventually, settle
 
 ARGUMENTS = [0, 1, True, 1.0, "1", "a:b", (1,), (True,), Decimal("1.0"), None, "x" * 300]
 TIERS = {
@@ -119,3 +120,44 @@ def test_a_local_copy_is_what_the_general_path_finds_in_the_local_tier(run):
             copy = fast_paths.local_copy(runtime.engine, request.key)
             (found,) = runtime.blocking.run(Lookup(function).find([request], local_only=True))
             assert copy == (ABSENT if found is None else found.value)
+
+
+@pytest.mark.parametrize("path", ["local hit", "host hit", "redis hit"])
+def test_a_wrapper_with_a_quick_test_sees_just_the_hits_that_it_intercepts(shared_rig, styled, path):
+    seen = []
+
+    class Drafts(Wrapper):
+        def intercepts(self, arguments):
+            return arguments[0].is_draft
+
+        def allows_fast_hits(self, request, entry):
+            return True
+
+        def lookup(self, requests, inner):
+            seen.extend(request.arguments[0] for request in requests)
+            return inner.get(requests)
+
+    rig = shared_rig("single")
+    with Cache(f"{rig.url}?timeout=10", namespace=f"fast{next(numbers)}", **TIERS[path]) as cache:
+        settle(rig, cache)
+        wrap_lookups(cache, Drafts())
+        title = styled(cache).cached("title:{post.id}", ttl=600)(lambda post: post.id)
+        saved, draft = (SimpleNamespace(id=1, is_draft=is_draft) for is_draft in (False, True))
+
+        def is_fast():
+            seen.clear()
+            return title(saved) == 1 and not seen
+
+        eventually(is_fast)
+        assert [title(draft), *title.many([draft])] == [1, 1]
+        assert seen == [draft, draft]
+
+
+def test_a_listener_leaves_rejections_on_their_fast_path(shared_rig):
+    service, heard = Service(shared_rig("single"), "guard", is_general=False), []
+    with service.cache as cache:
+        cache.subscribe(heard.append, Answered)
+        assert [service.row(id) for id in range(100, 120)] == [None] * 20
+        total = cache.stats().total
+        assert total.rejections + total.loads == 20
+        assert len(heard) < total.rejections

@@ -33,7 +33,7 @@ class LocalHits(Hit, frozen=True):
 
 
 class Answered(Event, frozen=True):
-    """A call has ended, other than by the quick local hit."""
+    """A call has ended, other than by the quick local hit or the quick rejection of a Bloom filter."""
 
     request: Request
     result: Result

@@ -61,6 +61,12 @@ class Wrapper:
     needs_redis = True
     """False if it never asks the cache, so that its calls need not wait to hear from Redis."""
 
+    intercepts: Callable[[tuple[Any, ...]], bool] | None = None
+    """A quick test of a call's arguments. The fast paths may answer the calls for which it is false.
+
+    A local hit needs `allows_fast_hits` as well, and makes this test only if its key has a field such as `{user.id}`.
+    """
+
     def applies_to(self, function: str) -> bool:
         """Asked with a function's key template when it is first used, and on `Process.review_wrappers`."""
         return True

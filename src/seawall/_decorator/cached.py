@@ -119,7 +119,7 @@ class Cached(EntryPoint):
         """What the local hit calls when the index has no answer. For an `async def`, it returns an awaitable."""
         (runtime, function), spec = self.bind(), self.spec
         run = runtime.blocking.run if spec.blocking else runtime.aio.run
-        if fast_paths.may_skip_general_path(function, spec):
+        if fast_paths.may_skip_general_path(function, spec, (arguments,)):
             host = runtime.engine.host
             if host is not None and (value := fast_paths.host_hit(function, spec, arguments, host)) is not ABSENT:
                 return value if spec.blocking else _ready(value)
@@ -151,7 +151,7 @@ class Cached(EntryPoint):
     def _many(self, calls: Iterable[tuple[Any, ...]]) -> Steps[list[Any]]:
         function, spec, peek, calls = self.bind()[1], self.spec, self._peek, list(calls)
         request = functools.partial(self.request, is_single=False)
-        if calls and fast_paths.may_skip_general_path(function, spec) and fast_paths.expects_redis_hit(function):
+        if calls and fast_paths.may_skip_general_path(function, spec, calls) and fast_paths.expects_redis_hit(function):
             return list((yield from fast_paths.redis_hits(function, spec, calls, request, is_single=False)))
         values = [peek(*arguments) for arguments in calls] if function.index.entries else [ABSENT] * len(calls)
         if absent := {i: request(function, calls[i]) for i, value in enumerate(values) if value is ABSENT}:

@@ -9,7 +9,7 @@
 | `redis_hits` | Redis, where there is no other tier | `hits.from_redis` |
 
 All of them need the same things to be true: the caller's scope is quiet, the process has heard from Redis lately, and
-no wrapper stands in front of the function. A property test holds each against the general path.
+no wrapper needs to see the call. A property test holds each against the general path.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ _HIT = """\
             _sw_time = _sw_now()
             {unpack}
             if {types}_sw_time < _sw_entry.gate[0] and _sw_time < _sw_entry.until:
-                if _sw_scope() is None or _sw_scope().is_quiet():
+                if (_sw_scope() is None or _sw_scope().is_quiet()){unwrapped}:
                     _sw_entry.hits += 1
                     if _sw_entry.copy is None:
                         return _sw_entry.value
@@ -78,11 +78,12 @@ class LocalHit:
             "_sw_class": class_of,
             "_sw_own": OWN_KEY,
             "_sw_rejects": lambda _: False,
+            "_sw_intercepted": _is_intercepted,
             **{f"_sw_read{i}": function for i, function in enumerate(vary.functions)},
         }
 
     def point_at(self, function: Function) -> None:
-        self._globals.update(_sw_index=function.index.entries, _sw_now=function.engine.now)
+        self._globals.update(_sw_index=function.index.entries, _sw_now=function.engine.now, _sw_function=function)
         if function.guard is not None:
             self._globals["_sw_rejects"] = guard_rejection(function, function.guard)
 
@@ -117,6 +118,8 @@ class LocalHit:
         printed = [*(f"_sw_print({field})" for field in fields), *keys, *[f"_sw_class({receiver})"] * bool(receiver)]
         alias, typed = f"({_tuple(printed)} if _sw_printing else {_tuple(plain)})", [*fields, *contexts]
         expected = ["_sw_entry.types"] if len(typed) == 1 else [f"_sw_t{i}" for i in range(len(typed))]
+        # The index knows `{user.id}` by the id alone, and a wrapper may care for the rest of the object.
+        unwrapped = f" and not (_sw_function.wrappers and _sw_intercepted(_sw_function, {arguments}))"
         source = _HIT.format(
             define="async def" if awaits else "def",
             declaration=", ".join(signature.names) if miss is None else signature.declaration(),
@@ -126,6 +129,7 @@ class LocalHit:
             alias="_sw_alias" if guarded else alias,
             unpack=f"{', '.join(expected)} = _sw_entry.types" if len(typed) > 1 else "",
             types="".join(f"{cls} is _sw_type({value}) and " for cls, value in zip(expected, typed, strict=True)),
+            unwrapped=unwrapped if any("." in field for field in fields) else "",
             otherwise=otherwise,
         )
         exec(compile(source, "<seawall hit>", "exec"), self._globals)  # noqa: S102
@@ -137,6 +141,17 @@ class LocalHit:
 
 def _tuple(parts: Sequence[str]) -> str:
     return parts[0] if len(parts) == 1 else f"({''.join(f'{part},' for part in parts)})"
+
+
+def _is_intercepted(function: Function, arguments: tuple[Any, ...]) -> bool:
+    for wrapper in function.wrappers:  # noqa: SIM110  (`any` is slower)
+        if wrapper.intercepts is not None and wrapper.intercepts(arguments):
+            return True
+    return False
+
+
+def _needs_wrappers(function: Function, calls: Sequence[tuple[Any, ...]]) -> bool:
+    return any(wrapper.intercepts is None or any(map(wrapper.intercepts, calls)) for wrapper in function.wrappers)
 
 
 def local_copy(engine: Engine, key: str) -> Any:
@@ -155,10 +170,10 @@ def local_copy(engine: Engine, key: str) -> Any:
 def guard_rejection(function: Function, guard: Guard) -> Callable[[tuple[Any, ...]], bool]:
     """What the local hit asks when the index has no answer."""
     now, gate, scope = function.engine.now, function.engine.reader.gate, current.get
-    denies, counts, listeners = guard.quick_denial(), function.counts, function.engine.listeners
+    denies, counts = guard.quick_denial(), function.counts
 
     def rejects(arguments: tuple[Any, ...]) -> bool:
-        if now() >= gate[0] or function.wrappers or listeners.watch_calls:
+        if now() >= gate[0] or (function.wrappers and _needs_wrappers(function, (arguments,))):
             return False
         if (scope() is not None and not scope().is_quiet()) or not denies(arguments):  # type: ignore[union-attr]
             return False
@@ -168,10 +183,12 @@ def guard_rejection(function: Function, guard: Guard) -> Callable[[tuple[Any, ..
     return rejects
 
 
-def may_skip_general_path(function: Function, spec: FunctionSpec) -> bool:
+def may_skip_general_path(function: Function, spec: FunctionSpec, calls: Sequence[tuple[Any, ...]]) -> bool:
     """Whether `host_hit` and `redis_hits` may be tried."""
     engine, scope = function.engine, current.get()
-    if engine.local.capacity or function.wrappers or spec.vary.names or engine.listeners.watch_calls:
+    if engine.local.capacity or spec.vary.names or engine.listeners.watch_calls:
+        return False
+    if function.wrappers and _needs_wrappers(function, calls):
         return False
     return (scope is None or scope.is_quiet()) and not engine.backlog.names
 

@@ -76,13 +76,20 @@ class _UnsavedChanges(Wrapper):
     def applies_to(self, function: str) -> bool:
         return _ATTRIBUTE_FIELD.search(function) is not None
 
+    def intercepts(self, arguments: tuple[Any, ...]) -> bool:
+        for argument in arguments:
+            if _is_orm_object(argument):
+                for has_unsaved_changes in _change_checks:
+                    if has_unsaved_changes(argument):
+                        return True
+        return False
+
     def lookup(self, requests: Sequence[Request], inner: Lookup) -> Steps[list[Result]]:
-        given = [each for request in requests for each in request.arguments if _is_orm_object(each)]
-        is_changed = any(check(each) for each in given for check in _change_checks)
+        is_changed = any(self.intercepts(request.arguments) for request in requests)
         return inner.load(requests) if is_changed else inner.get(requests)
 
     def allows_fast_hits(self, request: Request, entry: object) -> bool:
-        return not any(map(_is_orm_object, request.arguments))
+        return True
 
 
 def _is_orm_object(value: object) -> bool:

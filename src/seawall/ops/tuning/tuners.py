@@ -14,7 +14,7 @@ class Tuner:
     """One self-tuning feature, in one process. Each overrides what it needs."""
 
     watches_calls = False
-    """Whether it needs the next two methods called, which costs every fast path but the local hit."""
+    """Whether it needs the next two methods called, which costs the fast paths to the host tier and to Redis."""
 
     def on_answered(self, event: Answered) -> None:
         pass
