@@ -129,8 +129,8 @@ def expiry(keys=100_000, ttl=300):
         return most
 
     with Cache("memory://", namespace="expiry", local_memory="512MB") as cache:
-        holder = cache._runtime_ref
-        holder.runtime = Runtime(holder.settings, holder.endpoint, lambda: now)
+        ref = cache._runtime_ref
+        ref.runtime = Runtime(ref.settings, ref.endpoint, lambda: now)
 
         @cache.cached("product:{id}", ttl=ttl)
         def product(id):

@@ -12,16 +12,16 @@ from seawall._redis.backend import RedisBackend
 _keep_locally, _inherit, _announce = load.keep_locally, LoadContext.inherit, RedisBackend.announce
 
 
-def _first_announce_alone(tier, names, bell):
+def _first_announce_alone(tier, names, topic):
     """The writer waits for its first announcement, and makes none after the delete."""
     tickets = []
 
     def first_announce(names):
-        tickets.append((yield from RedisBackend.second_announce(tier, names, bell)))
+        tickets.append((yield from RedisBackend.second_announce(tier, names, topic)))
 
     twin = object.__new__(RedisBackend)
     vars(twin).update(vars(tier), first_announce=first_announce, second_announce=lambda *_: at_once(tickets[0]))
-    return _announce(twin, names, bell)
+    return _announce(twin, names, topic)
 
 
 def _keep_unchecked(call, entry, born, *rest, **options):

@@ -88,4 +88,4 @@ def until_waiting(cache, callers):
 
 def until_waiting_elsewhere(cache):
     """Until a caller waits for another process's fill."""
-    eventually(lambda: any(bell.wakers for bell in list(engine_of(cache).notifications._expected.values())))
+    eventually(lambda: any(signal.wakers for signal in list(engine_of(cache).notifications._expected.values())))

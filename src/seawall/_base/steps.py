@@ -1,7 +1,7 @@
 """What a generator may ask of its driver.
 
 Every path that can block is written once, as a generator that yields one of the steps below and is sent the
-outcome. `runtime.blocking` and `runtime.aio` carry the steps out. An exception that a step raises, cancellation
+outcome. `_runtime.blocking` and `_runtime.aio` carry the steps out. An exception that a step raises, cancellation
 included, is thrown into the generator, which may yield more steps to clean up.
 """
 
