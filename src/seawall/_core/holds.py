@@ -40,7 +40,19 @@ class Holds:
         hold = yield from self._engine.backend.hold(names, since, stamped, keep)
         if not self._engine.reader.note_epoch(hold.epoch, hold.position) or hold.epoch != epoch:
             hold.floor = 2**63  # positions of two epochs cannot be compared
+        elif stamped:
+            yield from self.hear_broadcast(hold)
         return hold
+
+    def hear_broadcast(self, hold: Hold) -> Steps[None]:
+        """Apply the broadcast up to a hold, before the stamps that came with it are used.
+
+        A load may have relied on a Bloom filter that had yet to hear of a new name. The name's mark does not show that,
+        as it can be older than the load. Only the ledger will.
+        """
+        reader = self._engine.reader
+        if reader.holds and reader.broadcast < hold.broadcast:
+            yield from reader.catch_up()
 
     def have_changed(self, names: Sequence[str], since: Moment) -> Steps[bool]:
         """Whether any of the names may have been invalidated since, by any process. Raises `RedisError`."""

@@ -99,6 +99,8 @@ class Invalidation:
                     is_covered = False
                 else:
                     self._is_behind |= not engine.reader.apply_own(ticket, names)
+            if is_covered and self._is_behind:
+                yield from engine.reader.catch_up()
         except RedisError:
             is_covered = False
         except BaseException:
@@ -106,8 +108,6 @@ class Invalidation:
             raise
         if is_covered:
             self._is_sent = True
-            if self._is_behind:
-                yield from engine.reader.renew()
         elif self.names:
             yield from self.send()
 

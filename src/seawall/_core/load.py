@@ -11,7 +11,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from seawall._base.interruptions import raise_if_interruption
@@ -168,7 +168,7 @@ def _keep(call: Call, flight: Flight, claim: Claim, load: LoadContext, born: Mom
             load.is_stored
             and may_fill(flight, hold)
             and now < entry.expires + entry.stale_ttl
-            and (yield from _fill(call, flight, entry))
+            and (yield from _fill(call, flight, claim, entry))
         ):
             due = refresh_time_of(engine, entry, now)
             if not engine.reader.holds or keep_locally(call, entry, load.born, due, verified, held_until, in_host=True):
@@ -180,6 +180,18 @@ def may_fill(flight: Flight, hold: Hold | None) -> bool:
     """Neither the directory nor the ledger knows of a change. With no hold, the value serves only during the outage."""
     assert flight.load is not None
     return (hold is None or hold.is_clear(flight.names(), flight.load.born.position)) and not flight.is_outdated()
+
+
+def is_claim_overtaken(flight: Flight, claim: Claim, stamped: Sequence[str]) -> bool:
+    """Whether an invalidation may have deleted these stamps of the claim, or ended its hold, before the load began.
+
+    The value is none the worse for that. But nobody would tell us of the next invalidation, and a deleted stamp that we
+    cached would vouch for old entries.
+    """
+    sent = flight.born
+    return claim.hold is not None and (
+        not claim.hold.is_clear(stamped, sent.position) or sent.changed((flight.request.name, *stamped))
+    )
 
 
 def _encode(call: Call, load: LoadContext, value: Any) -> bytes | None:
@@ -211,14 +223,14 @@ def _verify(
 
     The claim's stamps need no more proof: any later invalidation deletes them. One taken after the load may be younger
     than an invalidation that the load missed, and only the directory can show that. So it is asked again if the load
-    has met new names, or has read something from before the moment `born`, at which it began.
+    has met new names, or has read something from before the moment `born`, at which it began, or if an invalidation
+    has overtaken the claim.
     """
     engine, tags, hold = call.engine, call.request.tags, claim.hold
-    lag_ends = 0.0
-    if hold is not None:
+    lag_ends, is_overtaken = 0.0 if hold is None else hold.lag_ends, is_claim_overtaken(flight, claim, tags)
+    if hold is not None and not is_overtaken:
         load.add_stamps(hold.stamps.items())
-        lag_ends = hold.lag_ends
-    unstamped = [*load.dependencies, *(tags if end > claim.kept_until else ())]
+    unstamped = [*load.dependencies, *(tags if is_overtaken or end > claim.kept_until else ())]
     is_whole = len(load.needs) == len(hold.stamps) if hold is not None else False  # it inherited no other name
     is_held = hold is not None and (is_whole or engine.host is None) and engine.now() < born.time + HOLD / 2
     if unstamped or load.born is not born or not is_held:
@@ -262,11 +274,11 @@ def check_for_waiters(call: Call, flight: Flight) -> Steps[None]:
         flight.note_cut_off()
 
 
-def _fill(call: Call, flight: Flight, entry: Entry) -> Steps[bool]:
-    """False if the name's stamp no longer stands. A value that Redis cannot take is still good for this process."""
+def _fill(call: Call, flight: Flight, claim: Claim, entry: Entry) -> Steps[bool]:
+    """False if the name's stamp may no longer stand. A value that Redis cannot take is still good for this process."""
     engine = call.engine
     if call.offline or UNSTAMPED in entry.needs.values():
-        return True
+        return not is_claim_overtaken(flight, claim, (entry.name,))
     data, keep = entry.pack(engine.reader.clock_offset), entry.expires + entry.stale_ttl - engine.now()
     try:
         stored = yield from engine.backend.fill(call.request, entry.stamp, data, keep)
@@ -274,7 +286,7 @@ def _fill(call: Call, flight: Flight, entry: Entry) -> Steps[bool]:
         call.fail(error)
         if not isinstance(error, Refused):
             flight.take_lease()  # it will lapse, and this call has waited enough
-        return True
+        return not is_claim_overtaken(flight, claim, (entry.name,))
     flight.take_lease()
     return stored
 

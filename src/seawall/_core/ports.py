@@ -26,6 +26,7 @@ class Hold:
     position: int
     until: float  # on our clock: we are told of the names' invalidations until then. 0 if we are not listed
     floor: int = 0  # the marks up to this position are forgotten
+    broadcast: int = 0  # its head
     marks: dict[str, float] = field(default_factory=dict)  # infinite while a change is open
     stamps: dict[str, bytes] = field(default_factory=dict)
     lag_ends: float = 0.0  # on our clock: until then a replica may lack the last change to one of the names
@@ -123,6 +124,9 @@ class Backend(Protocol):
 
     def close_change(self, names: Sequence[str], change: str) -> Steps[Ticket | None]:
         """None if the change was no longer open."""
+
+    def changing(self) -> Steps[list[str]]:
+        """The names that have a change open."""
 
     def follow(self, epoch: bytes, broadcast: int, inbox: int, lease: float) -> Steps[News]:
         """Take a lease of this length, if that is above 0, and fetch the notices after these positions."""

@@ -80,6 +80,9 @@ class MemoryBackend:
         was_open = self._changes.pop(change, None) is not None
         return self._answer(Ticket(_EPOCH) if was_open else None)
 
+    def changing(self) -> Steps[list[str]]:
+        return self._answer([name for _, names in self._changes.copy().values() for name in names.copy()])
+
     def follow(self, epoch: bytes, broadcast: int, inbox: int, lease: float) -> Steps[News]:
         return self._answer(News(_EPOCH, self._engine.now(), inbox_head=1))
 

@@ -76,7 +76,8 @@ class RedisBackend:
     def claim(self, request: Request, seen: bytes, keep: float) -> Steps[Claim]:
         key, lease, sent = self.keys.of(request.name), b"%b%x" % (self.id, next(self._leases)), self._engine.now()
         command = _CLAIM((key,), request.variant, os.urandom(8), lease, _FILL_LEASE, seen)
-        hold, reply = yield from self._hold_after([request.name], _NEVER, request.tags, keep, (key, command))
+        since = self._engine.ledger.position
+        hold, reply = yield from self._hold_after([request.name], since, request.tags, keep, (key, command))
         verdict, stamp, lag, found = reply
         if verdict == b"stored" or verdict == b"busy":
             return Claim(
@@ -121,7 +122,8 @@ class RedisBackend:
         if keys and self._is_cluster:
             yield from self.mark(names, change, patience)
             checked((yield from self.router.send(keys, [_ERASE((key,), lag) for key in keys], patience=patience)))
-            keys = ()
+            # The change is not opened again: if it has run out since the delete, its close has to find that out.
+            keys, change = (), ""
         command = self._invalidate(keys, *self.writer(names, token), lag, change, b"", *names)
         replies = yield from self.router.send((self.keys.state,), (command,), combinable=True, patience=patience)
         return ticket_of(*checked(replies)[0])
@@ -140,6 +142,10 @@ class RedisBackend:
         replies = yield from self.router.send((self.keys.state,), (command,), combinable=True)
         epoch, position, was_open = checked(replies)[0]
         return Ticket(epoch, int(position)) if was_open else None
+
+    def changing(self) -> Steps[list[str]]:
+        fields = yield from self.router.call(self.keys.state, pack(("HKEYS", self.keys.state)))
+        return [field[2:].decode(errors="replace") for field in fields if field.startswith(b"o:")]
 
     def subscribe(self, prefix: str) -> Steps[bytes]:
         """Have all names with this prefix broadcast. Returns the epoch for which that holds."""
@@ -226,8 +232,9 @@ class RedisBackend:
             replies[first:] = checked((yield from router.send([home] * len(holds), holds)))
 
         hold, lags, stamps = Hold(replies[first][0], int(replies[first][1]), sent + HOLD if holder else 0.0), [], []
-        for start, (epoch, _, floor, marked, taken, lag) in zip(starts, replies[first:], strict=True):
+        for start, (epoch, _, floor, broadcast, marked, taken, lag) in zip(starts, replies[first:], strict=True):
             hold.floor = max(hold.floor, int(floor) if epoch == hold.epoch else _NEVER)
+            hold.broadcast = int(broadcast)
             for number, mark in zip(marked[::2], marked[1::2], strict=True):
                 name = held[start + number - 1]
                 hold.marks[name] = math.inf if mark < 0 else max(mark, hold.marks.get(name, 0))

@@ -201,6 +201,8 @@ class Upkeep:
             # A row that was announced just before we began to listen must reach the replica before we scan.
             yield Wait([self._closing], self._engine.now() + self._engine.settings.replica_lag)
             new = Filter.empty(self._redis_time(), capacity, design.error_rate)
+            # These were announced ahead of their commit, which may come after the scan.
+            new.add_names(replica.matching((yield from self._engine.backend.changing())) or ())
 
             def add(rows: list[Any]) -> None:
                 if self._closing.fired or replica.era != era:

@@ -2,15 +2,15 @@
 -- List a holder for names, say which were marked after a position, and take the stamps of functions.
 -- KEYS: the home keys. ARGV: the holder or '', that position, random bytes, how many names are functions to take a
 -- stamp of, then the names.
--- Returns the epoch; the position; the floor of the marks; pairs of a name's number and its mark, which is -1 while a
--- change is open; the stamps; and how long the functions' lag marks have left, if they have any.
+-- Returns the epoch; the position; the floor of the marks; the broadcast's head; pairs of a name's number and its mark,
+-- which is -1 while a change is open; the stamps; and how long the functions' lag marks have left, if they have any.
 -- include _clock.lua
 -- include _stamp.lua
 -- include _state.lua
 -- include _mark.lua
 -- include _changes.lua
 local holder, since, now, names = ARGV[1], tonumber(ARGV[2]), now_ms(), {unpack(ARGV, 5)}
-local asked = {'epoch', 'position', 'floor', 'directory', 'directory began', 'marks'}
+local asked = {'epoch', 'position', 'floor', 'directory', 'directory began', 'broadcast'}
 for i, name in ipairs(names) do asked[6 + i] = 'o:' .. name end
 local fields = redis.call('HMGET', state, unpack(asked))
 if not fields[1] then return no_epoch() end
@@ -90,4 +90,4 @@ for i = 1, tonumber(ARGV[4]) do
   end
   if found[2] or found[3] then lag = math.max(lag or -math.huge, (found[2] or 0) - now, (found[3] or 0) - now) end
 end
-return {fields[1], position, floor, marked, stamps, lag}
+return {fields[1], position, floor, fields[6], marked, stamps, lag}
