@@ -66,6 +66,14 @@ def test_a_paused_holder_delays_a_writer_until_its_lease_ends_and_once(own_rig, 
     assert all(event.processes == [redis_of(reader).id.decode()] for event in slow)
 
 
+def test_the_first_acknowledgement_that_a_server_gets_is_passed_on_at_once(own_rig, connect, source):
+    reader, writer = connect(own_rig), connect(own_rig)
+    product_in(reader, source)(1)
+    assert writer.invalidate("product:1")
+    wake = redis_of(writer).keys.wake + redis_of(writer).id
+    eventually(lambda: own_rig.at(wake).exists(wake), timeout=10)  # sooner than the reader's XREAD ends
+
+
 def test_a_name_that_nobody_holds_takes_one_round_trip(own_rig, connect):
     with Proxy(own_rig.server.port) as proxy:
         connect(own_rig)

@@ -50,6 +50,7 @@ class RedisBackend:
         self._lag = milliseconds(engine.settings.replica_lag)
         self._leases = count()
         self._woken_at = b"0"
+        self._acknowledged_at = ""  # the server that our last acknowledgement went to
         self._stamp_read = functools.lru_cache(2048)(functools.partial(_stamp_read, keys))
         self._hold, self._invalidate, self._follow = (each.bound(keys.shared) for each in (_HOLD, _INVALIDATE, _FOLLOW))
 
@@ -169,6 +170,10 @@ class RedisBackend:
                 wake = keys.wake + reply_to[:16]
                 by_writer[wake] = by_writer.get(wake, b"") + b"%b%b%b " % (reply_to[16:], self.id, kind)
             commands.append(_ACKNOWLEDGE((keys.holders, *by_writer), self.id, self.holder, inbox, *by_writer.values()))
+            if (server := self.router.owner(keys.state).identity) != self._acknowledged_at:
+                # A new server may lack the script, which we would learn only once the XREAD behind it has ended.
+                yield from self.router.send((keys.state,), (commands.pop(),))
+                self._acknowledged_at = server
         streams = (keys.broadcast, keys.inbox + self.holder, keys.wake + self.id)
         # Before its first renewal a process has no place in its inbox, where a host may have old notices.
         positions = broadcast, inbox or milliseconds(self._engine.now() + self._engine.reader.clock_offset) * 1000
