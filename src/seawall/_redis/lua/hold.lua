@@ -67,8 +67,10 @@ if holder ~= '' then
   for i, name in ipairs(names) do
     local list = lists[i + 1] or ''
     if string.byte(name) ~= 0 and not string.find(list, listing, 1, true) then -- all hear of a function's name anyway
+      -- A popular name has a long list, where a plain search is far quicker than a pattern.
+      if string.find(list, holder, 1, true) then list = string.gsub(list, holder .. ':%d+ ', '') end
       update[#update + 1] = name
-      update[#update + 1] = string.gsub(list, holder .. ':%d+ ', '') .. listing
+      update[#update + 1] = list .. listing
     end
   end
   if #update > 0 then redis.call('HSET', directory, unpack(update)) end
