@@ -1,141 +1,133 @@
-"""What confirmed invalidation costs: its latency with more and more readers, and the names a second they can follow."""
+"""How long a writer waits: with no holder, an idle one, one in trouble, and beside an RQ worker."""
 
-import argparse
-import contextlib
-import itertools
-import multiprocessing
+import importlib.util
+import os
+import signal
 import statistics
+import subprocess
+import sys
 import time
 
+import redis
+
+from bench.fleet_support import (
+    Service,
+    hold,
+    invalidate_each,
+    invalidate_unheld,
+    new_fleet,
+    paced,
+    percentile,
+    run_chosen,
+    spread,
+)
 from bench.support import duration, table
-from seawall import Cache
-from verify.servers.rigs import Single, settle
 
-READERS = (1, 4, 16, 64)
-HELD = 1000  # entries in each reader
-_processes = multiprocessing.get_context("fork")
+_BYSTANDERS = 4
 
 
-def connect(url):
-    cache = Cache(url, namespace="confirm")
-    return cache, cache.cached("item:{id}", ttl="1h")(lambda id: id)
-
-
-def read(url, pipe):
-    """Use the cache just enough to hold a lease. The pipe says whether to compute in between, or asks for the CPU."""
-    _, item = connect(url)
-    item.many(range(HELD))
-    busy = False
-    pipe.send(None)
-    while True:
-        item(0)
-        if busy:
-            sum(n * n for n in range(500_000))
-        if pipe.poll(0 if busy else 0.5):
-            busy = pipe.recv()
-            pipe.send(time.process_time())
-
-
-class Readers:
-    def __init__(self, rig):
-        self._rig = rig
-        self._running = []
-
-    def grow(self, count):
-        while len(self._running) < count:
-            ours, theirs = _processes.Pipe()
-            process = _processes.Process(target=read, args=(self._rig.url, theirs), daemon=True)
-            process.start()
-            self._running.append((process, ours))
-            ours.recv()
-
-    def tell(self, busy):
-        """Make that many compute. Returns the CPU seconds that a reader has used, on average."""
-        for number, (_, pipe) in enumerate(self._running):
-            pipe.send(number < busy)
-        return statistics.mean(pipe.recv() for _, pipe in self._running)
-
-    def redis_seconds(self):
-        cpu = self._rig.client(self._rig.server).info("cpu")
-        return cpu["used_cpu_sys"] + cpu["used_cpu_user"]
-
-    def close(self):
-        for process, _ in self._running:
-            process.kill()
-            process.join()
-
-
-@contextlib.contextmanager
-def deployment():
-    with Single() as rig, contextlib.closing(Readers(rig)) as readers, connect(rig.url)[0] as writer:
-        settle(rig, writer)
-        yield readers, writer
-
-
-def invalidate_for(seconds, writer, names, *, pause=0.0):
-    """The time that each confirmed invalidation of that many names took."""
-    times, ids, end = [], itertools.count(1), time.perf_counter() + seconds
-    while time.perf_counter() < end:
-        batch = [f"item:{id}" for id in itertools.islice(ids, names)]
+def race_with_del(service, port, count):
+    """A job. The two take turns, so that both meet the same noise."""
+    client, ours, theirs = redis.Redis("127.0.0.1", port), [], []
+    for number in range(count):
+        ours.append(service.invalidate(f"unheld-{number}"))
         started = time.perf_counter()
-        if not writer.invalidate(*batch):
-            raise SystemExit("An invalidation was not confirmed.")
-        times.append(time.perf_counter() - started)
-        if pause:
-            time.sleep(pause)
-    return times
+        client.delete(f"plain-{number}")
+        theirs.append(time.perf_counter() - started)
+    return ours, theirs
 
 
-def spread(times):
-    return [duration(statistics.median(times)), duration(statistics.quantiles(times, n=100, method="inclusive")[-1])]
+def unheld(options):
+    """A process that is woken sends XREAD to wait again, so the count of those is the count of wake-ups."""
+    with new_fleet() as fleet:
+        writer, *_ = fleet.add(1 + _BYSTANDERS)
+        writer.run(invalidate_unheld, 1000, 0.1)
+        start = fleet.usage()
+        ours, theirs = writer.run(race_with_del, fleet.server.port, options.count)
+        used = fleet.usage() - start
+        ratio = statistics.median(ours) / statistics.median(theirs)
+        table(["", "median", "99th percentile", "longest"], [["Seawall", *spread(ours)], ["`DEL`", *spread(theirs)]])
+        scripts = (used["evalsha"] - used["renewals"]) / options.count
+        print(f"\n{ratio:.2f} times DEL. {scripts:.2f} scripts each, and {used['xread']} wake-ups in all.")
 
 
-def costed(readers, job):
-    """The job's times, and the CPU seconds that each of them cost Redis and one reader."""
-    before = readers.redis_seconds(), readers.tell(0)
-    times = job()
-    return times, [
-        (new - old) / len(times) for old, new in zip(before, (readers.redis_seconds(), readers.tell(0)), strict=True)
-    ]
+def idle(options):
+    with new_fleet() as fleet:
+        writer, holder, *_ = fleet.add(2 + _BYSTANDERS)
+        holder.run(hold, range(options.count))
+        times = writer.run(invalidate_each, range(options.count))
+        table(["", "median", "99th percentile", "longest"], [["one idle holder", *spread(times)]])
 
 
-def latencies(seconds, costs):
-    with deployment() as (readers, writer):
-        for count in READERS:
-            readers.grow(count)
-            idle, cpu = costed(readers, lambda: invalidate_for(seconds, writer, 1, pause=0.002))
-            readers.tell(1)
-            busy = invalidate_for(seconds, writer, 1, pause=0.002)
-            readers.tell(0)
-            costs.append([count, *map(duration, (cpu[0], cpu[0] / count, cpu[1]))])
-            yield [count, *spread(idle), *spread(busy)]
+def compute(service):
+    service.is_computing = True
 
 
-def throughputs(seconds):
-    """The writer waits for each batch to be confirmed, so no reader can fall behind the rate."""
-    with deployment() as (readers, writer):
-        readers.grow(8)
-        for names in 1, 10, 100, 1000:
-            started = time.perf_counter()
-            times, cpu = costed(readers, lambda names=names: invalidate_for(seconds, writer, names))
-            rate = len(times) * names / (time.perf_counter() - started)
-            yield [names, f"{rate:,.0f}", *spread(times), *(duration(each / names) for each in cpu)]
+def trouble(options):
+    """Each trial has a new process, which meets its trouble at a random point of its lease."""
+    troubles = {
+        "none": lambda worker: None,
+        "stopped": lambda worker: os.kill(worker.process.pid, signal.SIGSTOP),
+        "killed": lambda worker: worker.process.kill(),
+        "CPU-bound": lambda worker: worker.run(compute),
+    }
+
+    def rows(fleet):
+        writer, *_ = fleet.add(1 + _BYSTANDERS)
+        for label, befall in troubles.items():
+            others, held = [], []
+            for trial in range(options.trials):
+                (victim,) = fleet.add(1)
+                victim.run(hold, [id := f"{label}-{trial}"])
+                time.sleep(0.3 + 0.2 * trial / options.trials)
+                befall(victim)
+                others += writer.run(invalidate_each, [f"unheld-{number}" for number in range(10)])
+                held += writer.run(invalidate_each, [id])
+                victim.process.kill()
+            yield label, *spread(others)[::2], *spread(held)[::2]
+
+    with new_fleet() as fleet:
+        table(["trouble", "other names: median", "longest", "a name that it holds: median", "longest"], rows(fleet))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=3, help="for each figure")
-    seconds, costs = parser.parse_args().seconds, []
-    table(
-        ["readers", "idle: median", "99th percentile", "one CPU-bound: median", "99th percentile"],
-        latencies(seconds, costs),
-    )
-    table(["readers", "Redis's CPU per invalidation", "per reader", "a reader's CPU"], costs)
-    table(
-        ["names in a batch", "names a second", "median", "99th percentile", "Redis's CPU per name", "a reader's CPU"],
-        throughputs(seconds),
-    )
+def rq_job(url):
+    """RQ runs it in a fork, which exits without closing the cache."""
+    Service(url).item("of the job")
+
+
+def rq(options):
+    """Stretches with and without jobs take turns."""
+    if importlib.util.find_spec("rq") is None:
+        print("Skipped, as RQ is not installed.")
+        return
+    queue_class = importlib.import_module("rq").Queue
+    with new_fleet() as fleet:
+        writer, *_ = fleet.add(1 + _BYSTANDERS)
+        url, times = fleet.server.url, {"no jobs": [], "2 jobs a second": []}
+        queue = queue_class(connection=redis.Redis.from_url(f"{url}/1"))
+        # With the job's module imported ahead, as RQ advises. Otherwise each job spends its time on imports.
+        program = "import bench.confirm, rq.cli; rq.cli.main()"
+        with subprocess.Popen([sys.executable, "-c", program, "worker", "--quiet", "--url", f"{url}/1"]) as worker:
+            try:
+                time.sleep(2)
+                for label in list(times) * 4:
+                    writer.begin(invalidate_unheld, 200, options.seconds / 4)
+                    for _ in paced(2, options.seconds / 4 * (label != "no jobs")):
+                        queue.enqueue("bench.confirm.rq_job", url)
+                    times[label] += writer.result()
+            finally:
+                worker.terminate()
+        table(["", "median", "99th percentile", "longest"], ([label, *spread(each)] for label, each in times.items()))
+        without, beside = (percentile(each, 99) for each in times.values())
+        finished = queue.finished_job_registry.count
+        print(f"\n{finished} jobs finished. The 99th percentile is {beside / without:.2f} times {duration(without)}.")
+
+
+def add_options(parser):
+    parser.add_argument("--count", type=int, default=3000, help="invalidations, in unheld and idle")
+    parser.add_argument("--trials", type=int, default=10, help="for each trouble")
+    parser.add_argument("--seconds", type=float, default=12, help="with RQ's jobs, and without")
 
 
 if __name__ == "__main__":
-    main()
+    run_chosen(__doc__, [unheld, idle, trouble, rq], add_options)

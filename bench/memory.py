@@ -1,17 +1,18 @@
-"""The real size of a full local tier, and the longest that its upkeep holds a caller: bench/run memory [pauses]"""
+"""The real size of a full local tier, the longest that its upkeep holds a caller, and the size of the directory."""
 
 import concurrent.futures
 import gc
 import multiprocessing
-import sys
 import time
 
 import psutil
 
+from bench.fleet_support import NAMESPACE, hold, new_fleet, run_chosen
 from bench.speed import Item, item, row
 from bench.support import duration, table
 from seawall import Cache
 from seawall._memory.backend import MemoryBackend
+from seawall._redis.keys import Keys
 from verify.servers.rigs import Single, settle
 
 SHAPES = {
@@ -38,7 +39,7 @@ def resident(shape, reads):
     return (psutil.Process().memory_info().rss - before) / LIMIT
 
 
-def sizes():
+def size_rows():
     fresh = multiprocessing.get_context("spawn")
     for shape in SHAPES:
         ratios = []
@@ -66,7 +67,7 @@ def longest(calls):
     return map(duration, worst)
 
 
-def pauses():
+def pause_rows():
     with Cache("memory://", namespace="pauses") as cache:
         value = cache.cached("value:{n}", ttl="1h")(row)
         yield "eviction from 64 MB of entries that were all hit", *longest((value, n // 3) for n in range(300_000))
@@ -96,7 +97,33 @@ def pauses():
         assert cache.stats().local_entries == 10
 
 
+def directory_size(client, namespace, samples=0):
+    """Bytes, by Redis's own count. It looks at that many fields of each generation, or at all."""
+    keys = [key for key in Keys(namespace).shared if b":directory:" in key]
+    return sum(client.memory_usage(key, samples=samples) or 0 for key in keys)
+
+
+def directory_rows(fleet):
+    ids, holders = range(1_000_000, 1_020_000), 0
+    for more in 1, 1, 2, 12:
+        for worker in fleet.add(more):
+            worker.run(hold, ids)
+        holders += more
+        yield holders, f"{directory_size(fleet.client, NAMESPACE) / len(ids):.0f}"
+
+
+def sizes(_):
+    table(["resident size / local_memory", "never hit", "hit"], size_rows())
+
+
+def pauses(_):
+    table(["", "longest call", "longest garbage collection"], pause_rows())
+
+
+def directory(_):
+    with new_fleet() as fleet:
+        table(["holders of each name", "bytes per name"], directory_rows(fleet))
+
+
 if __name__ == "__main__":
-    if "pauses" not in sys.argv:
-        table(["resident size / local_memory", "never hit", "hit"], sizes())
-    table(["", "longest call", "longest garbage collection"], pauses())
+    run_chosen(__doc__, [directory, sizes, pauses])
