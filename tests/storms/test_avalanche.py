@@ -5,12 +5,12 @@ from random import Random
 
 import pytest
 
-from seawall import Overloaded
 from seawall._core.backlog import Backlog
+from seawall._core.invalidation import deliver_backlog, queue
 from seawall._keys.names import EVERYTHING
 from seawall.testing.server import free_port
 from tests.core.test_invalidation import product_in
-from tests.support.staging import engine_of, key_of, results, start, until_waiting
+from tests.support.staging import engine_of, function_of, key_of, results, start, until_waiting
 from verify.servers.rigs import RIGS, Single, eventually
 
 
@@ -172,6 +172,40 @@ def test_one_dead_shard_leaves_the_others_in_use(connect, source):
         assert source.reads[30:] == lost
 
 
+def test_a_name_on_a_dead_shard_waits_alone_and_the_others_are_delivered_once(connect, source):
+    with RIGS["cluster"]("cluster-require-full-coverage no") as rig:
+        writer, reader = connect(rig, local_memory=0), connect(rig)
+        keys = writer._runtime_ref.live().redis.keys
+        dead = next(server for server in rig.servers if server is not rig.owner(keys.state))
+        lost, (changed, kept) = (
+            [id for id in range(30) if (rig.owner(key_of(writer, f"product:{id}")) is dead) == wanted][:2]
+            for wanted in (True, False)
+        )
+        here, there, source.rows = product_in(writer, source), product_in(reader, source), dict.fromkeys(range(30), 1)
+        there.many([lost[0], changed, kept])
+        dead.kill()
+        source.rows |= {lost[0]: 2, changed: 2}
+        assert writer.invalidate(f"product:{lost[0]}", f"product:{changed}").queued
+        assert there.many([lost[0], changed]) == [2, 2]
+        assert list(engine_of(writer).backlog.names) == [f"product:{lost[0]}"]
+        reads, position = len(source.reads), rig.at(keys.state).hget(keys.state, "position")
+        writer._runtime_ref.live().blocking.run(deliver_backlog(engine_of(writer)))
+        assert here.many([changed, kept]) == [2, 1] and len(source.reads) == reads
+        assert rig.at(keys.state).hget(keys.state, "position") == position
+        dead.start()
+        eventually(lambda: not engine_of(writer).backlog.names)
+
+
+def test_an_entry_whose_tag_is_still_queued_is_not_served_from_redis(own_rig, connect, source, monkeypatch):
+    cache = connect(own_rig, local_memory=0)
+    product = product_in(cache, source, tags=lambda row: [f"row:{row}"])
+    product.many([1, 2])
+    monkeypatch.setattr("seawall._runtime.runtime.deliver_backlog", lambda _: iter(()))
+    source.rows[1] = "v2"
+    queue(engine_of(cache), ["row:v1"])
+    assert product.many([1, 2]) == ["v2", "two"] and source.reads == [1, 2, 1]
+
+
 def test_in_an_outage_values_are_served_for_outage_ttl(clock, alone, source):
     product = product_in(alone, source, ttl="1h")
 
@@ -202,7 +236,9 @@ def test_in_an_outage_callers_still_share_a_load(clock, alone, source):
 
 
 @pytest.mark.parametrize("when", ["during", "just after"])
-def test_at_most_16_loads_run_during_an_outage_and_just_after_it(own_rig, connect, source, when):
+def test_a_function_starts_with_16_loads_in_an_outage_and_just_after_it_and_holds_no_other_up(
+    own_rig, connect, source, when
+):
     cache = connect(own_rig)
     product = product_in(cache, source)
 
@@ -217,15 +253,15 @@ def test_at_most_16_loads_run_during_an_outage_and_just_after_it(own_rig, connec
         eventually(lambda: is_back(cache))
     holds = [source.hold_next() for _ in range(16)]
     calls = [start(product, id) for id in range(1, 41)]
-    eventually(lambda: len(engine_of(cache).limit._waiting) == 24 and len(source.reads) == 17)
-    with pytest.raises(Overloaded):
-        hasty(1)
+    limit = function_of(cache, "product:{id}").adaptive_limit
+    eventually(lambda: len(limit._waiting) == 24 and len(source.reads) == 17)
+    assert hasty(1) == "loaded"
     for hold in holds:
         hold.release()
     assert results(calls) == [source.rows.get(id) for id in range(1, 41)]
 
 
-def test_the_backlog_goes_out_before_redis_is_read_again(own_rig, connect, source, monkeypatch):
+def test_redis_is_not_read_for_a_name_that_is_still_queued(own_rig, connect, source, monkeypatch):
     cache = connect(own_rig, local_memory=0)
     product = product_in(cache, source)
     product(1)
@@ -267,14 +303,14 @@ def test_a_backlog_that_is_lost_at_exit_is_an_error_in_the_log(own_rig, connect,
 def test_a_name_that_is_queued_again_during_its_delivery_stays_queued():
     backlog = Backlog()
     backlog.add(["a", "b"])
-    under_way = backlog.first(10)
+    under_way = backlog.first(10, bool)
     backlog.add(["a"])
-    backlog.delivered(under_way)
+    backlog.delivered(under_way, 0.0)
     assert list(backlog.names) == ["a"]
     backlog.add([EVERYTHING])
-    under_way = backlog.first(10)
+    under_way = backlog.first(10, bool)
     backlog.add(["c"])
-    backlog.delivered(under_way)
+    backlog.delivered(under_way, 0.0)
     assert list(backlog.names) == [EVERYTHING]
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from seawall import Cache, ConfigError
 from seawall.bloom import filter as replicas
-from tests.support.staging import engine_of, Source, results, start
+from tests.support.staging import Source, engine_of, results, start
 from verify.servers.proxy import Proxy
 from verify.servers.rigs import eventually, settle
 

@@ -102,3 +102,7 @@ def holders(rig, cache):
     key = redis_of(cache).keys.holders
     records = {holder: record for holder, record in rig.at(key).hgetall(key).items() if holder != b"\0"}
     return {holder: set(msgspec.msgpack.decode(record)[1]) for holder, record in records.items()}
+
+
+def function_of(cache, template):
+    return next(function for function in cache._runtime_ref.live().functions if function.name[1:] == template)

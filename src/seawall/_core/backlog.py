@@ -1,10 +1,12 @@
-"""Invalidations that have not reached Redis yet. All access is under the engine's lock."""
+"""Invalidations that have not reached Redis yet. Changes are made under the engine's lock."""
 
+import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count, islice
 
-from seawall._keys.names import EVERYTHING
+from seawall._core.ledger import Moment
+from seawall._keys.names import EVERYTHING, HIDING
 
 MOST_QUEUED = 100_000
 # Sentinel lets a deposed primary take writes for about ten seconds.
@@ -15,6 +17,7 @@ class Backlog:
     def __init__(self) -> None:
         # The number tells a name that was queued again during its delivery from the one that was delivered.
         self.names: dict[str, int] = {}
+        self.last_delivery = -math.inf
         self._numbers = count()
         self._recent: deque[tuple[float, Sequence[str]]] = deque()
         self._recent_names = 0
@@ -26,10 +29,20 @@ class Backlog:
         else:
             self.names.update(dict.fromkeys(names, number))
 
-    def first(self, most: int) -> dict[str, int]:
-        return dict(islice(self.names.items(), most))
+    def first(self, most: int, is_reachable: Callable[[str], bool]) -> dict[str, int]:
+        return dict(islice((item for item in self.names.items() if is_reachable(item[0])), most))
 
-    def delivered(self, names: dict[str, int]) -> None:
+    def has_any(self, names: Sequence[str]) -> bool:
+        queued = self.names
+        # A hidden name is voided through a twin, which is worked out only on delivery.
+        return bool(queued) and (EVERYTHING in queued or any(n in queued or n.startswith(HIDING) for n in names))
+
+    def voids(self, names: Sequence[str], asked: Moment) -> bool:
+        """Whether Redis, which was asked after that moment, may have lacked an invalidation of ours for these names."""
+        return self.has_any(names) or (self.last_delivery >= asked.time and asked.changed(names))
+
+    def delivered(self, names: dict[str, int], now: float) -> None:
+        self.last_delivery = now
         for name, number in names.items():
             if self.names.get(name) == number:
                 del self.names[name]

@@ -180,7 +180,7 @@ def _lead(call: Call, batch: _Batch, loader: BatchLoader, run: RunLoader) -> Ste
         frozenset(items.values()),
         max(member.refresh_before for member in members),
         tuple(signal for member in members for signal in member.lent),
-        any(member.has_permit for member in members),  # one whose parent holds a permit must not wait for another
+        any(member.has_permit for member in members),
         items,
     )
     call.function.note_batch()

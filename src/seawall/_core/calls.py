@@ -25,12 +25,14 @@ ABSENT: Any = object()  # stands for no value, where None is one
 class Call:
     """One caller's way to one value. It belongs to that caller's thread or task, so it needs no lock."""
 
+    arrival: Moment  # when it missed
     result: Result | None = None
     outer: LoadContext | None = None  # the load that depends on this call
     trusted = False  # the reader lease held when the call began
     seen = b""  # the start of a stored entry that was of no use
     stale: StaleEntry | None = None  # to serve instead of waiting
     spare: StaleEntry | None = None  # to serve instead of an error
+    is_limited = True  # False if it bypasses the cache, and so the load limit
     is_sample = False  # the guard would have rejected it
     deadline = 0.0  # for its waits, once it has missed
     waited = 0  # for how many loads of other processes
@@ -122,7 +124,10 @@ class Call:
         if now >= entry.expires:
             counts.stale_serves += 1
             self.answer_unkept(value, "stale")
-            self.spoil_outer()
+            if self.outer is not None:  # its waiters may still have it, or each of them would load for itself
+                self.outer.inherit(entry, math.inf if self.trusted else stale.verified)
+                self.outer.backdate(stale.found)
+                self.outer.do_not_store()
         else:
             self.count_hit(stale.source)
             self.answer(value, stale.source, entry, stale.verified)
@@ -175,7 +180,7 @@ class Call:
         """A twin that is part of no caller's context."""
         twin = Call(self.function, self.request.detached(), None)
         twin.trusted, twin.offline, twin.deadline = self.trusted, self.offline, self.deadline
-        twin.stale, twin.spare, twin.seen = self.stale, self.spare, self.seen
+        twin.stale, twin.spare, twin.seen, twin.arrival = self.stale, self.spare, self.seen, self.arrival
         return twin
 
     def _find_outer(self, scope: Scope) -> None:

@@ -13,7 +13,6 @@ from seawall._core.events import Listeners, LocalHits
 from seawall._core.flights import Flights
 from seawall._core.holds import Holds
 from seawall._core.ledger import Ledger
-from seawall._core.limits import LoadLimit
 from seawall._core.notifications import Notifications
 from seawall._core.ports import Backend
 from seawall._core.reader import Reader
@@ -24,7 +23,6 @@ from seawall._tiers.host import Host
 from seawall._tiers.local import Local
 from seawall._tiers.local_entry import LocalEntry
 
-LOADS_WITHOUT_REDIS = 16
 _MOST_WARNINGS = 1000
 _MOST_UNREPORTED = 65536  # more calls than a process can make in one round of maintenance
 
@@ -49,7 +47,6 @@ class Engine:
         self.holds = Holds(self)
         self.flights = Flights(self.lock, self.ledger)
         self.backlog = Backlog()
-        self.limit = LoadLimit(LOADS_WITHOUT_REDIS)
         self.listeners = Listeners()
         self.hiding = frozenset[str]()  # the prefixes that we know to have hidden names
         # The names of calls that were no local hit, for the ranking of hot keys. An append is all that they can afford.

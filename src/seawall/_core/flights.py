@@ -11,6 +11,7 @@ from seawall._base.chance import backoff
 from seawall._base.steps import Signal
 from seawall._codec.entry import Entry
 from seawall._core.ledger import Ledger, Moment
+from seawall._core.limits import Permit
 from seawall._core.load_context import LoadContext
 from seawall._core.requests import Request
 
@@ -23,13 +24,17 @@ class Flight:
 
     load: LoadContext | None = None  # once the leader has called the source
     lease: bytes | None = None  # the fill lease, until it is used or given up
+    won: bytes | None = None  # the same, until the processes that wait for it have been answered
     entry: Entry | None = None  # the value, if waiters may have it
     verified = 0.0  # when that was last known to be current
+    is_fit_for_peers = False  # those of other processes too
     kept = False  # later callers may have it too
     checked: Moment | None = None  # the outcome is good for callers that arrived before this
     is_cut_off = False  # the leader could not ask Redis
     last_arrival: Moment | None = None
     came_from_peer = False  # the leader waited for another process's load
+    permit: Permit | None = None  # for which its leader may be queueing
+    began: float | None = None  # if another process has handed its result over: no later than that load's start
     error: Exception | None = None
     traceback: TracebackType | None = None
 
@@ -60,9 +65,16 @@ class Flight:
         """Called by a waiter."""
         if self.last_arrival is None or arrival.serial > self.last_arrival.serial:
             self.last_arrival = arrival
+        if self.permit is not None:
+            self.permit.hurry()
+
+    def queue_with(self, permit: Permit) -> None:
+        self.permit = permit
 
     def is_good_for(self, arrival: Moment) -> bool:
         """Whether a caller arrived before the load or read began, or before its names were found to be unchanged."""
+        if self.began is not None:
+            return arrival.time < self.began
         born = (self.load or self).born
         return arrival.serial < born.serial or (self.checked is not None and arrival.serial < self.checked.serial)
 
@@ -86,8 +98,19 @@ class Flight:
         lease, self.lease = self.lease, None
         return lease
 
+    def note_answered(self) -> None:
+        self.lease = self.won = None
+
     def succeed(self, entry: Entry, verified: float, *, kept: bool, came_from_peer: bool = False) -> None:
         self.verified, self.kept, self.came_from_peer, self.entry = verified, kept, came_from_peer, entry
+
+    def note_fit_for_peers(self, is_fit: bool) -> None:
+        self.is_fit_for_peers = is_fit
+
+    def take_over(self, entry: Entry, began: float) -> None:
+        """Another process has loaded this, and could not store it."""
+        self.began = began
+        self.succeed(entry, began, kept=False, came_from_peer=True)
 
     def fail(self, error: Exception) -> None:
         self.error, self.traceback = error, error.__traceback__
@@ -98,7 +121,7 @@ class Flights:
         self._lock = lock
         self._ledger = ledger
         self.flying: dict[str, Flight] = {}
-        self.leased: set[Flight] = set()  # those whose fill lease the maintenance thread renews
+        self.leased: set[Flight] = set()  # those that have won a fill lease, which the maintenance thread renews
         self.in_background: set[Flight] = set()
         self._passes: dict[str, float] = {}
         self._delays: dict[str, tuple[float, int]] = {}
@@ -121,7 +144,7 @@ class Flights:
         return own if own.request.blocking and flight.thread == own.thread and not is_sibling else flight
 
     def hold_lease(self, flight: Flight, lease: bytes) -> None:
-        flight.lease = lease
+        flight.lease = flight.won = lease
         self.leased.add(flight)
 
     def send_to_background(self, flight: Flight, request: Request) -> None:

@@ -9,7 +9,7 @@ from seawall._base.counts import Counts
 from seawall._base.steps import Steps
 from seawall._codec.entry import Entry
 from seawall._core.engine import Engine
-from seawall._core.limits import LoadLimit
+from seawall._core.limits import AdaptiveLimit, LoadLimit
 from seawall._core.requests import FunctionSpec, Request, Result
 from seawall._keys.names import HIDING, bounded, hidden_twins
 from seawall._tiers.local_entry import FunctionIndex
@@ -91,6 +91,7 @@ class Function:
         self.engine = engine
         self.name = name  # the name whose invalidation voids all its values
         self.limit = LoadLimit(most_loads) if most_loads else None
+        self.adaptive_limit = AdaptiveLimit()  # it applies where there is no other
         self.guard = guard
         self.counts = Counts()
         self.index = FunctionIndex(name, self.counts)
@@ -147,11 +148,19 @@ class Function:
     def note_callee(self, callee: Function) -> None:
         self._callees.add(callee)
 
+    def is_recursive(self) -> bool:
+        """Whether its loads may come to wait for other loads of its own."""
+        return bool(self._callees) and self in self._reach()
+
     def may_deadlock(self) -> bool:
         """Whether its loads may come to need its own keys through a batch, which holds all its keys until it ends."""
+        reached = self._reach()
+        return self in reached and any(function._has_batched for function in reached)
+
+    def _reach(self) -> set[Function]:
         reached, pending = set[Function](), [self]
         while pending:
             callees = pending.pop()._callees - reached
             reached |= callees
             pending += callees
-        return self in reached and any(function._has_batched for function in reached)
+        return reached

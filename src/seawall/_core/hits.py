@@ -140,6 +140,11 @@ def from_redis(calls: Sequence[Call], claim: Claim | None = None, born: Moment |
             call.seen = b""
         return None
 
+    if (backlog := engine.backlog).names or backlog.last_delivery >= born.time:
+        for call, entry in valid:
+            call.offline |= backlog.voids(entry.names(), born)
+        valid = [(call, entry) for call, entry in valid if not call.offline]
+
     held_until = 0.0
     if engine.host is not None and valid and trusted:
         held_until = yield from _hold_for_host([entry for _, entry in valid], first, born)

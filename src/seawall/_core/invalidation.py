@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -61,12 +62,15 @@ class Invalidation:
 
     def send(self) -> Steps[None]:
         """It never raises for a fault of Redis, but queues the names."""
+        left = self.names
         try:
-            yield from self._tell(self.names)
+            if undeleted := (yield from self._tell(left)):
+                left = list(undeleted)
+                raise undeleted[left[0]]
             self._is_sent = True
         except BaseException as error:
             # Also when the caller is cancelled: its write is committed, so the invalidation must not be lost.
-            is_first = queue(self._engine, self.names)
+            is_first = queue(self._engine, left)
             if not isinstance(error, RedisError):
                 raise
             if is_first:
@@ -79,11 +83,9 @@ class Invalidation:
         self._change = os.urandom(8).hex()
         # A function's name has no stamp that a change could keep from being used.
         if names := [name for name in self.names if not name.startswith(INTERNAL)]:
-            try:
-                yield from self._tell(names, max(_LEAST_PATIENCE, round(4 * self._engine.reader.round_trip, 1)))
-            except RedisError:
-                return
-            self._is_open = len(names) == len(self.names)
+            patience = max(_LEAST_PATIENCE, round(4 * self._engine.reader.round_trip, 1))
+            with contextlib.suppress(RedisError):
+                self._is_open = not (yield from self._tell(names, patience)) and len(names) == len(self.names)
 
     def close(self) -> Steps[None]:
         """After the commit or its failure. Unless the change was open all along, this invalidates the names again.
@@ -114,10 +116,10 @@ class Invalidation:
     def confirm(self) -> Steps[Receipt]:
         """The wait of promise 1."""
         engine, slow = self._engine, list[str]()
-        if not self._is_sent:
-            return _QUEUED
         for confirmation in self._confirmations:
             slow += yield from confirmation.wait(engine.now, self._started + _SLOW)
+        if not self._is_sent:
+            return _QUEUED
         if self.names and engine.listeners.wanted and not self.names[0].startswith((NOTICE, UNSTORED)):
             engine.listeners.emit(Invalidated(self.names, engine.now() - self._started if self._wait else None))
         if slow:
@@ -134,16 +136,17 @@ class Invalidation:
             yield from self._apply(ticket, self.names, confirmation)
         self._is_sent = True
 
-    def deliver(self) -> Steps[None]:
-        """In place of `send`, for names that are queued already. Raises `RedisError`."""
+    def deliver(self) -> Steps[dict[str, RedisError]]:
+        """In place of `send`, for names that are queued already. Otherwise as `_tell`."""
         return self._tell(self.names)
 
     def end(self) -> None:
         for confirmation in self._confirmations:
             self._engine.notifications.forget_confirmation(confirmation.token, None)
 
-    def _tell(self, names: Sequence[str], patience: float = 0.0) -> Steps[None]:
-        engine, known = self._engine, self._engine.hiding
+    def _tell(self, names: Sequence[str], patience: float = 0.0) -> Steps[dict[str, RedisError]]:
+        """Returns the names whose shard has failed. Raises `RedisError` if the directory's has."""
+        engine, known, undeleted = self._engine, self._engine.hiding, {}
         sent = [*names, *hidden_twins(known, names)] if known else names
         with engine.lock:
             engine.backlog.note_sent(names, self._started)
@@ -154,10 +157,12 @@ class Invalidation:
             token = "" if confirmation is None else confirmation.token
             ticket = yield from engine.backend.invalidate(some, token, self._change, patience)
             yield from self._apply(ticket, some, confirmation)
+            undeleted.update(ticket.undeleted)
             if ticket.hiding and not engine.hiding.issuperset(ticket.hiding):
                 engine.learn_hiding(ticket.hiding)
         if engine.hiding is not known and (twins := hidden_twins(engine.hiding - known, names)):
-            yield from self._tell(twins, patience)
+            undeleted.update((yield from self._tell(twins, patience)))
+        return undeleted
 
     def _expect(self) -> Confirmation:
         self._confirmations.append(confirmation := Confirmation())
@@ -189,10 +194,16 @@ def deliver_backlog(engine: Engine) -> Steps[None]:
     """Raises `RedisError`."""
     while engine.backlog.names:
         with engine.lock:
-            names = engine.backlog.first(_AT_ONCE)
-        yield from Invalidation(engine, list(names), wait=False).deliver()
+            names = engine.backlog.first(_AT_ONCE, engine.backend.is_reachable)
+        if not names:
+            return
+        undeleted = yield from Invalidation(engine, list(names), wait=False).deliver()
         with engine.lock:
-            engine.backlog.delivered(names)
+            if undeleted:
+                engine.backlog.add(list(undeleted))
+            engine.backlog.delivered(names, engine.now())
+            if undeleted:
+                raise next(iter(undeleted.values()))
             if not engine.backlog.names:
                 log.info("The queued invalidations have been delivered.")
 

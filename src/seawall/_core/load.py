@@ -22,15 +22,15 @@ from seawall._codec.packing import TooBig
 from seawall._codec.values import NONE
 from seawall._core import batches
 from seawall._core.batches import NoTurn
-from seawall._core.calls import ABSENT, Call, count_failure
+from seawall._core.calls import ABSENT, Call
 from seawall._core.engine import Engine
 from seawall._core.events import LoadEnded, LoadStarted
 from seawall._core.flights import Flight
-from seawall._core.functions import Function
 from seawall._core.ledger import Moment
+from seawall._core.limits import LoadLimit
 from seawall._core.load_context import LoadContext
 from seawall._core.policy import NO_FALLBACK, is_far_from_due, refresh_time
-from seawall._core.ports import HOLD, Claim, Hold
+from seawall._core.ports import CLAIM_KEPT, FILL_LEASE, HOLD, Claim, Hold
 from seawall._core.requests import Result, Source
 from seawall._core.scope import Scope, untracked
 from seawall._keys.names import hidden_twins
@@ -91,14 +91,9 @@ def call_source(call: Call, load: LoadContext) -> Steps[Any]:
 
 
 def _run_loader(call: Call, load: LoadContext, arguments: tuple[Any, ...]) -> Steps[Any]:
-    engine, request, counts = call.engine, call.request, call.function.counts
-    is_unshared = call.offline or call.gave_way > 1 or engine.backend.is_recovering()
-    # A nested load runs under its parent's permit: waiting for one of its own could deadlock.
-    if not load.has_permit and (limit := call.function.limit or (engine.limit if is_unshared else None)):
-        call.permit = limit.permit()
-        until = 0.0 if call.stale is not None else call.deadline
-        if not (yield from call.permit.acquire(until, blocking=request.blocking, lent=load.lent)):
-            raise NoTurn
+    engine, request, function, counts = call.engine, call.request, call.function, call.function.counts
+    if call.is_limited and (limit := function.limit or (function.adaptive_limit if _is_exposed(call) else None)):
+        yield from _take_turn(call, load, limit)
     load.start(has_permit=call.permit is not None)
     if request.spec.vary.left_out:
         with untracked():  # they are read only to be compared, and are no input of an outer load
@@ -120,11 +115,40 @@ def _run_loader(call: Call, load: LoadContext, arguments: tuple[Any, ...]) -> St
     finally:
         load.end()
         counts.load_seconds += load.ended - started
+        if failure is None or isinstance(failure, TimeoutError):  # other errors say nothing of a load's time
+            function.adaptive_limit.observe(load.ended - started, load.ended, was_limited=call.permit is not None)
         if call.permit is not None:
             call.permit.release()
         if LoadEnded in engine.listeners.wanted:
             engine.listeners.emit(LoadEnded(load, load.ended - started, failure))
         failure = None  # or the traceback and this frame would keep each other alive
+
+
+def _is_exposed(call: Call) -> bool:
+    """Whether the source has to take calls that the cache would normally spare it."""
+    engine = call.engine
+    return (
+        call.offline or call.gave_way > 1 or engine.now() < engine.reader.cold_until or engine.backend.is_recovering()
+    )
+
+
+def _take_turn(call: Call, load: LoadContext, limit: LoadLimit) -> Steps[None]:
+    """Raises `NoTurn`. Where a function's loads may wait for each other, a permit's holder lends it."""
+    permit = call.permit = limit.permit()
+    if call.flight is not None:
+        call.flight.queue_with(permit)
+    if load.parent is not None:
+        load.parent.caller.note_callee(call.function)
+    if not (
+        yield from permit.acquire(
+            0.0 if call.stale is not None else call.deadline,
+            call.engine.now,
+            blocking=call.request.blocking,
+            is_needed=lambda: load.may_lend_permit() and call.function.is_recursive(),
+            lent=load.lent,
+        )
+    ):
+        raise NoTurn
 
 
 def _announce_and_run(engine: Engine, load: LoadContext, loader: Callable[..., Any], *arguments: Any) -> Any:
@@ -164,6 +188,8 @@ def _keep(call: Call, flight: Flight, claim: Claim, load: LoadContext, born: Mom
         entry = Entry(request.name, *times, load.provisional, claim.stamp, dict(load.needs), payload, position)
         now, verified = engine.now(), min(load.ended, load.verified)
         flight.succeed(entry, verified, kept=False)
+        # It has read nothing from before its lease, and nothing without a check.
+        flight.note_fit_for_peers(load.is_stored and load.born is born and load.verified == math.inf)
         if (
             load.is_stored
             and may_fill(flight, hold)
@@ -230,7 +256,10 @@ def _verify(
     lag_ends, is_overtaken = 0.0 if hold is None else hold.lag_ends, is_claim_overtaken(flight, claim, tags)
     if hold is not None and not is_overtaken:
         load.add_stamps(hold.stamps.items())
-    unstamped = [*load.dependencies, *(tags if is_overtaken or end > claim.kept_until else ())]
+    name = call.request.name
+    # A loader that held the interpreter could not renew its lease, so the name's own stamp may have expired.
+    is_lost = claim.hold is not None and engine.now() > flight.born.time + CLAIM_KEPT - FILL_LEASE
+    unstamped = [*[name] * is_lost, *load.dependencies, *(tags if is_overtaken or end > claim.kept_until else ())]
     is_whole = len(load.needs) == len(hold.stamps) if hold is not None else False  # it inherited no other name
     is_held = hold is not None and (is_whole or engine.host is None) and engine.now() < born.time + HOLD / 2
     if unstamped or load.born is not born or not is_held:
@@ -246,6 +275,8 @@ def _verify(
         if hold is None:
             flight.note_cut_off()
         else:
+            if is_lost and name in hold.stamps:
+                claim.stamp = hold.stamps.pop(name)
             load.add_stamps(hold.stamps.items())
             lag_ends = max(lag_ends, hold.lag_ends)
             if may_fill(flight, hold):
@@ -285,9 +316,10 @@ def _fill(call: Call, flight: Flight, claim: Claim, entry: Entry) -> Steps[bool]
     except RedisError as error:
         call.fail(error)
         if not isinstance(error, Refused):
-            flight.take_lease()  # it will lapse, and this call has waited enough
+            flight.note_answered()  # the lease will lapse, and this call has waited enough
         return not is_claim_overtaken(flight, claim, (entry.name,))
-    flight.take_lease()
+    if stored:
+        flight.note_answered()
     return stored
 
 
@@ -336,6 +368,9 @@ def answer_from(flight: Flight, call: Call, value: Any, source: Source) -> None:
         call.spoil_outer()
     # The outer load now fails the same checks, and its waiters are judged by the same dates.
     call.pass_to_outer(flight.load)
+    if call.outer is not None and flight.entry is not None and flight.began is not None:
+        call.outer.depend_on_valid(flight.entry.needs)
+        call.outer.do_not_store()
 
 
 def serve_stale_or_raise(call: Call, error: Exception, load: LoadContext) -> Steps[None]:
@@ -384,36 +419,11 @@ def give_up(call: Call, *, or_raise: bool = False) -> Steps[bool]:
     return True
 
 
-def release(function: Function, flight: Flight, *, passed: bool) -> Steps[None]:
-    """Give up the flight's fill lease, if no fill has ended it."""
-    if (lease := flight.take_lease()) is not None:
-        try:
-            # After an invalidation the next load may well be stored, so others should still share it.
-            yield from function.engine.backend.release(
-                flight.request, lease, passed=passed and not flight.is_outdated()
-            )
-        except RedisError as error:
-            count_failure(function, flight.request.name, error)
-
-
-def renew_fill_leases(engine: Engine) -> Steps[None]:
-    """Renew the fill leases of running loads, and free those of loads that can no longer be stored."""
-    leases = []
-    for flight in engine.flights.leased.copy():
-        if flight.is_outdated() or flight.is_stranded():
-            if (lease := flight.take_lease()) is not None:
-                yield from engine.backend.release(flight.request, lease, passed=False)
-        elif (lease := flight.lease) is not None:
-            leases.append((flight.request, lease))
-    if leases:
-        yield from engine.backend.extend(leases)
-
-
 def bypass(call: Call) -> Steps[None]:
     """Ask the source and keep nothing. It may show uncommitted data, so an outer load is not kept either."""
     call.spoil_outer()
-    call.deadline = math.inf
-    load = LoadContext(call.function, call.request, call.running, has_permit=True)
+    call.deadline, call.is_limited = math.inf, False
+    load = LoadContext(call.function, call.request, call.running)
     call.answer_unkept((yield from call_source(call, load)), "load")
 
 

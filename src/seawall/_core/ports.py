@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -9,13 +10,17 @@ from typing import Any, NamedTuple, Protocol
 from seawall._base.steps import Steps
 from seawall._codec.entry import UNSTAMPED
 from seawall._core.requests import Request
+from seawall.errors import RedisError
 
 # Constants of the protocol, in seconds: all processes of a namespace must agree on them.
 READER_LEASE = 0.2
 LONGEST_LEASE = 1.0  # what a process takes at most, however far it is from Redis
 FILL_LEASE = 2.0
+CLAIM_KEPT = 10.0  # how long a name's stamp outlives its claim, or the last renewal of that
 HOLD = 100.0  # by the holder's clock; Redis keeps a hold for a fifth longer at least
 OPEN_CHANGE = 5.0
+
+MOST_NOTICES = 1000  # of one stream in the answer to a renewal
 
 
 @dataclass(slots=True)
@@ -46,7 +51,16 @@ class Claim:
     busy: bytes | None = None  # the fill lease of another process
     stored: bytes | None = None  # an entry that the caller has not seen yet
     hold: Hold | None = None  # of the name and its tags, with their stamps. A loader always has one, unless offline
-    kept_until: float = 0.0  # Redis keeps the stamps at least until then
+    kept_until: float = 0.0  # Redis keeps the tags' stamps at least until then
+    busy_since: float = -math.inf  # on our clock: the other process won its lease no earlier than this
+
+
+class Progress(NamedTuple):
+    """What can be seen of another process's load."""
+
+    is_running: bool
+    has_ended: bool
+    entry: bytes = b""  # if it was handed over
 
 
 class Notice(NamedTuple):
@@ -94,6 +108,7 @@ class Ticket:
     broadcast: tuple[int, int] = (0, 0)  # the broadcast's head, and how much of it is this invalidation
     awaited: dict[str, float] = field(default_factory=dict)  # the readers, with the seconds left of their leases
     hiding: Sequence[str] = ()  # the prefixes that have hidden names
+    undeleted: dict[str, RedisError] = field(default_factory=dict)  # the names whose shard has failed
 
 
 class Backend(Protocol):
@@ -114,10 +129,19 @@ class Backend(Protocol):
     def fill(self, request: Request, stamp: bytes, data: bytes, keep: float) -> Steps[bool]:
         """Store a packed entry and wake those who wait, unless the name's stamp no longer stands."""
 
-    def release(self, request: Request, lease: bytes, *, passed: bool) -> Steps[None]:
-        """Give up a fill lease. With `passed`, other processes load side by side for a while."""
+    def release(self, request: Request, lease: bytes, *, passed: bool) -> Steps[bool]:
+        """Give up a fill lease. With `passed`, other processes load side by side for a while. False if it was gone."""
 
-    def extend(self, leases: Sequence[tuple[Request, bytes]]) -> Steps[None]: ...
+    def extend(self, leases: Sequence[tuple[Request, bytes]]) -> Steps[None]:
+        """Renew fill leases. Where one is gone, show its waiters that the load is still running."""
+
+    def hand_over(self, lease: bytes, data: bytes) -> Steps[None]:
+        """Tell other processes that a load has ended, with a packed entry that was not stored, or with none."""
+
+    def progress(self, request: Request, lease: bytes) -> Steps[Progress]: ...
+
+    def is_reachable(self, name: str) -> bool:
+        """False while the name's shard is out, if that is not the directory's."""
 
     def invalidate(self, names: Sequence[str], token: str, change: str = "", patience: float = 0.0) -> Steps[Ticket]:
         """Mark, delete, mark and tell. With a `token`, readers acknowledge under it. With a `change`, open that."""

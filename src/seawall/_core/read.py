@@ -17,7 +17,7 @@ from seawall._base.interruptions import is_callers_own
 from seawall._base.log import log
 from seawall._base.pipelining import run_pipelined
 from seawall._base.steps import Spawn, Steps, Wait, or_else
-from seawall._core import batches, hits, load
+from seawall._core import batches, hits, leases, load
 from seawall._core.calls import ABSENT, Call, count_failure
 from seawall._core.events import Answered, Hit
 from seawall._core.flights import Flight
@@ -73,7 +73,7 @@ def lookup(function: Function, requests: Sequence[Request], *, is_absent: bool =
 def find(calls: Sequence[Call], *, is_absent: bool = False, local_only: bool = False) -> Steps[None]:
     """Answer those calls to one function that need no load: from a tier, or by the guard."""
     function, engine = calls[0].function, calls[0].engine
-    reader, host = engine.reader, engine.host
+    reader, host = engine.reader, None if engine.backlog.names else engine.host
     trusted, failure = reader.holds and reader.is_trusted(), None
     if local_only and not trusted:
         return
@@ -86,7 +86,7 @@ def find(calls: Sequence[Call], *, is_absent: bool = False, local_only: bool = F
         if failure is not None:
             call.cut_off = True
             call.fail(failure)
-        elif engine.backlog.names:
+        elif engine.backlog.names and engine.backlog.has_any([call.request.name, *call.request.tags]):
             call.offline = True  # Redis still holds what we invalidated
         if engine.local.capacity:
             hits.from_local(call, unheld)
@@ -117,7 +117,7 @@ def miss(call: Call) -> Steps[None]:
     call.deadline = engine.now() + request.spec.policy.timeout
     if (running := call.running) is not None:
         running.caller.note_callee(call.function)
-    arrival = Moment(engine.ledger)
+    arrival = call.arrival = Moment(engine.ledger)
     try:
         while call.result is None:
             if call.stale is not None and flights.is_refresh_delayed(request.key) and call.serve_stale():
@@ -133,7 +133,7 @@ def miss(call: Call) -> Steps[None]:
                     flight.lent.fire()  # or it might queue for the very permit that we hold
                 yield Wait([flight.landed], patience := _patience(call))
                 if flight.landed.fired:
-                    yield from _take_from(flight, call, arrival)
+                    yield from _take_from(flight, call)
                 elif patience < call.deadline or not (yield from load.give_up(call)):
                     yield from lead(call, own)
     except BaseException:
@@ -152,13 +152,11 @@ def lead(call: Call, flight: Flight) -> Steps[None]:
     except GeneratorExit:
         raise
     except BaseException as error:
-        yield from load.release(
-            call.function, flight, passed=isinstance(error, Exception) and not is_callers_own(error)
-        )
+        yield from leases.release(call, flight, passed=isinstance(error, Exception) and not is_callers_own(error))
         raise
     else:
-        if flight.lease is not None:
-            yield from load.release(call.function, flight, passed=flight.load is not None)
+        if flight.won is not None:
+            yield from leases.release(call, flight, passed=flight.load is not None)
     finally:
         call.engine.flights.land(flight)
 
@@ -194,7 +192,10 @@ def _claim(call: Call, flight: Flight) -> Steps[Claim | None]:
                 return claim  # two loads of other processes gave it nothing, and nobody waits for a third
             elif engine.now() < (patience := _patience(call)):
                 call.waited, awaited = call.waited + (claim.busy != awaited), claim.busy
-                yield Wait([filled], min(patience, engine.now() + backoff(attempt, 0.02, 0.3)))
+                if call.arrival.time >= claim.busy_since:  # so that load is of use only if it is stored
+                    yield Wait([filled], min(patience, engine.now() + backoff(attempt, 0.02, leases.POLL)))
+                elif (yield from leases.await_result(call, flight, claim, filled, patience)):
+                    return None
             else:
                 return None if patience >= call.deadline and (yield from load.give_up(call)) else claim
         except RedisError as error:
@@ -204,9 +205,9 @@ def _claim(call: Call, flight: Flight) -> Steps[Claim | None]:
     return Claim()
 
 
-def _take_from(flight: Flight, call: Call, arrival: Moment) -> Steps[None]:
+def _take_from(flight: Flight, call: Call) -> Steps[None]:
     """Take another caller's result, unless it may have been invalidated before this caller arrived."""
-    running, entry, error = flight.load, flight.entry, flight.error
+    running, entry, error, arrival = flight.load, flight.entry, flight.error, call.arrival
     if (entry is None and error is None) or (running is not None and not running.is_shared):
         return  # not even an unshared load's error, which may come from uncommitted rows
     if error is not None and call.stale is None and is_callers_own(error):

@@ -11,12 +11,13 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any, Protocol
 
 from seawall._base.steps import Signal, Steps, Wait
 from seawall._core.ledger import Ledger
 from seawall._core.notifications import Notifications
-from seawall._core.ports import LONGEST_LEASE, READER_LEASE, Backend, News, Notice, Ticket
+from seawall._core.ports import LONGEST_LEASE, MOST_NOTICES, READER_LEASE, Backend, News, Notice, Ticket
 from seawall._core.stamps import CachedStamps
 from seawall._keys.names import EVERYTHING
 from seawall._tiers.host import Host
@@ -27,6 +28,8 @@ _TRUSTED = 0.95  # of a lease, as our clock and Redis's may run at slightly diff
 _RENEWED_AFTER = 0.6  # of a lease
 _ROUND_TRIPS = 5  # that fit in a lease
 _IDLE = 2.0  # after this long without a call, the lease is left to lapse
+_COLD = 10.0
+_MOST_ROUNDS = 3  # of catching up, after which a process gives up what it holds and skips the rest
 _PACE = 0.0001  # seconds between acknowledgements of broadcasts, for each process that sends them
 
 
@@ -54,6 +57,7 @@ class Reader:
         self.broadcast = 0  # our positions in the two streams
         self.inbox = 0
         self.lease = 0.0
+        self.cold_until = -math.inf  # a new epoch has emptied the cache
         self.is_suspended = False  # another protocol is in use, so nothing may be cached
         self.heard_until = -math.inf  # a process with no lease asks for news again after this time
         self.clock_offset = time.time() - engine.now()  # Redis's clock minus ours
@@ -148,8 +152,9 @@ class Reader:
 
     def catch_up(self) -> Steps[None]:
         """Apply every notice that was sent before now, and renew the lease if it is in use. Raises `RedisError`."""
-        while not (yield from self._follow()):
-            pass
+        for rounds in count():
+            if (yield from self._follow(may_skip=rounds >= _MOST_ROUNDS)):
+                return
 
     def listen(self, closing: Signal) -> Steps[None]:
         """One round of the follower: acknowledge what is applied, wait for more, apply that. Raises `RedisError`."""
@@ -227,6 +232,8 @@ class Reader:
             self.surrender()
             if self._engine.host is not None:
                 self._engine.host.restart(inbox)
+            if self.epoch not in (b"", epoch):
+                self.cold_until = self._engine.now() + _COLD
             self._engine.ledger.note_position(0, is_new_epoch=epoch != self.epoch)
             self._acknowledged = inbox
             self._move(broadcast, inbox, [EVERYTHING], epoch)
@@ -254,7 +261,7 @@ class Reader:
                 else:
                     engine.ledger.record(names)
 
-    def _follow(self) -> Steps[bool]:
+    def _follow(self, *, may_skip: bool) -> Steps[bool]:
         """True if that was all that is new."""
         engine = self._engine
         with engine.lock:
@@ -271,7 +278,10 @@ class Reader:
             for listener in self._on_switches:
                 listener(news.switches)
             if not self._take(news, *asked):
-                return False
+                is_whole = len(news.broadcast) < MOST_NOTICES and len(news.inbox) < MOST_NOTICES
+                if is_whole or not may_skip or news.epoch != self.epoch:
+                    return False
+                self.restart(self.epoch, max(news.broadcast_head, self.broadcast), max(news.inbox_head, self.inbox))
             engine.ledger.note_position(news.position)
             self._set_suspended(news.is_mixed)
             self.heard_until = max(self.heard_until, sent + LONGEST_LEASE * _TRUSTED)

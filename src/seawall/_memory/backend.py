@@ -9,7 +9,7 @@ from typing import Any
 
 from seawall._base.steps import Steps, at_once
 from seawall._core.engine import Engine
-from seawall._core.ports import OPEN_CHANGE, Claim, Hold, Mail, News, Notice, Ticket
+from seawall._core.ports import OPEN_CHANGE, Claim, Hold, Mail, News, Notice, Progress, Ticket
 from seawall._core.requests import Request
 from seawall._keys.names import EVERYTHING
 from seawall.errors import Unreachable
@@ -55,8 +55,17 @@ class MemoryBackend:
     def fill(self, request: Request, stamp: bytes, data: bytes, keep: float) -> Steps[bool]:
         return self._answer(True)
 
-    def release(self, request: Request, lease: bytes, *, passed: bool) -> Steps[None]:
+    def release(self, request: Request, lease: bytes, *, passed: bool) -> Steps[bool]:
+        return self._answer(True)
+
+    def hand_over(self, lease: bytes, data: bytes) -> Steps[None]:
         return self._answer(None)
+
+    def progress(self, request: Request, lease: bytes) -> Steps[Progress]:
+        return self._answer(Progress(is_running=False, has_ended=True))
+
+    def is_reachable(self, name: str) -> bool:
+        return True
 
     def extend(self, leases: Sequence[tuple[Request, bytes]]) -> Steps[None]:
         return self._answer(None)

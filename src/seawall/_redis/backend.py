@@ -14,18 +14,19 @@ import msgspec
 from seawall._base.steps import Steps
 from seawall._base.units import milliseconds
 from seawall._core.engine import Engine
-from seawall._core.ports import FILL_LEASE, HOLD, OPEN_CHANGE, Claim, Hold, Mail, News, Notice, Ticket
+from seawall._core.ports import FILL_LEASE, HOLD, OPEN_CHANGE, Claim, Hold, Mail, News, Notice, Progress, Ticket
 from seawall._core.requests import Request
 from seawall._keys.names import HIDING, INTERNAL, NOTICE, UNSTORED, VARIANT
 from seawall._redis.keys import Keys, script
 from seawall._redis.nodes import pack
 from seawall._redis.router import Router, checked
-from seawall.errors import Unreachable
+from seawall.errors import RedisError, Unreachable
 
 BROADCAST_LENGTH = 100_000  # names, as in _tell.lua
 _AT_ONCE = 1000  # names in one script, which should not hold Redis up for more than a few milliseconds
 _LISTEN = 25.0  # an idle process sends nothing else. Some proxies end a connection that is silent for 30 seconds
 _PASS = 3.0
+_RUNNING = b"running"
 _NEVER = 2**53  # a position after which nothing is marked
 
 _ACKNOWLEDGE, _CLAIM, _CLOSE, _ERASE, _EXTEND, _FILL = map(
@@ -80,10 +81,10 @@ class RedisBackend:
         since = self._engine.ledger.position
         hold, reply = yield from self._hold_after([request.name], since, request.tags, keep, (key, command))
         verdict, stamp, lag, found = reply
-        if verdict == b"stored" or verdict == b"busy":
-            return Claim(
-                stamp, None, found if verdict == b"busy" else None, found if verdict == b"stored" else None, hold
-            )
+        if verdict == b"stored":
+            return Claim(stamp, stored=found, hold=hold)
+        if verdict == b"busy":  # the age is in whole milliseconds, by a clock that may run a little slower than ours
+            return Claim(stamp, busy=found[0], hold=hold, busy_since=sent - (max(found[1], 0) + 1) / 950)
         assert hold is not None
         if lag is not None:
             hold.lag_ends = max(hold.lag_ends, self._engine.now() + lag / 1000)
@@ -102,32 +103,64 @@ class RedisBackend:
             yield from self._notify(waiters, request.key)
         return bool(stored)
 
-    def release(self, request: Request, lease: bytes, *, passed: bool) -> Steps[None]:
+    def release(self, request: Request, lease: bytes, *, passed: bool) -> Steps[bool]:
         key = self.keys.of(request.name)
         command = _RELEASE((key,), request.variant, lease, milliseconds(_PASS) if passed else 0)
         if waiters := (yield from self.router.call(key, command)):
             yield from self._notify(waiters, request.key)
+        return waiters is not None
 
     def extend(self, leases: Sequence[tuple[Request, bytes]]) -> Steps[None]:
         keys = [self.keys.of(request.name) for request, _ in leases]
         commands = [
             _EXTEND((k,), request.variant, lease, _FILL_LEASE) for k, (request, lease) in zip(keys, leases, strict=True)
         ]
-        yield from self.router.send(keys, commands)
+        replies = yield from self.router.send(keys, commands)
+        if keys := [self.keys.outcome(lease) for (_, lease), reply in zip(leases, replies, strict=True) if reply == 0]:
+            # NX: the load may have ended meanwhile.
+            commands = [pack(("SET", key, _RUNNING, "PX", _FILL_LEASE, "NX")) for key in keys]
+            yield from self.router.send(keys * 2, commands + [pack(("PEXPIRE", key, _FILL_LEASE)) for key in keys])
+
+    def hand_over(self, lease: bytes, data: bytes) -> Steps[None]:
+        key = self.keys.outcome(lease)
+        yield from self.router.call(key, pack(("SET", key, data, "PX", _FILL_LEASE)))
+
+    def progress(self, request: Request, lease: bytes) -> Steps[Progress]:
+        key, outcome = self.keys.of(request.name), self.keys.outcome(lease)
+        commands = pack(("HGET", key, "l" + request.variant)), pack(("GET", outcome))
+        holder, data = checked((yield from self.router.send((key, outcome), commands)))
+        if data is not None and data != _RUNNING:
+            return Progress(is_running=False, has_ended=True, entry=data)
+        if holder is None or not holder.endswith(b" " + lease):
+            return Progress(data is not None, has_ended=False)
+        has_lapsed = int(holder.partition(b"/")[0]) / 1000 < self._engine.now() + self._engine.reader.clock_offset
+        return Progress(not has_lapsed, has_lapsed)
+
+    def is_reachable(self, name: str) -> bool:
+        if not self._is_cluster or name.startswith((INTERNAL, UNSTORED)):
+            return True
+        node = self.router.owner(self.keys.of(name))
+        return node.failure is None or node is self.router.owner(self.keys.state)
 
     def invalidate(self, names: Sequence[str], token: str, change: str = "", patience: float = 0.0) -> Steps[Ticket]:
         """On one primary, marking, deleting and telling are one script. A Cluster needs each step on its own."""
-        keys = tuple([self.keys.of(name) for name in names if not name.startswith((INTERNAL, UNSTORED))])
+        stored = [name for name in names if not name.startswith((INTERNAL, UNSTORED))]
+        keys, undeleted = tuple(map(self.keys.of, stored)), {}
         # A replica's lag counts from the commit, which may come at any time while the change is open.
         lag = self._lag and self._lag + milliseconds(OPEN_CHANGE) * bool(change)
         if keys and self._is_cluster:
             yield from self.mark(names, change, patience)
-            checked((yield from self.router.send(keys, [_ERASE((key,), lag) for key in keys], patience=patience)))
+            erased = yield from self.router.send(keys, [_ERASE((key,), lag) for key in keys], patience=patience)
+            undeleted = {
+                name: reply for name, reply in zip(stored, erased, strict=True) if isinstance(reply, RedisError)
+            }
             # The change is not opened again: if it has run out since the delete, its close has to find that out.
             keys, change = (), ""
         command = self._invalidate(keys, *self.writer(names, token), lag, change, b"", *names)
         replies = yield from self.router.send((self.keys.state,), (command,), combinable=True, patience=patience)
-        return ticket_of(*checked(replies)[0])
+        ticket = ticket_of(*checked(replies)[0])
+        ticket.undeleted = undeleted
+        return ticket
 
     def mark(self, names: Sequence[str], change: str, patience: float) -> Steps[None]:
         """Whoever takes a stamp that is made after the delete will then find the mark."""

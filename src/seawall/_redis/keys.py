@@ -1,6 +1,7 @@
 """Where things are in Redis.
 
     seawall:NS:{}NAME            hash: `s` the stamp, `m` the lag mark, per variant `e` entry, `l` lease, `w` waiters
+    seawall:NS:{}\\0LEASE         string, for 2 seconds: the result of a load that could not be stored
     seawall:{NS}:state           hash that every release shares: the switches, the protocols in use, the guards
     seawall:{NS}:functions       hash: the stamp and lag mark of each function
 
@@ -43,6 +44,9 @@ class Keys:
 
     def of(self, name: str) -> bytes:
         return self.names + name.encode()
+
+    def outcome(self, lease: bytes) -> bytes:
+        return self.names + INTERNAL.encode() + lease
 
     def stamp(self, name: str) -> tuple[bytes, bytes]:
         """The key and the field that hold a name's stamp."""

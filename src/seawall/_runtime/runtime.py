@@ -19,7 +19,7 @@ from seawall._core.engine import Engine
 from seawall._core.events import Outage
 from seawall._core.functions import Function, Guard, Wrapper
 from seawall._core.invalidation import deliver_backlog, queue
-from seawall._core.load import renew_fill_leases
+from seawall._core.leases import renew_fill_leases
 from seawall._core.settings import Settings
 from seawall._memory.backend import MemoryBackend
 from seawall._redis.backend import RedisBackend

@@ -1,7 +1,7 @@
 #!lua
 -- Ask to load a variant. Returns a verdict, the name's stamp, what is left of its lag mark, and the entry if the
--- verdict is 'stored', or the lease's token if it is 'busy'.
--- A lease is "DEADLINE TOKEN", and a token starts with its process's 16 characters.
+-- verdict is 'stored', or the lease's token and its age if it is 'busy'.
+-- A lease is "DEADLINE/START TOKEN", and a token starts with its process's 16 characters.
 -- KEYS: the name. ARGV: variant, random bytes, token, lease in ms, the start of an entry that is of no use.
 -- include _clock.lua
 -- include _keep.lua
@@ -13,7 +13,7 @@ local lag = tonumber(fields[4]) and fields[4] - now or false
 
 if entry and entry ~= '' and string.sub(entry, 1, 16) ~= seen then return {'stored', stamp, lag, entry} end
 
-local deadline, holder = string.match(fields[3] or '', '^(%d+) (.+)$')
+local deadline, start, holder = string.match(fields[3] or '', '^(%d+)/?(%d*) (.+)$')
 local process = string.sub(token, 1, 16)
 -- A process's own flights keep its callers apart, so it never waits for itself. That also makes a repeat safe.
 if deadline and tonumber(deadline) > now and string.sub(holder, 1, 16) ~= process then
@@ -22,10 +22,11 @@ if deadline and tonumber(deadline) > now and string.sub(holder, 1, 16) ~= proces
   if not string.find(waiters, process, 1, true) and #waiters < 17000 then
     redis.call('HSET', key, 'w' .. variant, waiters .. process .. ' ')
   end
-  return {'busy', stamp, lag, holder}
+  return {'busy', stamp, lag, {holder, now - (tonumber(start) or 0)}}
 end
 
-redis.call('HSET', key, 's', stamp, 'l' .. variant, whole(now + ARGV[4]) .. ' ' .. token)
--- Well past the lease: a loader that holds the interpreter cannot renew, and should still find its stamp.
-keep(key, 10000)
+-- A loader that holds the interpreter cannot renew. The next one is likely to be the same, so it gets longer.
+local lease = (deadline and holder ~= 'pass' and tonumber(deadline) <= now) and 8 * ARGV[4] or tonumber(ARGV[4])
+redis.call('HSET', key, 's', stamp, 'l' .. variant, whole(now + lease) .. '/' .. whole(now) .. ' ' .. token)
+keep(key, math.max(lease, 10000)) -- as CLAIM_KEPT in ports.py
 return {'won', stamp, lag, false}

@@ -3,7 +3,8 @@
 -- include _clock.lua
 -- include _keep.lua
 local key, field = KEYS[1], 'l' .. ARGV[1]
-if string.match(redis.call('HGET', key, field) or '', ' (.+)$') ~= ARGV[2] then return 0 end
-redis.call('HSET', key, field, whole(now_ms() + ARGV[3]) .. ' ' .. ARGV[2])
+local deadline, rest, token = string.match(redis.call('HGET', key, field) or '', '^(%d+)(/%d+ (.+))$')
+if token ~= ARGV[2] then return 0 end
+redis.call('HSET', key, field, whole(math.max(now_ms() + ARGV[3], deadline)) .. rest)
 keep(key, 10000)
 return 1

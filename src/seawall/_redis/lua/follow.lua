@@ -54,7 +54,7 @@ end
 
 local function after(stream, position, last)
   if ARGV[3] ~= fields[1] or position == '0' or tonumber(position) >= last then return {} end
-  local notices = redis.pcall('XRANGE', stream, '(' .. position .. '-0', '+', 'COUNT', 200)
+  local notices = redis.pcall('XRANGE', stream, '(' .. position .. '-0', '+', 'COUNT', 1000) -- as MOST_NOTICES in ports.py
   return notices.err and {} or notices
 end
 local last = tonumber(fields[4])
