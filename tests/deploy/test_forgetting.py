@@ -1,14 +1,21 @@
 """Redis takes deletes back: by a flush, a restart, a failover or eviction. None of it may bring a value back."""
 
+import contextlib
 import itertools
+import types
 
 import pytest
 
+from seawall import Cache
+from seawall._base.steps import at_once
+from seawall._redis import purge
 from seawall._redis.layouts import Finder
+from seawall._redis.router import slot_of
 from seawall._redis.url import parse
+from seawall.atomics.store import key_prefix
 from tests.core.test_invalidation import product_in
 from tests.support.staging import engine_of, key_of, redis_of, start
-from verify.servers.rigs import Cluster, Sentinel, eventually
+from verify.servers.rigs import Cluster, Sentinel, Single, eventually
 
 
 def epoch_of(cache):
@@ -204,24 +211,246 @@ def test_an_orderly_cluster_failover_keeps_the_cache_warm(connect, source):
             assert (source.reads, epoch_of(cache)) == ([id], before)
 
 
-@pytest.mark.parametrize("shard", ["home", "data"])
-def test_a_cluster_failover_that_lost_a_delete_brings_nothing_back(cluster, connect, source, shard):
-    writer, reader = connect(cluster), connect(cluster, local_memory=0)
-    id, old = pick(cluster, writer, shard)
-    product, source.rows[id] = product_in(reader, source), "v1"
-    product(id)
+@contextlib.contextmanager
+def losing_writes(cluster, old):
+    """The replica of this primary misses what the block writes, and is then promoted."""
     client, replica = cluster.client(old), cluster.replica_of(old)
     eventually(lambda: cluster.info(replica)["master_repl_offset"] >= cluster.info(old)["master_repl_offset"])
     client.execute_command("ACL", "SETUSER", "default", "-psync", "-sync")
     client.client_kill_filter(_type="replica")
-    source.rows[id] = "v2"
-    assert product_in(writer, source).invalidate_all() if shard == "home" else writer.invalidate(f"product:{id}")
-    writer.close()
+    yield replica
     cluster.fail_over(old, "TAKEOVER")
     eventually(lambda: cluster.info(old)["role"] == "slave")
     client.execute_command("ACL", "SETUSER", "default", "+@all")
+
+
+def until_served_by(server, name, *caches):
+    for cache in caches:
+        router, key = redis_of(cache).router, key_of(cache, name)
+        eventually(lambda r=router, key=key: r.owner(key).address[1] == server.port and r.owner(key).ready)
+
+
+def ids_by_shard(cache, server):
+    """Some ids whose entries are on that server, and some whose entries are not."""
+    router, ids = redis_of(cache).router, range(100, 130)
+    on = [id for id in ids if router.owner(key_of(cache, f"product:{id}")).address[1] == server.port]
+    return on, [id for id in ids if id not in on]
+
+
+@pytest.fixture
+def purges(monkeypatch):
+    """While `purges.held` is true, every purge stays where it is. A test's purges have no least length."""
+    control, take_turn = types.SimpleNamespace(held=False), purge.Purger.take_turn
+    monkeypatch.setattr(purge, "SHORTEST", 0)
+    monkeypatch.setattr(purge.Purger, "take_turn", lambda *given: at_once(False) if control.held else take_turn(*given))
+    return control
+
+
+def until_in_doubt(*caches):
+    eventually(lambda: all(cache._runtime_ref.live().monitor._doubts for cache in caches))
+
+
+def test_a_failover_of_the_home_slot_that_lost_a_delete_voids_everything(cluster, connect, source):
+    writer, reader = connect(cluster), connect(cluster, local_memory=0)
+    (id, old), before = pick(cluster, writer, "home"), epoch_of(reader)
+    product, source.rows[id] = product_in(reader, source), "v1"
+    product(id)
+    with losing_writes(cluster, old):
+        source.rows[id] = "v2"
+        assert product_in(writer, source).invalidate_all()
+        writer.close()
     assert cluster.at(key_of(reader, f"product:{id}")).exists(key_of(reader, f"product:{id}"))
     assert product(id) == "v2"
+    assert epoch_of(reader) != before
+
+
+def test_a_failover_of_a_data_shard_voids_only_its_names(cluster, connect, source, purges):
+    writer, holder, reader = connect(cluster), connect(cluster), connect(cluster, local_memory=0)
+    (_, old), before = pick(cluster, writer, "data"), epoch_of(reader)
+    (changed, tag, *unchanged), (tagged, *elsewhere) = ids_by_shard(writer, old)
+    options = {"tags": lambda row: [f"product:{tag}"] * row.startswith("tagged")}
+    held, read = product_in(holder, source, **options), product_in(reader, source, **options)
+    source.rows = {**dict.fromkeys([changed, *unchanged, *elsewhere], "v1"), tagged: "tagged v1"}
+    assert list(map(held, source.rows)) == list(source.rows.values())
+    counters = [holder.counter(f"counter{n}") for n in range(20)]
+    assert [counter.add() for counter in counters] == [1] * 20
+
+    purges.held = True
+    with losing_writes(cluster, old) as new:
+        source.rows |= {changed: "v2", tagged: "tagged v2"}
+        assert writer.invalidate(f"product:{changed}", f"product:{tag}")
+        writer.close()  # so that it does not send them again
+    assert all(cluster.client(new).exists(key_of(reader, f"product:{id}")) for id in (changed, tag))
+    until_in_doubt(holder, reader)
+    for is_purged in False, True:
+        source.reads.clear()
+        assert list(map(held, [*unchanged, *elsewhere])) == ["v1"] * len(unchanged + elsewhere)
+        assert list(map(read, elsewhere)) == ["v1"] * len(elsewhere)
+        assert source.reads == []
+        assert (read(changed), read(tagged)) == ("v2", "tagged v2")
+        if not is_purged:
+            purges.held = False
+            until_served_by(new, f"product:{changed}", holder, reader)
+    source.reads.clear()
+    assert (held(changed), held(tagged), source.reads) == ("v2", "tagged v2", [])  # the shard is shared again
+    assert [counter.add() for counter in counters] == [2] * 20
+    assert epoch_of(reader) == epoch_of(holder) == before
+
+    source.rows[unchanged[0]] = "v2"  # and what stayed in memory can still be invalidated
+    assert read.invalidate(unchanged[0])
+    assert held(unchanged[0]) == "v2"
+
+
+def test_another_process_finishes_a_purge_that_was_left_half_done(cluster, connect, source, purges, monkeypatch):
+    first = connect(cluster, local_memory=0)
+    (_, old), before = pick(cluster, first, "data"), epoch_of(first)
+    ids, _ = ids_by_shard(first, old)
+    keys, source.rows = [key_of(first, f"product:{id}") for id in ids], dict.fromkeys(ids, "v1")
+    product_in(first, source).many(ids)
+    remove_some = purge.Purger._remove_some
+
+    def remove_one(*given):
+        cursor = yield from remove_some(*given)
+        purges.held = not all(map(cluster.client(new).exists, keys))
+        return cursor
+
+    with monkeypatch.context() as patch:
+        for name, value in {"_AT_ONCE": 1, "_SLICE": 0, "_TURN": 0.2}.items():
+            patch.setattr(purge, name, value)
+        patch.setattr(purge.Purger, "_remove_some", remove_one)
+        with losing_writes(cluster, old) as new:
+            source.rows = dict.fromkeys(ids, "v2")
+            with Cache(cluster.url, namespace=first.namespace) as writer:
+                assert writer.invalidate(*(f"product:{id}" for id in ids))
+        eventually(lambda: purges.held)
+        first.close()
+    assert 0 < sum(map(cluster.client(new).exists, keys)) < len(keys)
+    second = connect(cluster, local_memory=0)
+    product = product_in(second, source)
+    assert product.many(ids) == ["v2"] * len(ids)
+    purges.held = False
+    until_served_by(new, f"product:{ids[0]}", second)
+    assert product.many(ids) == ["v2"] * len(ids)
+    assert epoch_of(second) == before
+
+
+@pytest.mark.parametrize("doubt", ["a slot on the move", "no permission", "backend entries"])
+def test_a_purge_that_proves_nothing_ends_the_epoch(cluster, connect, source, purges, doubt):
+    writer, reader = connect(cluster), connect(cluster, local_memory=0)
+    (id, old), before = pick(cluster, writer, "data"), epoch_of(reader)
+    product, source.rows[id], key = product_in(reader, source), "v1", key_of(reader, f"product:{id}")
+    product(id)
+    purges.held = True
+    with losing_writes(cluster, old) as new:
+        source.rows[id] = "v2"
+        assert writer.invalidate(f"product:{id}")
+        writer.close()
+    until_in_doubt(reader)
+    client, target = cluster.client(new), cluster.owner(redis_of(reader).keys.state)
+    if doubt == "a slot on the move":  # the old entry is on another shard by now, out of the scan's sight
+        cluster.cluster(target, "SETSLOT", slot_of(key), "IMPORTING", cluster.id(new))
+        cluster.cluster(new, "SETSLOT", slot_of(key), "MIGRATING", cluster.id(target))
+        assert client.migrate("127.0.0.1", target.port, [key], 0, 5000) == b"OK"
+    elif doubt == "no permission":
+        client.execute_command("ACL", "SETUSER", "default", "-scan")
+    else:
+        entries = (key_prefix(reader.namespace, "django", "") + b":%d" % n for n in itertools.count())
+        client.set(next(entry for entry in entries if cluster.owner(entry) is new), "a session")
+    purges.held = False
+    until_served_by(new, f"product:{id}", reader)
+    assert product(id) == "v2"
+    assert epoch_of(reader) != before
+    client.execute_command("ACL", "SETUSER", "default", "+@all")
+    if doubt == "a slot on the move":
+        for server in target, new:
+            cluster.cluster(server, "SETSLOT", slot_of(key), "NODE", cluster.id(target))
+
+
+def test_a_lost_lag_mark_still_limits_what_a_replica_gave(cluster, connect, source, purges):
+    writer, reader = connect(cluster, replica_lag="20s"), connect(cluster, replica_lag="20s")
+    (id, old), before = pick(cluster, writer, "data"), epoch_of(reader)
+    product, source.rows[id] = product_in(reader, source), "v1"
+    with losing_writes(cluster, old) as new:
+        assert writer.invalidate(f"product:{id}")  # the source is a replica, and still has the old row
+        writer.close()
+    until_served_by(new, f"product:{id}", reader)
+    assert product(id) == "v1"
+    (kept,) = engine_of(reader).local.named(f"product:{id}")
+    assert kept.entry.provisional and kept.entry.ttl < 26
+    assert epoch_of(reader) == before
+
+
+def test_a_process_that_missed_the_whole_purge_drops_its_own_memory(cluster, connect, source, purges, monkeypatch):
+    late, other = connect(cluster), connect(cluster)
+    (id, old), before = pick(cluster, late, "data"), epoch_of(other)
+    product = product_in(late, source)
+    product(id)
+    monitor = late._runtime_ref.live().monitor
+    with monkeypatch.context() as patch:  # it could be reading from the deposed primary all this time
+        patch.setattr(monitor._finder, "find", lambda: at_once(monitor._layout))
+        with losing_writes(cluster, old) as new:
+            cluster.client(old).delete(key_of(late, f"product:{id}"))
+        until_served_by(new, f"product:{id}", other)
+    until_served_by(new, f"product:{id}", late)
+    product(id)
+    assert (source.reads, epoch_of(other)) == ([id, id], before)
+
+
+def test_a_short_lived_process_purges_a_restarted_shard_and_delivers_its_invalidation(connect, source):
+    with Cluster() as cluster:
+        first = connect(cluster)
+        (id, server), before = pick(cluster, first, "data"), epoch_of(first)
+        keys, source.rows[id] = redis_of(first).keys, "v1"
+        product = product_in(first, source)
+        product(id)
+        cluster.client(server).save()
+        source.rows[id] = "v2"
+        assert product.invalidate(id)
+        first.close()
+        server.kill()
+        server.start()
+        eventually(cluster.is_whole)
+        home = cluster.at(keys.state)
+        position = home.hget(keys.state, "position")
+        with Cache(cluster.url, namespace=first.namespace) as job:
+            assert job.invalidate(f"product:{id}").queued
+        assert not cluster.client(server).exists(keys.of(f"product:{id}"))
+        assert home.xrange(keys.recent, b"(" + position + b"-0")
+        assert home.hget(keys.state, "epoch") == before
+
+
+@pytest.mark.parametrize("was_replica_again", [False, True])
+def test_the_epoch_outlasts_the_replication_backlog(own_rig, connect, source, was_replica_again):
+    """Unless the id that Redis has dropped with it was that of a later promotion, which no process saw."""
+    client = own_rig.at("")
+
+    def follow(other):
+        client.replicaof("127.0.0.1", other.server.port)
+        eventually(own_rig.is_synced)
+        client.replicaof("no", "one")
+
+    with Single() as other:
+        follow(other)
+        cache = connect(own_rig, local_memory=0)
+        product, before = product_in(cache, source), epoch_of(cache)
+        key = key_of(cache, "product:2")
+        product.many([1, 2])
+        other.at("").replicaof("127.0.0.1", own_rig.server.port)
+        eventually(other.is_synced)
+        other.at("").replicaof("no", "one")
+        source.rows[2] = "new"
+        assert product.invalidate(2)
+        cache.close()
+        if was_replica_again:
+            follow(other)  # which takes that delete back
+            assert client.exists(key)
+    assert int(str(client.info()["master_replid2"]), 16)
+    client.config_set("repl-backlog-ttl", 1)
+    eventually(lambda: not client.info()["repl_backlog_active"])
+    assert client.info()["master_replid2"] == 0
+    cache = connect(own_rig, local_memory=0)
+    assert product_in(cache, source).many([1, 2]) == ["v1", "new"]
+    assert (source.reads.count(1), epoch_of(cache) != before) == (1 + was_replica_again, was_replica_again)
 
 
 def test_a_shard_that_lists_its_dead_primary_and_no_slots_is_found_all_the_same():

@@ -1,21 +1,29 @@
-"""Deciding whether Redis may have taken a delete back.
+"""Deciding whether Redis may have taken a delete back, and how much has to go if so.
 
-The namespace's state lists the identities of its primaries: the roster. If one is gone or a replica was promoted,
-the epoch ends, unless the old primary handed over in good order. The proof is that it now follows its successor
-without a full resynchronisation, which Redis allows only if it had no write that the successor lacks.
+The namespace's state lists its primaries: see `roster`. One that has restarted or was promoted is in doubt, unless the
+old primary handed over in good order. The proof is that it now follows its successor without a full resynchronisation,
+which Redis allows only if it had no write that the successor lacks.
+
+A doubt about the primary of the home slot ends the epoch. Any other primary only needs a `purge`.
 """
 
 from __future__ import annotations
 
 import os
 import time
+from collections.abc import Collection
+from typing import NamedTuple
+
+import msgspec
 
 from seawall._base.steps import Steps, Wait
 from seawall._base.units import milliseconds
-from seawall._core.ports import LONGEST_LEASE
+from seawall._core.ports import LONGEST_LEASE, OPEN_CHANGE
 from seawall._redis.keys import Keys, script
 from seawall._redis.layouts import Finder, Primary
-from seawall._redis.nodes import INFO, identity, pack, parse_info
+from seawall._redis.nodes import INFO, pack, parse_info
+from seawall._redis.purge import Outcome
+from seawall._redis.roster import Member, earlier_record, member_of, revise
 from seawall._redis.scripts import loader_for
 from seawall._redis.url import Address
 from seawall.errors import Unreachable
@@ -24,69 +32,93 @@ _VERIFY = script("verify_epoch")
 _HANDOVER = 0.15  # in a Cluster, the old primary hears of its successor a moment after we may
 
 
+class Verified(NamedTuple):
+    epoch: bytes
+    members: dict[Primary, Member]  # the primaries that answer, as the roster has them
+    purged: set[tuple[str, str]]  # the members that have been let in after a purge, whether we know them or not
+
+
 class Epochs:
-    def __init__(self, keys: Keys) -> None:
-        self._keys = keys
-        self.key = keys.state
+    def __init__(self, keys: Keys, replica_lag: float) -> None:
+        self.keys = keys
+        # The longest that a lag mark lasts: as in `RedisBackend.invalidate`.
+        self._lag = milliseconds(replica_lag and replica_lag + OPEN_CHANGE)
 
     def verify_epoch(
-        self, finder: Finder, home: Address, found: dict[Primary, dict[str, str] | None], replicas: frozenset[Address]
-    ) -> Steps[bytes]:
-        present = {f"{primary.name}={identity(info)}": info for primary, info in found.items() if info}
-        silent = tuple(f"{primary.name}=" for primary, info in found.items() if not info and primary.slots)
+        self,
+        finder: Finder,
+        home: Primary,
+        found: dict[Primary, dict[str, str] | None],
+        replicas: frozenset[Address],
+        purge: Outcome | None,
+    ) -> Steps[Verified]:
+        """Bring the roster up to date, with the outcome of our purge if one has ended. Raises `Unreachable`."""
+        infos = {primary: info for primary in sorted(found, key=str) if (info := found[primary])}
+        present = {primary: member_of(primary, info) for primary, info in infos.items()}
+        silent = {primary.name for primary in found if primary not in infos}
         while True:
-            ((stored,),) = yield from finder.ask([home], [pack(("HGET", self.key, "roster"))])
-            if isinstance(stored, Unreachable):
-                raise stored
-            recorded = set((stored or b"").decode(errors="replace").split())
-            roster = present.keys() | {member for member in recorded if member.startswith(silent)}
-            gone = set(map(_run_id, recorded - roster))
-            # A promotion counts by itself, as gossip may still list the old primary beside its successor.
-            promoted = [info for member, info in present.items() if member not in recorded and _was_replica(info)]
-            verdict = "same"
-            if recorded and (gone or promoted):
-                others = replicas | {primary.address for primary in found}
-                retired = yield from _handed_over(finder, others, set(map(_run_id, recorded)), promoted)
-                verdict = "handed over" if retired and retired >= gone else "lost"
-                roster = {member for member in roster if _run_id(member) not in retired}
+            ((fields,),) = yield from finder.ask([home.address], [pack(("HMGET", self.keys.state, "roster", "epoch"))])
+            if isinstance(fields, Unreachable):
+                raise fields
+            stored, epoch = fields
+            recorded = _decode(stored)
+            promoted = [
+                infos[p] for p, new in present.items() if new.former_replid and not earlier_record(new, recorded)
+            ]
+            handed_over = yield from _handed_over(
+                finder,
+                replicas | {primary.address for primary in found},
+                {member.run_id for member in recorded if not member.purge},
+                promoted,
+            )
+            purged = purge.token if purge and purge.is_complete else ""
+            roster = revise(recorded, list(present.values()), silent, handed_over, purged)
+            members, purges = dict(zip(present, roster, strict=False)), {member.purge for member in roster}
+            has_failed = purge is not None and purge.token in purges
+            # With no epoch, every value is void already, and a purge would add nothing.
+            if not recorded or members[home].purge or has_failed or (any(purges) and not epoch):
+                verdict, members = "lost", present
+                roster[: len(present)] = present.values()
+            else:
+                verdict = "same" if purges <= {"", *(member.purge for member in recorded)} else "doubted"
             command = _VERIFY(
-                self._keys.shared,
+                self.keys.shared,
                 stored or b"",
-                " ".join(sorted(roster)),
+                msgspec.json.encode(roster),
                 verdict,
                 os.urandom(8).hex(),
                 milliseconds(LONGEST_LEASE),
+                int(present[home].run_id in handed_over),
+                self._lag,
             )
-            ((_, epoch),) = yield from finder.ask([home], [loader_for(command), command])
+            ((_, epoch),) = yield from finder.ask([home.address], [loader_for(command), command])
             if isinstance(epoch, Unreachable):
                 raise epoch
             if isinstance(epoch, bytes):  # otherwise another process changed the roster first
-                return epoch
+                let_in = [member for member in (*recorded, *roster) if member.was_doubted and not member.purge]
+                return Verified(epoch, members, {(member.run_id, member.former_replid) for member in let_in})
 
 
-def _run_id(member: str) -> str:
-    return member.partition("=")[2].partition(".")[0]
-
-
-def _was_replica(info: dict[str, str]) -> bool:
-    return bool(info.get("master_replid2", "").strip("0"))
+def _decode(stored: bytes | None) -> list[Member]:
+    try:
+        return msgspec.json.decode(stored or b"[]", type=list[Member])
+    except msgspec.DecodeError:
+        return []
 
 
 def _handed_over(
-    finder: Finder, servers: frozenset[Address], run_ids: set[str], promoted: list[dict[str, str]]
-) -> Steps[set[str]]:
-    """The servers among `run_ids` that handed over to the promoted ones, or none unless each has one."""
-    deadline = time.monotonic() + _HANDOVER
-    while promoted and len(servers) > 1:
+    finder: Finder, servers: frozenset[Address], run_ids: Collection[str], promoted: list[dict[str, str]]
+) -> Steps[dict[str, str]]:
+    """By run id: for each promoted server, the one among `run_ids` that handed over to it, if any did."""
+    deadline, proven = time.monotonic() + _HANDOVER, dict[str, str]()
+    while run_ids and promoted and len(servers) > 1:
         infos = [parse_info(reply) for (reply,) in (yield from finder.ask(list(servers), [INFO]))]
         former = [info for info in infos if info.get("run_id") in run_ids]
-        retired = [next((old["run_id"] for old in former if _follows(old, new)), "") for new in promoted]
-        if all(retired):
-            return set(retired)
-        if time.monotonic() > deadline:
+        proven = {new["run_id"]: old["run_id"] for new in promoted for old in former if _follows(old, new)}
+        if len(proven) == len(promoted) or time.monotonic() > deadline:
             break
         yield Wait([], time.monotonic() + 0.02)
-    return set()
+    return proven
 
 
 def _follows(old: dict[str, str], new: dict[str, str]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from seawall._base.steps import Send, Steps
 from seawall._redis.nodes import Node, pack
-from seawall._redis.router import SLOTS
+from seawall._redis.router import SLOTS, checked
 from seawall._redis.url import Address, Endpoint, Login
 from seawall.errors import RedisError, Unreachable
 
@@ -66,6 +66,11 @@ class Finder:
                 self._failed.pop(node.address, None)
                 node.is_stranger = False
         return outcome
+
+    def call(self, address: Address, commands: list[bytes]) -> Steps[list[Any]]:
+        """The replies of one server. Raises `Unreachable`, and also `Refused`, which `ask` takes for an outage."""
+        node = self._probe(address, self._endpoint.login)
+        return checked((yield Send([(node, b"".join(commands), len(commands))]))[0])
 
     def reconnect(self) -> None:
         """A host name may lead to another server by now."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Protocol
 
 from seawall._base.chance import backoff
 from seawall._base.log import log
 from seawall._base.steps import Signal, Steps, Wait
+from seawall._redis.epochs import Epochs
 from seawall._redis.layouts import Finder, Layout, Primary
 from seawall._redis.nodes import INFO, Node, identity, pack, parse_info
+from seawall._redis.purge import Doubt, Outcome, Purger
 from seawall._redis.router import SLOTS, Router, slot_of
 from seawall._redis.url import Address, show
 from seawall.errors import Unreachable
@@ -19,39 +20,42 @@ from seawall.errors import Unreachable
 _PERIODS = {"single": 3600.0, "sentinel": 0.25, "cluster": 0.5}
 # An idle process stops asking, once it has no recent invalidation that a failover would make it send again.
 _IDLE = 16.0
+# How long a process that is about to end waits for a purge, so that it can deliver its invalidations.
+_LAST_WAIT = 3.0
 # Refused like any write while the server is loading, cannot save, or is a replica.
 _WRITABLE = pack(("EVAL", "#!lua flags=allow-oom\nreturn 1", 0))
-
-
-class Epochs(Protocol):
-    key: bytes
-
-    def verify_epoch(
-        self, finder: Finder, home: Address, found: dict[Primary, dict[str, str] | None], replicas: frozenset[Address]
-    ) -> Steps[bytes]:
-        """The namespace's epoch, which is a new one if these primaries may have lost a delete."""
 
 
 class TopologyMonitor:
     def __init__(self, router: Router, epochs: Epochs, report: Callable[[bytes, bool], None]) -> None:
         self._router = router
         self._epochs = epochs
-        self._report = report  # is told the epoch, and whether a primary was replaced by another
+        # Is told the epoch, or none if the process must drop what it holds, and whether a primary was replaced.
+        self._report = report
         self._finder = Finder(router.endpoint)
         self._layout: Layout | None = None
+        self._purger = Purger(self._finder, epochs.keys)
+        self._outcome: Outcome | None = None  # of our purge, until the roster has it
+        self._purged: set[tuple[str, str]] = set()
+        self._doubts: list[Doubt] = []
+        self._in_use: set[Address] = set()  # the primaries with slots that the last refresh let calls through to
 
     def watch(self, closing: Signal) -> Steps[None]:
         router, failures, used = self._router, 0, time.monotonic()
         while not closing.fired:
             is_wanted, done = router.begin_refresh()
             try:
-                whole = yield from self.refresh(thorough=is_wanted or failures > 0)
+                try:
+                    whole = yield from self._refresh(thorough=is_wanted or failures > 0)
+                finally:
+                    router.set_dormant(False)
+                    done.fire()
+                if (yield from self._purge()):
+                    failures = 0
+                    continue
             except Exception:
                 log.exception("Seawall failed to find the primaries.")
                 whole = False
-            finally:
-                router.set_dormant(False)
-                done.fire()
             failures = 0 if whole else failures + 1
             pause = _PERIODS[router.endpoint.topology] if whole else backoff(failures, 0.025, 0.25)
             used = time.monotonic() if router.take_use() or not whole else used
@@ -60,14 +64,34 @@ class TopologyMonitor:
                 pause = _PERIODS["single"]
             yield Wait([router.refresh_wanted, closing], time.monotonic() + pause)
 
-    def refresh(self, *, thorough: bool) -> Steps[bool]:
+    def refresh(self, *, thorough: bool) -> Steps[None]:
+        """In place of `watch`, for a process that is about to end."""
+        deadline = time.monotonic() + _LAST_WAIT
+        yield from self._refresh(thorough=thorough)
+        while self._doubts and time.monotonic() < deadline:
+            if not (yield from self._purge()):
+                yield Wait([], time.monotonic() + 0.05)
+            yield from self._refresh(thorough=False)
+
+    def _purge(self) -> Steps[bool]:
+        """Take a short turn at a purge, if one is needed. True if there is more to do at once."""
+        for doubt in self._doubts:
+            progress = yield from self._purger.take_turn(doubt)
+            if isinstance(progress, Outcome):
+                self._outcome = progress
+            if progress:
+                return True
+        return False
+
+    def _refresh(self, *, thorough: bool) -> Steps[bool]:
         """True if every key has a primary that answers."""
         router = self._router
+        is_purging, self._doubts = bool(self._doubts), []
         if thorough:
             self._finder.reconnect()
         try:
             layout = yield from self._finder.find()
-            if thorough or layout != self._layout:
+            if thorough or is_purging or layout != self._layout:
                 yield from self._inspect(layout)
         except Unreachable as failure:
             for node in [router.nowhere, *router.nodes.values()]:
@@ -88,15 +112,26 @@ class TopologyMonitor:
             for primary, (reply,) in zip(answering, outcome, strict=True):
                 if isinstance(reply, Unreachable):
                     found[primary], failures[primary] = None, reply
-        slot = slot_of(self._epochs.key)
+        slot = slot_of(self._epochs.keys.state)
         home = next((p for p in primaries if any(slot in slots for slots in p.slots)), None)
         if home is None or home in failures:
             raise failures[home] if home else Unreachable("no primary of the Cluster serves the namespace's home slot")
-        epoch = yield from self._epochs.verify_epoch(self._finder, home.address, found, layout.replicas)
+        verified = yield from self._epochs.verify_epoch(self._finder, home, found, layout.replicas, self._outcome)
+        self._outcome = None
+        for primary, member in verified.members.items():
+            if member.purge:
+                self._doubts.append(Doubt(primary.address, member, home.address, primaries))
+                reason = f"{show(primary.address)} may have lost deletes, so its cached values are being removed"
+                found[primary], failures[primary] = None, Unreachable(reason)
         before = {primary.address for primary in self._layout.primaries if primary.slots} if self._layout else set()
-        self._report(epoch, not before <= {primary.address for primary in primaries if primary.slots})
+        owners = {primary.address for primary in primaries if primary.slots}
+        in_use = owners - {primary.address for primary in failures}
+        # If a whole purge has passed while we used a primary that is now gone, we may have read from it what others
+        # had deleted from its successor. A dormant process has read nothing.
+        is_late = self._in_use - in_use and verified.purged - self._purged and not self._router.is_dormant
+        self._report(b"" if is_late else verified.epoch, not before <= owners)
         self._publish(found, failures)
-        self._layout = layout
+        self._layout, self._in_use, self._purged = layout, in_use, verified.purged
 
     def _objection(self, primary: Primary, info: dict[str, str]) -> Unreachable | None:
         place, version = show(primary.address), info.get("redis_version", "0")

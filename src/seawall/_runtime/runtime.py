@@ -66,7 +66,9 @@ class Runtime:
             engine.attach(MemoryBackend(engine), None, self._see_delivered)
         else:
             self.redis = RedisBackend(engine, Router(endpoint, self.start, self._note_outage))
-            self.monitor = TopologyMonitor(self.redis.router, Epochs(self.redis.keys), self._topology_refreshed)
+            self.monitor = TopologyMonitor(
+                self.redis.router, Epochs(self.redis.keys, settings.replica_lag), self._topology_refreshed
+            )
             which = str(endpoint), endpoint.service, endpoint.login, settings.namespace
             host = Host(engine.reader, engine.stamps, which, settings.host_memory) if settings.host_memory else None
             engine.attach(self.redis, host, self._see_delivered)

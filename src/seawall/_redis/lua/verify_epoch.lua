@@ -1,9 +1,11 @@
 #!lua flags=allow-oom
 -- Record the primaries, and start a new epoch if a delete or a holder may have been lost. Returns the epoch, or
 -- 0 if the roster is no longer the one that the verdict was reached on.
--- KEYS: the home keys. ARGV: that roster, the new one, the verdict, a random epoch, the longest lease in ms.
+-- KEYS: the home keys. ARGV: that roster, the new one, the verdict, a random epoch, the longest lease in ms, 1 if
+-- the home slot was handed over, and the longest life of a lag mark in ms.
 -- include _clock.lua
 -- include _state.lua
+-- include _mark.lua
 for _, key in ipairs(KEYS) do
   local actual = redis.call('TYPE', key).ok
   if actual ~= 'none' and actual ~= ((key == broadcast or key == recent) and 'stream' or 'hash') then
@@ -23,9 +25,18 @@ if not epoch or ARGV[3] == 'lost' then
   redis.call('HSET', state, 'epoch', epoch, 'began', time, 'settled', whole(now + ARGV[5]), 'position', first,
     'broadcast', first, 'floor', first, 'marks', 0, 'marks began', time, 'marks from', first,
     'directory', 0, 'directory began', time)
-elseif ARGV[3] == 'handed over' then
+elseif ARGV[6] == '1' then
   -- The leases were written by another machine's clock.
   redis.call('HSET', state, 'settled', whole(now + ARGV[5]))
 end
 redis.call('HSET', state, 'roster', ARGV[2])
+
+-- Lag marks may have been lost with the deletes, so one that covers every name stands in for them. The process that
+-- saw the loss may be a tool that knows of no lag, so each process checks this before it uses the new primary.
+if ARGV[3] ~= 'same' and ARGV[1] ~= '' then redis.call('HSET', state, 'lost at', whole(now)) end
+local lag_ends = ARGV[7] ~= '0' and (redis.call('HGET', state, 'lost at') or -math.huge) + ARGV[7]
+if lag_ends and lag_ends > math.max(now, redis.call('HGET', functions, 'm:') or 0) then
+  redis.call('HSET', functions, 'm:', whole(lag_ends))
+  mark({'\0'}, now) -- for the loads that are under way, and have asked already
+end
 return epoch
