@@ -380,8 +380,11 @@ def test_a_lost_lag_mark_still_limits_what_a_replica_gave(cluster, connect, sour
     assert epoch_of(reader) == before
 
 
-def test_a_process_that_missed_the_whole_purge_drops_its_own_memory(cluster, connect, source, purges, monkeypatch):
-    late, other = connect(cluster), connect(cluster)
+@pytest.mark.parametrize("host_memory", [0, "1MB"])
+def test_a_process_that_missed_the_whole_purge_keeps_nothing(
+    cluster, connect, source, purges, monkeypatch, host_memory
+):
+    late, other = connect(cluster, host_memory=host_memory), connect(cluster)
     (id, old), before = pick(cluster, late, "data"), epoch_of(other)
     product = product_in(late, source)
     product(id)
@@ -393,7 +396,7 @@ def test_a_process_that_missed_the_whole_purge_drops_its_own_memory(cluster, con
         until_served_by(new, f"product:{id}", other)
     until_served_by(new, f"product:{id}", late)
     product(id)
-    assert (source.reads, epoch_of(other)) == ([id, id], before)
+    assert (source.reads, epoch_of(other) != before) == ([id, id], bool(host_memory))
 
 
 def test_a_short_lived_process_purges_a_restarted_shard_and_delivers_its_invalidation(connect, source):

@@ -19,6 +19,7 @@ import msgspec
 from seawall._base.steps import Steps, Wait
 from seawall._base.units import milliseconds
 from seawall._core.ports import LONGEST_LEASE, OPEN_CHANGE
+from seawall._core.settings import Settings
 from seawall._redis.keys import Keys, script
 from seawall._redis.layouts import Finder, Primary
 from seawall._redis.nodes import INFO, pack, parse_info
@@ -39,10 +40,18 @@ class Verified(NamedTuple):
 
 
 class Epochs:
-    def __init__(self, keys: Keys, replica_lag: float) -> None:
+    def __init__(self, keys: Keys, settings: Settings) -> None:
         self.keys = keys
         # The longest that a lag mark lasts: as in `RedisBackend.invalidate`.
-        self._lag = milliseconds(replica_lag and replica_lag + OPEN_CHANGE)
+        self._lag = milliseconds(settings.replica_lag and settings.replica_lag + OPEN_CHANGE)
+        self._has_host_tier = bool(settings.host_memory)
+
+    def disown_reads(self, finder: Finder, home: Primary) -> Steps[None]:
+        """This process may hold old values. If it has shared them through a host tier, only a new epoch voids them."""
+        if self._has_host_tier:
+            ((reply,),) = yield from finder.ask([home.address], [pack(("HDEL", self.keys.state, "epoch"))])
+            if isinstance(reply, Unreachable):
+                raise reply
 
     def verify_epoch(
         self,

@@ -129,6 +129,8 @@ class TopologyMonitor:
         # If a whole purge has passed while we used a primary that is now gone, we may have read from it what others
         # had deleted from its successor. A dormant process has read nothing.
         is_late = self._in_use - in_use and verified.purged - self._purged and not self._router.is_dormant
+        if is_late:
+            yield from self._epochs.disown_reads(self._finder, home)
         self._report(b"" if is_late else verified.epoch, not before <= owners)
         self._publish(found, failures)
         self._layout, self._in_use, self._purged = layout, in_use, verified.purged

@@ -67,7 +67,7 @@ class Runtime:
         else:
             self.redis = RedisBackend(engine, Router(endpoint, self.start, self._note_outage))
             self.monitor = TopologyMonitor(
-                self.redis.router, Epochs(self.redis.keys, settings.replica_lag), self._topology_refreshed
+                self.redis.router, Epochs(self.redis.keys, settings), self._topology_refreshed
             )
             which = str(endpoint), endpoint.service, endpoint.login, settings.namespace
             host = Host(engine.reader, engine.stamps, which, settings.host_memory) if settings.host_memory else None
