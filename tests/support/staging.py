@@ -100,5 +100,5 @@ def redis_of(cache):
 def holders(rig, cache):
     """The holders that Redis knows in the cache's namespace, each with its processes."""
     key = redis_of(cache).keys.holders
-    records = {holder: record for holder, record in rig.at(key).hgetall(key).items() if holder != b"\0"}
+    records = {holder: record for holder, record in rig.at(key).hgetall(key).items() if holder != b"\0\0"}
     return {holder: set(msgspec.msgpack.decode(record)[1]) for holder, record in records.items()}
