@@ -55,6 +55,20 @@ def test_a_concurrent_write_is_no_mismatch(process, source, when, name):
     assert not cache._runtime_ref.live().engine.ledger._pins
 
 
+@pytest.mark.parametrize("name", ["product:1", "tag"])
+def test_a_write_that_this_process_is_not_told_of_is_no_mismatch(process, source, name):
+    cache, writer = process(local_memory=0), process()
+    product = product_in(cache, source, tags=["tag"])
+    shadow(cache)
+    product(1), product(2)
+    source.rows.update({1: "v2", 2: "forgotten"})
+    assert product(1) == "v2"
+    assert writer.invalidate(name)
+    assert verdicts(cache) == (0, 0)
+    if name != "tag":
+        assert product(2) == "forgotten" and verdicts(cache) == (1, 1)
+
+
 def test_a_difference_is_judged_only_after_the_grace(cache, source):
     product = product_in(cache, source)
     cache.set_mode("shadow", grace="50ms")

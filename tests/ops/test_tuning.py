@@ -9,7 +9,7 @@ from seawall.ops.agent import agent_of
 from seawall.ops.tuning.memory import container_memory
 from seawall.testing import Sandbox
 from tests.ops.support import PRODUCT, product_in, run
-from tests.support.staging import Source
+from tests.support.staging import Source, engine_of
 from verify.servers.rigs import eventually
 
 MB = 2**20
@@ -251,6 +251,30 @@ def test_memory_grows_to_fit_and_shrinks_when_idle(stretch):
 def test_memory_does_not_grow_for_a_scan(stretch):
     ids = iter(range(3000))
     assert stretch.spend(6, lambda: [next(ids) for _ in range(500)]) == MB // 4
+
+
+def test_a_value_that_changed_unheard_is_no_reason_to_grow(process, source, monkeypatch):
+    monkeypatch.setattr("seawall.ops.tuning.memory._SAMPLED", 1)
+    monkeypatch.setattr("seawall.ops.tuning.memory._INTERVAL", 1e9)
+    cache, writer = process(local_memory=MB), process()
+    product, written = product_in(cache, source), product_in(writer, source)
+    cache.tune_memory(MB, 8 * MB)
+    tuner, engine = agent_of(cache).tuners.by_key["memory", ""], engine_of(cache)
+    monkeypatch.setattr(engine.holds, "hold_later", lambda key: None)
+
+    def fetch_and_evict():
+        written(1)
+        product(1)
+        with engine.lock:
+            for kept in engine.local.named("product:1"):
+                engine.local.drop(kept)
+
+    fetch_and_evict()
+    written.invalidate(1)
+    fetch_and_evict()
+    assert tuner._regrets == 0
+    fetch_and_evict()
+    assert tuner._regrets == 1
 
 
 def test_memory_heeds_the_container(stretch):

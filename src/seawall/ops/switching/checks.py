@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from seawall.ext import LocalHits, Lookup, Moment, Request, Result
-from seawall.ext.toolkit import Steps, chance, log, raise_if_interruption
+from seawall.ext.toolkit import Steps, chance, log, raise_if_interruption, run_pipelined
 from seawall.ops.observing.reporter import Reporter
 from seawall.ops.switching.canaries import roll_back_if_failing
 from seawall.ops.switching.live import LiveSwitches
 from seawall.ops.switching.switches import Canary, Route
 
 _MOST = 10_000
+_JUDGED_AT_ONCE = 200
 _EVENT_GAP = 10.0
 
 
@@ -62,7 +63,7 @@ class Checks:
         self._process, self._inspector = reporter.process, reporter.inspector
         self._switches = switches
         self._due: set[str] = set()  # keys whose next local hit is checked
-        self._differences: dict[tuple[str, int], _Difference] = {}
+        self._differences: dict[tuple[str, int, int], _Difference] = {}
         self._mismatched: set[str] = set()
         self._failing_canaries: dict[str, Canary] = {}
 
@@ -91,14 +92,15 @@ class Checks:
         is_same = self._are_equal(cached.value, fresh, request.key)
         if not call.is_comparable():
             return is_same
+        which = request.key, since.tick, since.position  # differences that share these get the same verdict
         if is_same:
             self._count(request.function, call.route, 1, 0)
-        elif (earlier := self._differences.get((request.key, since.tick))) is not None:
+        elif (earlier := self._differences.get(which)) is not None:
             earlier.times += 1
         elif len(self._differences) < _MOST:
             names = inner.dependencies(request, cached)
             since.pin(new := _Difference(request.function, request.name, names, since, since.now(), call.route))
-            if (first := self._differences.setdefault((request.key, since.tick), new)) is not new:
+            if (first := self._differences.setdefault(which, new)) is not new:
                 since.unpin(new)
                 first.times += 1
             self._process.start()
@@ -117,16 +119,22 @@ class Checks:
         keys = [key for key, difference in self._differences.copy().items() if difference.found <= latest]
         if due := list(filter(None, (self._differences.pop(key, None) for key in keys))):
             try:
-                yield from self._process.catch_up()
-                for difference in due:
-                    if not difference.since.changed(difference.dependencies):
-                        self._report_mismatch(difference)
+                for start in range(0, len(due), _JUDGED_AT_ONCE):
+                    yield from self._judge(due[start : start + _JUDGED_AT_ONCE])
             finally:  # without Redis there is no telling, now or later: invalidations may be queued elsewhere
                 for difference in due:
                     difference.since.unpin(difference)
         for canary in list(self._failing_canaries.values()):
             yield from roll_back_if_failing(self._switches, self._reporter, canary)
             self._failing_canaries.pop(canary.id, None)
+
+    def _judge(self, differences: list[_Difference]) -> Steps[None]:
+        """Only the directory knows, since this process is not told of names that it does not hold."""
+        questions = [self._process.have_changed(each.dependencies, each.since) for each in differences]
+        answers = yield from run_pipelined(questions, self._process.now)
+        for difference, has_changed in zip(differences, answers, strict=True):
+            if not has_changed:
+                self._report_mismatch(difference)
 
     def _report_mismatch(self, difference: _Difference) -> None:
         route, function, name = difference.route, difference.function, difference.name

@@ -55,7 +55,8 @@ class ElasticMemory(Tuner):
         self._process, self._local = reporter.process, reporter.inspector.local
         self._least, self._most = least, most
         self._container = container_memory
-        self._fetched: OrderedDict[str, tuple[float, Moment]] = OrderedDict()  # until when each is good, and since
+        # Until when each is good, when it was fetched, and a hash of its stamps.
+        self._fetched: OrderedDict[str, tuple[float, Moment, int]] = OrderedDict()
         self._calls = self._regrets = 0
         self._reviewed = self._busy = self._process.now()
         self._calls_since_busy = 0
@@ -69,9 +70,11 @@ class ElasticMemory(Tuner):
         key, local, now = event.request.key, self._local, self._process.moment()
         if hash(key) % _SAMPLED or (entry := event.result.entry) is None:
             return
-        until, fetched = self._fetched.pop(key, (0.0, now))
-        self._regrets += now.time < until and not fetched.changed(entry.names())
-        self._fetched[key] = local.refresh_time(key) or entry.expires, now
+        # An invalidation that this process was not told of shows in the stamps. memory:// has none, and tells of all.
+        stamps = hash((entry.stamp, *entry.needs.values()))
+        until, fetched, earlier_stamps = self._fetched.pop(key, (0.0, now, 0))
+        self._regrets += now.time < until and stamps == earlier_stamps and not fetched.changed(entry.names())
+        self._fetched[key] = local.refresh_time(key) or entry.expires, now, stamps
         would_fit = self._most * len(local) // max(local.size, 1)
         while len(self._fetched) > would_fit // _SAMPLED + 16:
             self._fetched.popitem(last=False)
