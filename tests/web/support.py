@@ -115,13 +115,14 @@ def age_pages(cache, seconds):
     """Bring the expiry of this process's pages nearer. For a cache on memory://."""
     for kept in list(engine_of(cache).local._entries.values()):
         kept.entry = replace(kept.entry, expires=kept.entry.expires - seconds)
-        kept.until -= seconds
+        kept.due -= seconds
+        kept.until = min(kept.until, kept.due)
 
 
 def expire_pages(cache):
     """Let each of them have expired a second ago."""
     for kept in list(engine_of(cache).local._entries.values()):
-        kept.until = engine_of(cache).now() - 1
+        kept.until = kept.due = engine_of(cache).now() - 1
         kept.entry = replace(kept.entry, expires=kept.until)
 
 

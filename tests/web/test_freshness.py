@@ -8,7 +8,7 @@ import pytest
 from seawall import depends_on
 from seawall.testing import Sandbox
 from seawall.web import Route, page_name
-from tests.support.staging import engine_of, results, start, until_waiting, until_waiting_elsewhere
+from tests.support.staging import engine_of, redis_of, results, start, until_waiting, until_waiting_elsewhere
 from tests.web.support import Answer, Site
 from verify.servers.rigs import eventually
 
@@ -316,3 +316,14 @@ def test_a_page_depends_on_what_its_render_read_in_a_thread_pool(site, backend):
         prices[1] = 12
         price.invalidate(1)
         assert site.bodies("/p/1") == [12]
+
+
+@pytest.mark.parametrize("news", ["a switch", "another protocol"])
+def test_a_workers_first_request_heeds_the_news_even_if_it_is_partial(rig, worker, site, news):
+    site.get("/p/1")
+    assert worker({"/p/*": "5m"}).get("/p/1", method="HEAD").outcome == "hit"
+    if news == "a switch":
+        assert site.cache.set_mode("off")
+    else:
+        rig.at("").hset(redis_of(site.cache).keys.common, "protocols", f"99={2**50}")
+    assert worker({"/p/*": "5m"}).get("/p/1", method="HEAD").outcome != "hit"

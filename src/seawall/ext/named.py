@@ -67,7 +67,11 @@ class NamedCalls:
     def find(self, request: Request, *, local_only: bool = False) -> Steps[Result | None]:
         """From the tiers alone. It finds nothing where a wrapper, a bypass or a running load would have a say."""
         function, scope = self._named.bind()[1], current.get()
-        if function.wrappers or not (scope is None or scope.is_quiet()):
+        reader = function.engine.reader
+        # The news may be of a switch, or of a process with another protocol.
+        if not (function.wrappers or local_only or reader.is_current()) and (yield from reader.renew()) is not None:
+            request = request.changed(offline=True, cut_off=True)
+        if function.wrappers or reader.is_suspended or not (scope is None or scope.is_quiet()):
             return None
         return (yield from Lookup(function).find((request,), local_only=local_only))[0]
 
