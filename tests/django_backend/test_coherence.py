@@ -119,6 +119,18 @@ def test_a_local_hit_asks_no_server_and_is_a_copy(rig, backend):
     assert cache.get("k") is None
 
 
+@pytest.mark.parametrize("mode", ["off", "shadow"])
+def test_a_mode_stops_the_copies_and_a_check_does_not(rig, backend, mode):
+    cache, operator = backend(rig), backend(rig)._entries.cache
+    cache.set("k", 1)
+    assert operator.set_mode("on", check=0.5)
+    hold(cache, "k")
+    assert operator.set_mode(mode)
+    assert [cache.get("k"), cache.get("k")] == [1, 1]
+    rig.at("").delete(cache._redis_key("k", None))
+    assert cache.get("k") is None
+
+
 @pytest.mark.parametrize("write", ["set", "clear"])
 def test_a_read_that_a_write_overtakes_keeps_no_copy(rig, backend, write):
     writer, reader = backend(rig), backend(rig)
@@ -156,7 +168,7 @@ def test_a_write_that_others_could_not_be_told_of_raises_and_is_told_later(rig, 
         writer = backend(proxy)
         writer.set("j", 0)
         hold(reader, "k")
-        proxy.loses_reply = lambda request: b":log" in request
+        proxy.loses_reply = lambda request: b":broadcast" in request
         with pytest.raises(Unreachable, match="was made") as caught:
             writer.set("k", 2)
         assert caught.value.outcome_unknown

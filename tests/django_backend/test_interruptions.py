@@ -45,4 +45,4 @@ def test_copies_and_dependents_follow_what_redis_holds(rig, connect, backend, in
         assert interrupted.call(None, dj, "get", key) in outcomes, place
         eventually(lambda key=key: dj.get(key) == dependent(key) == redis.get(key), 10)
         check_invariants(dj._entries.cache)
-    assert not dj._entries.cache._runtime_ref.live().engine.notifications._expected
+    assert not dj._entries.cache._runtime_ref.live().engine.notifications._confirmations

@@ -25,14 +25,20 @@ class Setting:
 
     def read(self):
         process = process_of(self.cache)
-        yield from self.copies.renew()
+        yield from self.copies.renew(["k"])
         since = process.moment()
         value = yield from process.redis.call(self.key, pack(("GET", self.key)))
         return [LocalCopy("k", "setting", value, 10, since.time + 60)], since
 
     def hold(self):
         run = process_of(self.cache).run
-        eventually(lambda: run(self.copies.add(*run(self.read()))) or self.copies.get("k") is not ABSENT)
+
+        def is_held():
+            self.copies.add(*run(self.read()))
+            run(self.copies.renew(["k"]))
+            return self.copies.get("k") is not ABSENT
+
+        eventually(is_held)
 
     def write(self, value):
         process = process_of(self.cache)
@@ -73,7 +79,7 @@ def test_what_was_read_before_a_close_is_not_kept(shared_rig, connect, script):
     setting.cache.close()
     setting.write("b")
     setting.hold()
-    process_of(setting.cache).run(setting.copies.add(*old))
+    setting.copies.add(*old)
     assert setting.copies.get("k") == b"b"
 
 

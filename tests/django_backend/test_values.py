@@ -89,7 +89,7 @@ def test_in_a_sandbox_timeouts_follow_its_clock_and_outages_raise(backend):
 def test_a_local_copy_expires_with_its_entry(rig, backend):
     cache = backend(rig)
     cache.set("k", 1, 20)
-    cache.get("k")
+    assert cache.get("k") == cache.get("k") == 1
     engine = cache._entries.cache._runtime_ref.live().engine
     (entry,) = engine.local._entries.values()
     assert engine.now() < entry.until <= engine.now() + 20

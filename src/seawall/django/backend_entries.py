@@ -20,6 +20,7 @@ from seawall.django.backend_values import verified
 from seawall.ext import Load, running_load
 from seawall.ext.copies import LocalCopies, LocalCopy
 from seawall.ext.toolkit import ABSENT, Steps
+from seawall.ops.agent import agent_of
 
 _FORM = b"d1"
 # Redis has to see a key read now and then, or it would evict the most used ones first.
@@ -38,7 +39,7 @@ class Entries:
         self._loads = loads
         self._store = StoreRef(cache)
         # Each is a function that makes the value anew, and the time at which the entry expires in Redis.
-        self._copies = LocalCopies(cache, self.prefix.decode())
+        self._copies = LocalCopies(cache, self.prefix.decode(), self._is_switched_on)
 
     def redis_key(self, key: str) -> bytes:
         return self.prefix + key_part(key, "A cache key")
@@ -91,6 +92,10 @@ class Entries:
 
     def clear(self) -> Steps[None]:
         return writes.clear(self._store, self._copies, self.prefix)
+
+    def _is_switched_on(self, key: str) -> bool:
+        """Redis is the source here, so any other mode leaves the entry without copies."""
+        return agent_of(self.cache).switches.route(self.prefix.decode(), key).mode == "on"
 
     def _depend(self, load: Load, keys: Sequence[str]) -> None:
         """Make the load depend on the keys and on `clear`."""

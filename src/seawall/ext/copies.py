@@ -11,6 +11,7 @@ from msgspec import msgpack
 from seawall._base.steps import Steps
 from seawall._codec.copies import Copier, patching
 from seawall._codec.entry import UNSTAMPED, Entry
+from seawall._core.calls import ABSENT
 from seawall._core.invalidation import Invalidation, invalidate
 from seawall._core.ledger import Moment
 from seawall._core.ports import Ticket
@@ -54,17 +55,26 @@ class InvalidatingScript(Script):
 class LocalCopies:
     """A group of copies, which share the cache's local memory. Once an invalidation returns, no process has an old one.
 
-    On a miss of `get`: `renew` and try again, then note `Process.moment`, read the data, and `add` it.
+    On a miss of `get`: `renew` and try again, then note `Process.moment`, read the data, and `add` it. A new copy is
+    served once the directory lists this process for it, which the next `renew` or the maintenance thread sees to.
     This outlives forks and closes. On `memory://` the data is in this process already, so no copies are kept.
+
+    Args:
+        group: The function that the copies count as, in statistics and switches.
+        allows: Whether a key may have a copy. It is asked only while a wrapper, such as a mode's, applies to the group.
     """
 
-    def __init__(self, cache: BaseCache, group: str) -> None:
+    def __init__(self, cache: BaseCache, group: str, allows: Callable[[str], bool] = lambda key: False) -> None:
+        self._allows = allows
         self._entry_point = EntryPoint(cache, group)
         self._prefix = f"{id(self):x} "
 
     def get(self, key: str) -> Any:
         """The value, or `ABSENT`. It does no I/O."""
-        return local_copy(self._entry_point.bind()[0].engine, self._prefix + key)
+        runtime, function = self._entry_point.bind()
+        value = local_copy(runtime.engine, self._prefix + key)
+        # Afterwards, since the lease that lets a copy be served also shows that the wrappers are up to date.
+        return ABSENT if function.wrappers and not self._allows(key) else value
 
     @property
     def are_kept(self) -> bool:
@@ -93,6 +103,8 @@ class LocalCopies:
         if runtime.redis is None or since.ledger is not engine.ledger or engine.reader.is_suspended:
             return
         for key, name, value, size, until in copies:
+            if function.wrappers and not self._allows(key):
+                continue
             entry = Entry(_unstored(name), until, 0.0, 0.0, 0.0, False, UNSTAMPED, needs, b"")
             kept = LocalEntry(
                 function.index, self._prefix + key, entry, until, since.time, since.position, engine.reader.gate
@@ -109,7 +121,7 @@ class LocalCopies:
         """
         runtime = self._entry_point.bind()[0]
         if runtime.redis is not None:
-            receipt = yield from invalidate(runtime.engine, self._logged(names), wait=wait)
+            receipt = yield from invalidate(runtime.engine, self._names(names), wait=wait)
             if wait and not receipt:
                 raise Unreachable(_UNHEARD, outcome_unknown=True)
 
@@ -124,17 +136,17 @@ class LocalCopies:
         `send` is given a function to call in place of the script. It must send that command, and return Redis's reply
         as it is. The result is what the script returned. If this raises, call `invalidate` unless nothing was changed.
         """
-        runtime, logged = self._entry_point.bind()[0], self._logged(names)
+        runtime, voided = self._entry_point.bind()[0], self._names(names)
         replies: list[Any] = []
         if (backend := runtime.redis) is None or runtime.endpoint.topology == "cluster":
             raise ConfigError("invalidate_through() needs one Redis primary. Change the data, then call invalidate().")
 
         def send_wrapped(token: str) -> Steps[Ticket | None]:
-            shared, event = backend.keys.shared, (*backend.writer(logged, token), msgpack.encode(logged))
+            shared, event = backend.keys.shared, (*backend.writer(voided, token), msgpack.encode(voided))
             replies.extend((yield from send(lambda keys, *rest: script._wrapped(shared + keys, *event, *rest))))
             return ticket_of(*replies[1]) if len(replies) > 1 else None
 
-        invalidation = Invalidation(runtime.engine, logged, wait=True)
+        invalidation = Invalidation(runtime.engine, voided, wait=True)
         try:
             yield from invalidation.send_through(send_wrapped)
             yield from invalidation.confirm()
@@ -146,7 +158,7 @@ class LocalCopies:
             invalidation.end()
         return replies[0]
 
-    def _logged(self, names: Iterable[str] | None) -> Sequence[str]:
+    def _names(self, names: Iterable[str] | None) -> Sequence[str]:
         return [self._entry_point.name] if names is None else list(dict.fromkeys(map(_unstored, names)))
 
 
