@@ -43,6 +43,9 @@ def test_eviction_persistence_and_memory(doctor):
         assert says(output, "ok", "eviction") and says(output, "ok", "persistence")
         rig.at("").config_set("maxmemory-policy", "volatile-lru")
         assert says(doctor(rig.url)[1], "warn", "eviction", "volatile-lru drops quotas, locks")
+        rig.at("").config_set("maxmemory-policy", "allkeys-lru")
+        assert says(doctor(rig.url)[1], "warn", "eviction", "drop a namespace's directory")
+        rig.at("").config_set("maxmemory-policy", "noeviction")
         rig.at("").config_set("maxmemory", 1)
         status, output = doctor(rig.url)
         assert status == 1 and says(output, "FAIL", "scripts", "Redis is full")
@@ -60,6 +63,15 @@ def test_keys_that_should_expire_and_do_not(own_rig, doctor):
     assert "quota{}" in output and "Zk29" not in output
 
 
+def test_an_inbox_that_never_expires(own_rig, doctor):
+    with Cache(f"{own_rig.url}?timeout=10", namespace="shop") as cache:
+        cache.get_or_load("a", lambda: 1, ttl="1h")
+        cache.invalidate("a", wait=False)
+        assert says(doctor(own_rig.url)[1], "ok", "expiry")
+        assert own_rig.at("").persist(*own_rig.at("").keys("*inbox*"))
+        assert says(doctor(own_rig.url)[1], "warn", "expiry", "1 that should expire")
+
+
 @pytest.mark.parametrize(
     ("rules", "advice"),
     [("~* +@all -xadd -hrandfield", "+hrandfield +xadd"), ("~app:* +@all", "~seawall:*"), ("~* +@all -info", "+info")],
@@ -74,11 +86,11 @@ def test_its_advice_mends_the_permissions(own_rig, doctor, rules, advice):
     assert doctor(url)[0] == 0
 
 
-def test_it_checks_every_command_that_the_tiers_and_operations_send():
-    source = Path(seawall.__file__).parent
-    files = [file for part in ("tiers", "atomics", "ops", "django") for file in (source / part).rglob("*.py")]
+def test_it_checks_every_command_that_is_sent_with_a_key():
+    files = list(Path(seawall.__file__).parent.rglob("*.py"))
     sent = {name for file in files for name in re.findall(r'pack\(\(b?"([A-Z]+)"', file.read_text())}
-    assert "RPUSH" in sent and sent - {"INFO"} <= set(commands_in_use())
+    keyless = {"ASKING", "AUTH", "CLUSTER", "EVAL", "INFO", "PING", "SCRIPT", "SELECT", "SENTINEL"}
+    assert {"RPUSH", "HKEYS"} <= sent and sent - keyless <= set(commands_in_use())
 
 
 def test_a_managed_server_that_refuses_config_passes():

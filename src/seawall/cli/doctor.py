@@ -203,6 +203,8 @@ class _Checkup:
         )
         text = f"{policy} drops {victims} when Redis is full ({used}, {self._info.get('evicted_keys', 0)} keys evicted)"
         advice = "Cached values are safe. For the rest, set maxmemory-policy noeviction, or give them their own Redis."
+        if policy.startswith("allkeys"):
+            advice += " It can also drop a namespace's directory, and then every value misses. volatile-lru cannot."
         return Finding("warn", "eviction", text, advice)
 
     def _expiry(self) -> Finding:
