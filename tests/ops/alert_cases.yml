@@ -27,10 +27,10 @@ tests:
       - {series: 'seawall_load_seconds_bucket{cache="well",function="f",le="1.0"}', values: 0+96x45}
       - {series: 'seawall_load_seconds_bucket{cache="well",function="f",le="2.5"}', values: 0+100x45}
       - {series: 'seawall_load_seconds_bucket{cache="well",function="f",le="+Inf"}', values: 0+100x45}
-      - {series: 'seawall_confirmation_seconds_bucket{cache="ill",le="0.25"}', values: 0+90x45}
-      - {series: 'seawall_confirmation_seconds_bucket{cache="ill",le="1.0"}', values: 0+100x45}
+      - {series: 'seawall_confirmation_seconds_bucket{cache="ill",le="0.1"}', values: 0+90x45}
+      - {series: 'seawall_confirmation_seconds_bucket{cache="ill",le="0.25"}', values: 0+100x45}
       - {series: 'seawall_confirmation_seconds_bucket{cache="ill",le="+Inf"}', values: 0+100x45}
-      - {series: 'seawall_confirmation_seconds_bucket{cache="well",le="0.25"}', values: 0+96x45}
+      - {series: 'seawall_confirmation_seconds_bucket{cache="well",le="0.1"}', values: 0+96x45}
       - {series: 'seawall_confirmation_seconds_bucket{cache="well",le="+Inf"}', values: 0+100x45}
       - {series: 'seawall_redis_fullness_ratio{cache="ill"}', values: 0.95x45}
       - {series: 'seawall_redis_fullness_ratio{cache="well"}', values: 0.85x45}

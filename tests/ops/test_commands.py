@@ -180,7 +180,7 @@ def test_a_reader_that_leaves_early_causes_no_traceback(seawall, product):
 
 
 def test_switches_that_cannot_be_read_stop_no_invalidation(seawall, cache, rig, product, source):
-    key = cache._runtime_ref.live().redis.keys.state
+    key = cache._runtime_ref.live().redis.keys.common
     rig.at(key.decode()).hset(key, "switches", '{"format": 99}')
     source.rows[1] = "v2"
     assert "Invalidated 1 name" in seawall("invalidate", "product:1")

@@ -62,7 +62,7 @@ def test_it_shows_the_fleet_with_names_as_text_and_no_values(page, console, cach
     page.goto(console.url)
     expect(page.locator("#functions")).to_contain_text(PRODUCT)
     expect(page.locator("#processes")).to_contain_text(f" {os.getpid()} on ")
-    expect(page.locator("#log")).to_contain_text(f"tag:{MARKUP}")
+    expect(page.locator("#invalidations")).to_contain_text(f"tag:{MARKUP}")
     assert console.token not in page.url
     for _ in range(50):
         product(MARKUP)

@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from seawall import ConfigError, Unreachable
@@ -16,6 +17,7 @@ from seawall.ops.observing.top_counts import TopCounts
 from seawall.ops.store import Report
 from seawall.testing import Sandbox
 from tests.ops.support import PRODUCT, Worker, product_in, report, run
+from tests.support.staging import redis_of
 from verify.servers.rigs import RIGS, eventually
 
 
@@ -33,6 +35,61 @@ def test_counts_add_up_across_workers_and_outlive_them(rig, cache, namespace):
         (process,) = fleet.processes
         assert f" {first.process.pid} on " in process.label
         assert fleet.local_bytes(PRODUCT) == process.local_bytes > 0
+
+
+def heartbeat(cache):
+    """Let its next heartbeat be due now. Returns the seconds within which it promises another."""
+    reporter = agent_of(cache).reporter
+    reporter._heartbeat_due = 0.0
+    report(cache)
+    (process,) = run(cache, reporter.store.read()).processes
+    return process.heartbeat
+
+
+def test_an_idle_process_reports_seldom_and_stays_listed(rig, process, source):
+    cache, operator = process(), process(local_memory=0)
+    product = product_in(cache, source)
+    heard = agent_of(cache).store.key("heard")
+
+    def is_listed_after(seconds):
+        rig.at("").zincrby(heard, -seconds, agent_of(cache).store.id)
+        return bool(operator.fleet().processes)
+
+    product(1)
+    eventually(lambda: heartbeat(cache) == 30)
+    assert is_listed_after(25) and not is_listed_after(15)
+    product(1)
+    report(cache)
+    assert is_listed_after(0) and not is_listed_after(11)
+
+
+@pytest.mark.parametrize("kind", ["sentinel", "cluster"])
+def test_a_heartbeat_does_not_wake_the_topology_monitor(shared_rig, connect, source, kind, monkeypatch):
+    cache = connect(shared_rig(kind))
+    product_in(cache, source)(1)
+    monkeypatch.setattr("seawall._core.reader._IDLE", 0.0)
+    monkeypatch.setattr("seawall._redis.monitor._IDLE", 0.0)
+    reporter, router = agent_of(cache).reporter, redis_of(cache).router
+
+    def stays_dormant():
+        report(cache)
+        eventually(lambda: router.is_dormant)
+        waiting, reporter._heartbeat_due = router.next_refresh, 0.0
+        report(cache)
+        return reporter._heartbeat_due > 0 and not waiting.fired
+
+    eventually(stays_dormant, 10)
+
+
+def test_an_idle_process_restores_the_switches_after_a_flush(own_rig, connect, source, monkeypatch):
+    cache = connect(own_rig)
+    product_in(cache, source)(1)
+    cache.set_mode("off")
+    monkeypatch.setattr("seawall._core.reader._IDLE", 0.0)
+    eventually(lambda: heartbeat(cache) == 30)
+    own_rig.at("").flushall()
+    heartbeat(cache)
+    eventually(lambda: own_rig.at("").hget(redis_of(cache).keys.common, "switches"), 10)
 
 
 def test_a_forked_child_reports_only_its_own_calls(rig, cache, namespace):
@@ -152,12 +209,13 @@ def test_the_process_that_slows_a_confirmation_is_named(rig, process, source, na
         id = paused("product(1), cache.fleet().time, cache._runtime_ref.live().redis.id")[-1]
         paused.process.send_signal(signal.SIGSTOP)
         earlier, keys = cache.fleet(), cache._runtime_ref.live().redis.keys
-        # However slow this machine is, its lease still holds.
-        rig.at("").hset(keys.state, b"r:" + id, 2**50)
-        rig.at("").zadd(keys.readers, {id: 0})
 
         def named_alone():
-            prompt(1)
+            prompt(1), prompt(1)
+            # However slow this machine is, its lease still holds.
+            record = msgspec.msgpack.decode(rig.at("").hget(keys.holders, id))
+            record[1][id.decode()][0] = rig.at("").time()[0] * 1000 + 1200
+            rig.at("").hset(keys.holders, id, msgspec.msgpack.encode(record))
             assert cache.invalidate("product:1")
             run(cache, agent_of(cache).slow_confirmations.report())
             events = (fleet := cache.fleet()).events

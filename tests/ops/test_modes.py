@@ -165,7 +165,7 @@ def test_switches_outlive_a_flush(own_rig, connect, source):
     cache = connect(own_rig)
     product_in(cache, source)(1)
     cache.set_mode("off")
-    client, state = own_rig.at(""), cache._runtime_ref.live().redis.keys.state
+    client, state = own_rig.at(""), cache._runtime_ref.live().redis.keys.common
     client.flushall()
     eventually(lambda: client.hget(state, "switches"))
     later = product_in(connect(own_rig), source)
@@ -186,7 +186,7 @@ def test_switches_that_the_first_release_stored_still_apply(rig, cache, namespac
 
 
 def test_switches_of_a_later_release_are_neither_obeyed_nor_overwritten(rig, cache, source):
-    state = cache._runtime_ref.live().redis.keys.state
+    state = cache._runtime_ref.live().redis.keys.common
     rig.at(state).hset(state, "switches", later := b'{"format":2,"revision":9,"rules":{"":{"mode":"off"}}}')
     with pytest.raises(SeawallError, match="later Seawall"):
         cache.set_mode("on")

@@ -28,9 +28,12 @@ class Redis:
         self.endpoint: Endpoint = backend.router.endpoint
         """What the cache's URL says."""
 
-    def send(self, keys: Sequence[bytes], commands: Sequence[bytes]) -> Steps[list[Any]]:
-        """Send each command to the owner of its key. A failure stands among the replies as a `RedisError`."""
-        return self._router.send(keys, commands)
+    def send(self, keys: Sequence[bytes], commands: Sequence[bytes], *, is_use: bool = True) -> Steps[list[Any]]:
+        """Send each command to the owner of its key. A failure stands among the replies as a `RedisError`.
+
+        Each use has the process watch for failovers for a while. A heartbeat, whose loss does no harm, need be none.
+        """
+        return self._router.send(keys, commands, is_use=is_use)
 
     def call(self, key: bytes, command: bytes) -> Steps[Any]:
         """Send one command. Raises `RedisError`."""

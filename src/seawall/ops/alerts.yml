@@ -71,7 +71,7 @@ groups:
           summary: "{{ $labels.function }} in {{ $labels.cache }} differs from its source: a write lacks its invalidation"
 
       - alert: SeawallSlowConfirmations
-        expr: histogram_quantile(0.95, max by (cache, le) (rate(seawall_confirmation_seconds_bucket[5m]))) > 0.25
+        expr: histogram_quantile(0.95, max by (cache, le) (rate(seawall_confirmation_seconds_bucket[5m]))) > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -36,6 +36,10 @@ class Report:
     growth: dict[str, float]
     events: list[Event]
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.growth or self.events)
+
 
 @dataclass(slots=True)
 class Posted:
@@ -56,17 +60,17 @@ class RedisStore:
     def key(self, name: str) -> bytes:
         return self._prefix + name.encode()
 
-    def send(self, *commands: bytes) -> Steps[list[Any]]:
+    def send(self, *commands: bytes, is_use: bool = True) -> Steps[list[Any]]:
         """Run commands in the slot of the namespace's state."""
-        return checked((yield from self._redis.send([self._totals] * len(commands), commands)))
+        return checked((yield from self._redis.send([self._totals] * len(commands), commands, is_use=is_use)))
 
-    def post(self, report: Report, process: Process | None, now: float) -> Steps[None]:
+    def post(self, report: Report, process: Process | None, now: float) -> Steps[bool]:
+        """False if Redis has no earlier report of this process."""
         keys = (self._totals, self._processes, self._heard, *(self.key(f"events:{e.kind}") for e in report.events))
         growth: list[Any] = [*chain.from_iterable(report.growth.items())]
         description = _encode(process) if process else b""
-        yield from self.send(
-            _REPORT(keys, self.id, report.number, now, description, *map(_encode, report.events), *growth)
-        )
+        command = _REPORT(keys, self.id, report.number, now, description, *map(_encode, report.events), *growth)
+        return bool((yield from self.send(command, is_use=not report.is_empty))[0])
 
     def totals(self, counters: Sequence[str]) -> Steps[list[float]]:
         (values,) = yield from self.send(pack(("HMGET", self._totals, *counters)))
@@ -130,13 +134,13 @@ class MemoryStore:
         self._events: dict[str, deque[Event]] = {kind: deque(maxlen=50) for kind in EVENT_KINDS}
         self._rankings: dict[str, tuple[float, Counter[bytes]]] = {}
 
-    def post(self, report: Report, process: Process | None, now: float) -> Steps[None]:
+    def post(self, report: Report, process: Process | None, now: float) -> Steps[bool]:
         for name, growth in report.growth.items():
             self._totals[name] = self._totals.get(name, 0) + growth
         for event in report.events:
             self._events[event.kind].appendleft(event)
         self._process = [msgspec.structs.replace(process, heard=now)] if process else []
-        return at_once(None)
+        return at_once(True)
 
     def totals(self, counters: Sequence[str]) -> Steps[list[float]]:
         return at_once([self._totals.get(name, 0) for name in counters])

@@ -102,11 +102,11 @@ function showTables(state) {
 
   const link = (name) => button(name, "name", () => explain(name));
   table($("hot"), ["Name", "Calls/s"], state.hot.map((key) => [link(key.name), number(key.per_second)]), "No calls lately");
-  const log = state.log.map(({ name, count, time, by }) => [
+  const invalidations = state.recent_invalidations.map(({ name, count, time, by }) => [
     make("span", "", link(name), count > 1 ? make("small", "", ` and ${count - 1} more`) : ""),
     Object.assign(make("span", "", ago(state.time - time)), { title: by ?? "" }),
   ]);
-  table($("log"), ["Name", "When"], log, "None in the log");
+  table($("invalidations"), ["Name", "When"], invalidations, "None lately");
 
   const processes = state.processes.map((p) => {
     const warming = p.warming.filter((w) => !w.finished).map((w) => `warming ${w.function}: ${w.done} of ${w.total}`);
@@ -179,7 +179,7 @@ async function explain(name) {
 
 async function act(action, options, trigger) {
   trigger.disabled = true;
-  say($("outcome"), "Waiting for every process…");
+  say($("outcome"), "Waiting for confirmation…");
   try {
     const { confirmed } = await ask(action, options);
     say($("outcome"), confirmed ? "Confirmed by every process." : "Not confirmed: Redis did not answer.", confirmed ? "good" : "bad");

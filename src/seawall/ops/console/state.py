@@ -29,7 +29,7 @@ class State:
     def sample(self) -> None:
         try:
             now = self._cache.fleet()
-            hot, log = self._cache.top(_LISTED), self._log(now)
+            hot, invalidations = self._cache.top(_LISTED), self._invalidations(now)
         except SeawallError as error:
             self.view = {**self.view, "alerts": [asdict(Alert("Outage", f"{error}. What is shown is out of date."))]}
             return
@@ -47,11 +47,11 @@ class State:
             "recent_confirmations": views.times(now.confirmations.since(earlier.confirmations)),
             "points": list(self._points),
             "hot": list(map(asdict, hot)),
-            "log": log,
+            "recent_invalidations": invalidations,
             "alerts": list(map(asdict, alerts(now, earlier))),
         }
 
-    def _log(self, now: fleet.Fleet) -> list[dict[str, Any]]:
+    def _invalidations(self, now: fleet.Fleet) -> list[dict[str, Any]]:
         agent, labels = agent_of(self._cache), {process.id: process.label for process in now.processes}
         latest = agent.process.run(agent.inspector.recent_invalidations(20))[0][:_LISTED]
         return [

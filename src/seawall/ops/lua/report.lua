@@ -2,12 +2,13 @@
 -- Add one process's report to the fleet's. A report that comes again, under the same number, adds nothing.
 -- KEYS: totals, processes, when each was last heard of, then one list for each event.
 -- ARGV: the process, the report's number, the time, its description or '' if it has ended, the events, then pairs of
--- a counter and its growth.
+-- a counter and its growth. Returns whether the process has reported before.
 local totals, processes, heard = KEYS[1], KEYS[2], KEYS[3]
 local id, number, now = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
 local week, minutes = 7 * 86400, 300
 
-if number > (tonumber(redis.call('HGET', processes, 'n' .. id)) or 0) then
+local last = tonumber(redis.call('HGET', processes, 'n' .. id))
+if number > (last or 0) then
   redis.call('HSET', processes, 'n' .. id, number)
   for i = 4, #KEYS do
     redis.call('LPUSH', KEYS[i], ARGV[i + 1])
@@ -26,4 +27,4 @@ end
 redis.call('EXPIRE', totals, week)
 redis.call('EXPIRE', processes, minutes)
 redis.call('EXPIRE', heard, minutes)
-return 1
+return last and 1 or 0

@@ -11,7 +11,7 @@ from seawall.ops.observing.fleet import Fleet
 
 _LEAST_HIT_RATE = 0.5
 _SLOW_LOAD = 1.0
-_SLOW_CONFIRMATION = 0.25
+_SLOW_CONFIRMATION = 0.1
 _FULL = 0.9
 _ENOUGH_CALLS = 100
 

@@ -69,7 +69,7 @@ class Explanation:
         if last := self.last_invalidation:
             rows.append(("invalidated", f"{span(last.ago)} ago, through {last.name}, by {last.process}"))
         else:
-            rows.append(("invalidated", "not as far back as the log goes"))
+            rows.append(("invalidated", "not as far back as Redis remembers"))
         return rows + [("note", note) for note in _shortened(self.notes)]
 
     def _describe(self, copy: Copy) -> str:

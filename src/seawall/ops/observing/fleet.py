@@ -10,12 +10,12 @@ from seawall.errors import ConfigError
 from seawall.ext.inspection import Counts
 from seawall.ext.toolkit import Duration, Steps, seconds
 from seawall.ops.agent import Agent
-from seawall.ops.observing.reporter import HEARTBEAT, HOT_BUCKET, HOT_KEPT, HOT_WINDOW, METRICS
+from seawall.ops.observing.reporter import HOT_BUCKET, HOT_KEPT, HOT_WINDOW, METRICS
 from seawall.ops.observing.reports import BOUNDS, Event, Process, counter
 from seawall.ops.switching import canaries, edits
 from seawall.ops.switching.switches import Switches, unpack
 
-SILENT_AFTER = 3 * HEARTBEAT + 1
+_OVERDUE = 7.0  # seconds after a missed heartbeat at which a process counts as gone
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ class Fleet:
     invalidations: int
     confirmations: Histogram
     processes: list[Process]
-    """Those that were heard of in the last 10 seconds."""
+    """One that is killed stays listed for 10 seconds, or for up to 37 if it was idle."""
     events: list[Event]
     """The latest mismatches, slow confirmations and changes of the switches, newest first."""
     switches: Switches
@@ -108,7 +108,7 @@ def read(agent: Agent, *, with_switches: bool = True) -> Steps[Fleet]:
         {function: histogram("loads", "load_seconds", function) for function in functions},
         int(totals.get(counter("invalidations"), 0)),
         histogram("confirmations", "confirmation_seconds"),
-        sorted((p for p in posted.processes if now - p.heard < SILENT_AFTER), key=lambda p: (p.label, p.id)),
+        sorted((p for p in posted.processes if now < p.heard + p.heartbeat + _OVERDUE), key=lambda p: (p.label, p.id)),
         sorted(posted.events, key=lambda event: -event.time),
         switches,
         {scope: canaries.compare(canary, totals, now) for scope, canary in switches.canaries.items()},

@@ -20,13 +20,12 @@ from seawall.ext import Process
 from seawall.ext.inspection import Counts, Inspector
 from seawall.ext.toolkit import Signal, Steps, Wait
 from seawall.ops.observing import reports
-from seawall.ops.observing.reports import Event, EventKind, Progress, counter
+from seawall.ops.observing.reports import HEARTBEAT, IDLE_HEARTBEAT, Event, EventKind, Progress, counter
 from seawall.ops.observing.top_counts import TopCounts
 from seawall.ops.store import MemoryStore, RedisStore, Report
 from seawall.ops.switching.switches import Mode
 
 METRICS = tuple(field.name for field in fields(Counts))
-HEARTBEAT = 3.0
 HOT_BUCKET = 2  # seconds
 HOT_WINDOW = 120
 HOT_KEPT = 1000  # keys in each bucket
@@ -56,7 +55,7 @@ class Reporter:
         self._events: deque[Event] = deque(maxlen=50)
         self._unsent: Report | None = None
         self._number = 0
-        self._tried = self._posted = -math.inf
+        self._tried = self._heartbeat_due = -math.inf
         self._busy: dict[None, Signal] = {}
 
     @cached_property
@@ -122,11 +121,10 @@ class Reporter:
         is_member = bool(self.inspector.functions())  # a tool that only looks on is no part of the fleet
         description = self.describe() if is_member and not leaving else None
         if self._unsent is not None:
-            yield from self.store.post(self._unsent, description, self.inspector.time())
+            yield from self._post(self._unsent, description, now)
         report = self._unsent = self._report()
-        if report.growth or report.events or (is_member and (leaving or now >= self._posted + HEARTBEAT)):
-            yield from self.store.post(report, description, self.inspector.time())
-            self._posted = now
+        if not report.is_empty or (is_member and (leaving or now >= self._heartbeat_due)):
+            yield from self._post(report, description, now)
         self._unsent = None
         self._count_calls()
         if hot := {name.encode(): count for name, count in self.hot.take(_HOT_SENT).items()}:
@@ -135,6 +133,17 @@ class Reporter:
             bucket = f"hot:{int(self.inspector.time() // HOT_BUCKET)}"
             with contextlib.suppress(Refused):  # a full Redis has no room for hot keys
                 yield from self.store.rank(bucket, hot, HOT_KEPT, HOT_WINDOW + 2 * HOT_BUCKET)
+
+    def _post(self, report: Report, description: reports.Process | None, now: float) -> Steps[None]:
+        if description is not None:
+            is_at_work = description.queued_invalidations or not all(each.finished for each in description.warming)
+            description.heartbeat = IDLE_HEARTBEAT if report.is_empty and not is_at_work else HEARTBEAT
+        was_known = yield from self.store.post(report, description, self.inspector.time())
+        is_forgotten = not was_known and self._heartbeat_due > -math.inf
+        if description is not None:
+            self._heartbeat_due = now + description.heartbeat
+            if is_forgotten:  # an idle process has no other sign of a flush, after which it has the switches to restore
+                yield from self.process.catch_up()
 
     def _count_calls(self) -> None:
         for name, count in self.inspector.take_calls().items():

@@ -15,6 +15,9 @@ EVENT_KINDS: tuple[EventKind, ...] = ("mismatch", "straggler", "switch")
 # The upper bounds of the histograms, in seconds. One more bucket takes the rest.
 BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
 
+HEARTBEAT = 3.0
+IDLE_HEARTBEAT = 30.0  # with its wait for notices, an idle process then sends Redis under a command in ten seconds
+
 
 class Progress(msgspec.Struct):
     """How far the warm-up or the scheduled refresh of one function has come."""
@@ -47,6 +50,8 @@ class Process(msgspec.Struct):
     warming: list[Progress]
     replica_lag: float = 0.0
     heard: float = 0.0
+    heartbeat: float = HEARTBEAT
+    """The seconds within which it will report again."""
 
 
 class Event(msgspec.Struct, omit_defaults=True):

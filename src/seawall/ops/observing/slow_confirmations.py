@@ -9,7 +9,7 @@ from seawall.ext.toolkit import Steps, log
 from seawall.ops.observing.reporter import Reporter
 from seawall.ops.store import RedisStore
 
-_LOGGED_FROM = 0.25
+_LOGGED_FROM = 0.1  # half a reader lease, which is the longest that a writer usually waits
 _LOG_GAP = 60.0
 
 
