@@ -150,12 +150,12 @@ class LocalCopies:
         try:
             yield from invalidation.send_through(send_wrapped)
             yield from invalidation.confirm()
-        except RedisError as error:
-            if replies:
+            invalidation.end()  # not in a `finally`, where a signal's handler could cut it short for good
+        except BaseException as error:
+            invalidation.end()
+            if replies and isinstance(error, RedisError):
                 raise Unreachable(_UNHEARD, outcome_unknown=True) from error
             raise
-        finally:
-            invalidation.end()
         return replies[0]
 
     def _names(self, names: Iterable[str] | None) -> Sequence[str]:
