@@ -10,7 +10,7 @@ from bench.support import duration, table
 from verify.history.judge import SLOW, Verdict
 from verify.history.nemesis import FAULTS
 from verify.history.run import run
-from verify.rules import RULES
+from verify.rules import IN_PYTHON
 
 _FAULTS_A_RUN = 36  # then it is judged, which bounds the memory that judging takes
 
@@ -65,7 +65,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=FAULTS["cluster"], help="these kinds of fault, in turn")
     parser.add_argument("--seed", type=int, default=0, help="it decides the faults, but not the timing")
     parser.add_argument("--rate", type=int, default=1500, help="reads a second, for each caller")
-    parser.add_argument("--without", choices=RULES, help="remove this rule of the protocol")
+    parser.add_argument("--without", choices=IN_PYTHON, help="remove this rule of the protocol")
     parser.add_argument("--keep", metavar="FOLDER", help="for the histories of runs that break a promise")
     parser.add_argument("--peers", type=float, metavar="SECONDS", help="compare caches instead, with no fault")
     options = parser.parse_args()

@@ -182,3 +182,14 @@ class Service:
         if luck < 0.15 and kind in self._owners:
             return await self._owners[kind].invalidate_all()
         return await self._cache.ainvalidate(row_of(kind, id), *(["other:1", "other:2"] if luck > 0.9 else []))
+
+    async def change(self, kind, id, commit):
+        """Await `commit(change)` within a change of the row. True once that is confirmed."""
+        change = self.cache.changing(row_of(kind, id))
+        if self._cache is self.cache:
+            async with change:
+                await commit(change)
+        else:
+            with change:
+                await commit(change)
+        return change.receipt

@@ -7,10 +7,10 @@ import sys
 from collections import Counter
 
 from verify.explorer.explorer import Explorer
-from verify.rules import FOCUS, RULES, without
+from verify.rules import FOCUS, RULES
 from verify.tables import table
 
-COLUMNS = ("steps", "faults", "confirmed", "reads", "within outage_ttl")
+COLUMNS = ("steps", "faults", "confirmed", "dead writers", "reads", "within outage_ttl")
 
 
 def explore(play, seeds, replay):
@@ -32,8 +32,7 @@ def remove_rules(explorer, seeds, rules):
     def row(rule):
         play = functools.partial(explorer.play, **FOCUS.get(rule, {}))
         for seed in seeds:
-            with without(rule):
-                failure = play(seed).failure
+            failure = play(seed, rule).failure
             if failure and "voided" in failure and not play(seed).failure:
                 return [rule, seed, failure]
         missed.append(rule)
@@ -54,8 +53,8 @@ def main():
     if os.environ.get("PYTHONHASHSEED") != "0":  # the order of a set of names decides the order of commands
         os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
     seeds = range(options.first, options.first + options.schedules)
-    with Explorer() as explorer, without(options.without):
-        play = functools.partial(explorer.play, **FOCUS.get(options.without, {}))
+    with Explorer() as explorer:
+        play = functools.partial(explorer.play, removed=options.without, **FOCUS.get(options.without, {}))
         if options.replay is not None:
             outcome = play(options.replay)
             print(outcome.story())

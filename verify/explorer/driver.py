@@ -51,7 +51,7 @@ class Driver:
                 outcome = [None] * len(step.parts)
                 for index in scheduler.chance.sample(range(len(outcome)), len(outcome)):
                     node, commands, count = step.parts[index]
-                    replies = self._exchange(node, parse(commands))
+                    replies = self._exchange(node, parse(commands), step.patience or node.timeout)
                     if isinstance(replies, Unreachable):
                         scheduler.note("fails:", str(replies))
                         self.last_failure, replies = scheduler.now, [replies] * count
@@ -76,7 +76,7 @@ class Driver:
                 raise AssertionError(f"the explorer does not know the step {step}")
         return None
 
-    def _exchange(self, node, commands):
+    def _exchange(self, node, commands, timeout):
         """The replies, or the failure that stands for them all."""
         scheduler, chance, shard = self._scheduler, self._scheduler.chance, self._shards[node.address[0]]
         scheduler.lag()
@@ -88,7 +88,7 @@ class Driver:
         if self.cut_until[shard] > scheduler.now:
             if chance.random() < 0.5:
                 scheduler.spawn("network", lambda: self._arrive_late(shard, life, commands))
-            scheduler.wait((), scheduler.now + node.timeout)
+            scheduler.wait((), scheduler.now + timeout)
             return node.failed(TimeoutError(), sent=True)
         replies = []
         while (rest := commands[len(replies) :]) and shard.life == life:

@@ -12,15 +12,19 @@ import time
 import traceback
 from collections import Counter
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import seawall.bloom  # noqa: F401 (it is imported on first use, and its clock has to be replaced too)
 from seawall._base.chance import chance as jitter
 from seawall._base.steps import Signal
+from seawall._core import ports
 from seawall._core.flights import Flight, Flights
 from seawall._core.ledger import Ledger
 from seawall._core.reader import Reader
+from seawall._core.stamps import CachedStamps
+from seawall._redis import keys
 from seawall._tiers.history import History
 from seawall._tiers.host import Host
 from seawall._tiers.local import Local
@@ -29,10 +33,18 @@ from seawall.testing import RedisServer
 from verify.explorer.schedule import Plan, Schedule, Violation
 from verify.explorer.scheduler import Lock
 from verify.explorer.shards import REDIS_CLOCK, Server
+from verify.rules import IN_LUA, without
 from verify.service import Service
 
 _URLS = {"single": "redis://shard0.invalid", "cluster": "redis+cluster://shard0.invalid"}
-_SHARED_BY_THREADS = (Ledger, Reader, Flights, Local, Host, History, Replica, BloomGuard)
+_SHARED_BY_THREADS = (Ledger, Reader, Flights, Local, CachedStamps, Host, History, Replica, BloomGuard)
+# In an aged schedule, holds and open changes last a second or less, and the marks remember only a few names.
+_AGED_HOLD = 1.0
+_AGED = (
+    ("GENERATION = 120000", "GENERATION = 1200"),
+    ("OPEN = 5000", "OPEN = 500"),
+    ("since >= 400000", "since >= 3"),
+)
 
 
 @dataclass
@@ -61,15 +73,20 @@ class Explorer(logging.Handler):
     def __enter__(self):
         enter = self._stack.enter_context
         self._server = enter(contextlib.closing(Server(enter(RedisServer()).port)))
+        lua = "".join(path.read_text() for path in Path(keys.__file__).parent.glob("lua/*.lua"))
+        for text, _ in (*_AGED, *IN_LUA.values()):
+            assert lua.count(text) == 1, f"the scripts no longer have {text!r} in one place"
+        modules = [module for name, module in sys.modules.items() if name.startswith("seawall.")]
+        self._with_hold = [module for module in modules if getattr(module, "HOLD", None) is ports.HOLD]
         clock = SimpleNamespace(**vars(time))
         clock.monotonic, clock.time, clock.sleep = self._now, lambda: self._now() + REDIS_CLOCK, lambda _: None
         clock.perf_counter = clock.thread_time = self._now
         threads = SimpleNamespace(**vars(threading))
         threads.Lock = threads.RLock = lambda: Lock(lambda: self._schedule)
         threads.get_ident = lambda: id(self._schedule.scheduler.task)
-        for name, module in list(sys.modules.items()):
+        for module in modules:
             for real, stand_in in (time, clock), (threading, threads):
-                if name.startswith("seawall.") and getattr(module, real.__name__, None) is real:
+                if getattr(module, real.__name__, None) is real:
                     enter(patch.object(module, real.__name__, stand_in))
         for cls in _SHARED_BY_THREADS:
             for name, method in list(vars(cls).items()):
@@ -91,8 +108,8 @@ class Explorer(logging.Handler):
     def emit(self, record):
         self._errors.append(self.format(record))
 
-    def play(self, seed, **fixed):
-        """`fixed` overrides parts of the seed's plan."""
+    def play(self, seed, removed=None, **fixed):
+        """`removed` is a rule to do without. `fixed` overrides parts of the seed's plan."""
         self._seed, self._numbers, self._errors = seed, {}, []
         if seed % 500 == 0:
             self._services.clear()  # each of their functions holds on to the last schedule that called it
@@ -100,8 +117,13 @@ class Explorer(logging.Handler):
         chance = random.Random(seed)
         plan = replace(Plan.draw(chance), **fixed)
         self._schedule = schedule = Schedule(plan, chance, self._server, self._service_for)
+        self._server.edits = (*(_AGED if plan.is_aged else ()), *([IN_LUA[removed]] if removed in IN_LUA else ()))
         try:
-            with tempfile.TemporaryDirectory() as host, patch.dict(os.environ, SEAWALL_HOST_DIR=host):
+            with contextlib.ExitStack() as stack, without(removed):
+                host = stack.enter_context(tempfile.TemporaryDirectory())
+                stack.enter_context(patch.dict(os.environ, SEAWALL_HOST_DIR=host))
+                for module in self._with_hold if plan.is_aged else ():
+                    stack.enter_context(patch.object(module, "HOLD", _AGED_HOLD))
                 schedule.play()
         except Violation as violation:
             self._errors.append(

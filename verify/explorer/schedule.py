@@ -10,15 +10,17 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from seawall._core.ports import LONGEST_LEASE
 from seawall._runtime.runtime import Runtime
 from verify.explorer.driver import AsyncFace, Driver
 from verify.explorer.scheduler import Scheduler
-from verify.explorer.shards import Shard
+from verify.explorer.shards import REDIS_CLOCK, Shard
 from verify.freshness import Confirmations, describe, is_within_outage_ttl
 from verify.service import READS, Damaged, finish, row_of
 
-EVENTS = ("evict", "flush", "restart", "fill up", "cut", "pause", "kill", "cancel")
-FAULTS = (*EVENTS, "stall", "lose replies", "lose replies", "preempt", "preempt")
+LOSSES = {"lose marks": b":marks:", "lose inboxes": b":inbox:", "lose directory": b":directory:", "lose a key": b":{p"}
+EVENTS = ("evict", *LOSSES, "flush", "restart", "fill up", "cut", "pause", "kill", "cancel")
+FAULTS = (*EVENTS, "stall", "dawdle", *("lose replies", "preempt", "die") * 2)
 IDS = (0, 1)
 _PATIENCE = 100.0  # less than a call's `timeout`, so that a wait which only that would end counts as stuck
 _MOST_STEPS = 50_000
@@ -36,6 +38,8 @@ class Plan:
     ids: tuple[int, ...]
     faults: list[str]
     span: float  # the seconds over which things happen
+    ahead: float  # the share of writers that open a change ahead of their commit
+    is_aged: bool  # holds, generations and open changes run out within it
 
     @classmethod
     def draw(cls, chance):
@@ -56,6 +60,8 @@ class Plan:
             IDS[: chance.choice([1, 1, 2])],
             chance.sample(FAULTS, chance.choice([0, 1, 1, 2, 3, 5])),
             chance.choice([0.02, 0.1, 0.1, 0.5, 2.0]),
+            chance.choice([0, 0.5, 1]),
+            chance.random() < 0.3,
         )
 
 
@@ -67,7 +73,7 @@ class Process:
         self.service, service.source = service, self
         self.driver = Driver(name, schedule.scheduler, schedule.shards, 0.1 * ("lose replies" in faults))
         self.last_load = -math.inf
-        self._rows, self._scheduler = schedule.rows, schedule.scheduler
+        self._rows, self._scheduler, self._dawdle = schedule.rows, schedule.scheduler, schedule.dawdle
         self.runtime = Runtime(holder.settings, holder.endpoint, schedule.clock)
         holder.replace(self.runtime)
         self.runtime.blocking, self.runtime.aio = self.driver, AsyncFace(self.driver, "preempt" not in faults)
@@ -81,6 +87,7 @@ class Process:
         seen = (row := row_of(kind, id)), self._rows[row]
         self._scheduler.note("loads", *seen)
         self._scheduler.lag()
+        self._dawdle()
         self.last_load = self._scheduler.now
         return (*seen, self.last_load)
 
@@ -124,6 +131,11 @@ class Schedule:
             if self._chance.random() < self._preemptions[where]:
                 self.scheduler.preempt(where)
 
+    def dawdle(self):
+        """A load or a commit may outlast a lease, and in an aged schedule also a hold or an open change."""
+        if "dawdle" in self.plan.faults and self._chance.random() < 0.3:
+            self.scheduler.wait((), self.scheduler.now + self._chance.uniform(0.3, 2.5))
+
     def play(self):
         """Raises `Violation`."""
         chance, scheduler = self._chance, self.scheduler
@@ -155,7 +167,7 @@ class Schedule:
         for process in self._processes:
             for number in range(chance.randint(1, 3)):
                 self._spawn(process, f"caller{number}", self._call_often)
-        for number in range(chance.choice([1, 1, 2, 3])):
+        for number in range(chance.choice([1, 2, 2, 3])):
             self._spawn(chance.choice(self._processes), f"writer{number}", self._write, holds=chance.choice([0.1, 0.4]))
         for fault in self.plan.faults:
             for _ in range(chance.randint(1, 3) if fault in EVENTS else 0):
@@ -225,20 +237,67 @@ class Schedule:
         chance, scheduler = self._chance, self.scheduler
         self._idle(self.plan.span)
         kind, id = chance.choice(READS[chance.choice(self.plan.reads)]), chance.choice(self.plan.ids)
-        row = row_of(kind, id)
-        version = self.rows[row] = self.rows[row] + 1
-        scheduler.note("commits", row, version)
+        row, versions = row_of(kind, id), []
+
+        def commit():
+            self.rows[row] += 1
+            versions.append(self.rows[row])
+            scheduler.note("commits", row, self.rows[row])
+
+        async def commit_within(change):
+            if "die" in self.plan.faults and chance.random() < 0.6:
+                self._awaited.append(scheduler.spawn("nemesis", lambda: self._kill_writer(process)))
+            scheduler.wait([scheduler.cue(30)], scheduler.now + chance.uniform(0, 0.2))
+            self.dawdle()
+            commit()
+            if self._is_open(process, change, row):
+                self._awaited.append(scheduler.spawn("judge", lambda: self._confirm_if_dead(process, row, *versions)))
+            scheduler.lag()
+
         try:
-            confirmed = finish(process.service.invalidate(kind, id, chance.random()))
+            if chance.random() < self.plan.ahead:
+                confirmed = finish(process.service.change(kind, id, commit_within))
+            else:
+                commit()
+                confirmed = finish(process.service.invalidate(kind, id, chance.random()))
         except asyncio.CancelledError:
             return
         if confirmed:
-            scheduler.note("has confirmed", row, version)
-            self._confirmations.add(row, version, scheduler.now)
-            self.counts["confirmed"] += 1
-            for other in self._processes:
-                if chance.random() < 0.6:
-                    self._spawn(other, "checker", self._sweep)
+            self._confirm(row, *versions, "confirmed")
+
+    def _is_open(self, process, change, row):
+        """Whether the change was opened, and Redis still has it."""
+        state, invalidation = process.runtime.redis.keys.state, change._invalidation
+        changes = b"".join(shard.field(state, f"o:{row}") or b"" for shard in self.shards).decode()
+        deadline = dict(each.split("=") for each in changes.split()).get(invalidation._change, 0)
+        return invalidation._is_open and int(deadline) / 1000 > self.scheduler.now + REDIS_CLOCK
+
+    def _kill_writer(self, process):
+        self.scheduler.park([self.scheduler.cue(40)], self.scheduler.now + 0.3)
+        if process in self._processes:
+            self.scheduler.note("kill", process.driver.name)
+            self.counts["faults"] += 1
+            self._kill(self._processes.index(process))
+
+    def _confirm_if_dead(self, process, row, version):
+        """A commit within an open change leaves no old value a lease later, though its writer never closes it."""
+        if "die" in self.plan.faults or "kill" in self.plan.faults:
+            self.scheduler.park((), self.scheduler.now + LONGEST_LEASE)
+            if process not in self._processes:
+                self._confirm(row, version, "dead writers")
+
+    def _confirm(self, row, version, count):
+        self.scheduler.note("has confirmed", row, version)
+        self._confirmations.add(row, version, self.scheduler.now)
+        self.counts[count] += 1
+        for other in self._processes:
+            if self._chance.random() < 0.6:
+                self._spawn(other, "checker", self._sweep)
+
+    def _kill(self, slot):
+        self._processes[slot].driver.paused_until = math.inf
+        self._processes[slot] = successor = self._start(self.plan.processes[slot])
+        self._spawn(successor, "caller", self._call_often)
 
     def _strike(self, fault):
         chance, scheduler = self._chance, self.scheduler
@@ -256,6 +315,10 @@ class Schedule:
                     if chance.random() < (0.5 if b"{}" in key else 0.15):
                         scheduler.note("evicts", key)
                         shard.evict(key)
+            case _ if fault in LOSSES:
+                found = [(shard, key) for shard in self.shards for key in shard.contents() if LOSSES[fault] in key]
+                for shard, key in chance.sample(found, min(len(found), 1)) if fault == "lose a key" else found:
+                    shard.evict(key)
             case "flush":
                 shard.flush()
             case "restart":
@@ -267,9 +330,7 @@ class Schedule:
             case "pause":
                 driver.paused_until = scheduler.now + length
             case "kill":
-                driver.paused_until = math.inf
-                self._processes[slot] = successor = self._start(self.plan.processes[slot])
-                self._spawn(successor, "caller", self._call_often)
+                self._kill(slot)
             case "cancel":
                 for task in self._awaited:
                     if task.owner is driver and task.turn and chance.random() < 0.5:

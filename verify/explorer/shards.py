@@ -32,6 +32,8 @@ class Server:
         self._socket = socket.create_connection(("127.0.0.1", port))
         self._parser = new_parser()
         self._scripts = {}
+        self.edits = ()  # pairs of a text in the scripts and what replaces it
+        self.run(("CONFIG", "SET", "hash-max-listpack-value", 2**20))  # so that fields keep their order
 
     def run(self, *commands):
         self._socket.sendall(b"".join(pack(tuple(command)) for command in commands))
@@ -46,11 +48,13 @@ class Server:
 
     def script(self, command):
         """The hash of the script with the shim in it, whether it may run when Redis is full, and its summary."""
-        if command[1] not in self._scripts:
+        if (key := (command[1], self.edits)) not in self._scripts:
             flags, _, body = parse(loader_for(pack(tuple(command))))[0][2].partition(b"\n")
+            for old, new in self.edits:
+                body = body.replace(old.encode(), new.encode())
             (sha,) = self.run(("SCRIPT", "LOAD", flags + b"\n" + _SHIM + body))
-            self._scripts[command[1]] = sha, b"allow-oom" in flags, body.partition(b"\n")[0][3:40].decode()
-        return self._scripts[command[1]]
+            self._scripts[key] = sha, b"allow-oom" in flags, body.partition(b"\n")[0][3:40].decode()
+        return self._scripts[key]
 
     def close(self):
         self._socket.close()
@@ -87,6 +91,9 @@ class Shard:
 
     def contents(self):
         return sorted(self._run(("KEYS", "seawall:*"))[0])
+
+    def field(self, key, name):
+        return self._run(("HGET", key, name))[0]
 
     def evict(self, key):
         self._run(("DEL", key))

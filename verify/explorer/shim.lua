@@ -7,6 +7,7 @@ local function steadied(call)
     if command == 'TIME' then return server.call('HMGET', 'stage', 'seconds', 'micros') end
     if command == 'PEXPIRE' then return 1 end
     if command == 'SET' then return call('SET', arguments[1], arguments[2]) end
+    if command == 'HRANDFIELD' and arguments[3] then return call('HGETALL', arguments[1]) end
     if command == 'ZRANDMEMBER' then return call('ZRANGE', arguments[1], 0, arguments[2] - 1) end
     if command == 'XADD' then
       server.call('HSET', 'stage', 'appended', 1)
