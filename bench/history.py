@@ -12,17 +12,19 @@ from verify.history.nemesis import FAULTS
 from verify.history.run import run
 from verify.rules import IN_PYTHON
 
-_FAULTS_A_RUN = 36  # then it is judged, which bounds the memory that judging takes
+_FAULTS_A_RUN = 100  # then it is judged, which bounds the memory that judging takes
 
 
-def campaign(topology, options):
-    verdict = Verdict()
-    while (done := verdict.counts["faults"]) < options.faults and not verdict.counts["errors"]:
-        faults = min(_FAULTS_A_RUN, options.faults - done)
+def campaign(topology, options, lane):
+    verdict, share, seed = (
+        Verdict(),
+        len(range(lane, options.faults, options.lanes)),
+        options.seed + lane * options.faults,
+    )
+    while (done := verdict.counts["faults"]) < share and not verdict.counts["errors"]:
+        faults = min(_FAULTS_A_RUN, share - done)
         faults = (options.only * faults)[:faults] if options.only else faults
-        part = run(
-            topology, faults, seed=options.seed + done, keep=options.keep, rate=options.rate, without=options.without
-        )
+        part = run(topology, faults, seed=seed + done, keep=options.keep, rate=options.rate, without=options.without)
         for violation in part.violations:
             print(f"{topology}: {violation}", flush=True)
         verdict += part
@@ -40,10 +42,13 @@ def report(verdicts):
     def late(what):
         return lambda v: f"{v.counts[what]:,}, up to {duration(v.peaks[what])} late" if v.counts[what] else "0"
 
+    def first_reads(verdict):
+        return f"{verdict.counts['first reads'] / max(verdict.counts['reads'], 1):.0%}"
+
     limits = ("within outage_ttl", "from a deposed primary")
     table(
-        ["", "faults", "confirmed invalidations", "judged reads", "stale", *limits],
-        rows(count("faults"), count("confirmed"), count("reads"), late("stale"), *map(late, limits)),
+        ["", "faults", "confirmed", "changes", "judged reads", "first after an invalidation", "stale", *limits],
+        rows(*map(count, ("faults", "confirmed", "changes", "reads")), first_reads, *map(late, ("stale", *limits))),
     )
     table(
         ["", "judged loads", "needless loads", "errors", "longest wait", "most loads at a time without Redis"],
@@ -62,22 +67,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--topologies", nargs="+", choices=FAULTS, default=list(FAULTS))
     parser.add_argument("--faults", type=int, default=18, help="on each topology")
+    parser.add_argument("--lanes", type=int, default=1, help="deployments of each topology that share its faults")
     parser.add_argument("--only", nargs="+", choices=FAULTS["cluster"], help="these kinds of fault, in turn")
     parser.add_argument("--seed", type=int, default=0, help="it decides the faults, but not the timing")
-    parser.add_argument("--rate", type=int, default=1500, help="reads a second, for each caller")
+    parser.add_argument("--rate", type=int, default=16, help="random reads a second, for each worker")
     parser.add_argument("--without", choices=IN_PYTHON, help="remove this rule of the protocol")
     parser.add_argument("--keep", metavar="FOLDER", help="for the histories of runs that break a promise")
     parser.add_argument("--peers", type=float, metavar="SECONDS", help="compare caches instead, with no fault")
     options = parser.parse_args()
     if options.peers:
         subjects = {"Seawall": None, **PEERS}.items()
-        report(
-            {name: run("single", 0, calm=options.peers, subject=cls, reads=["item"], rate=50) for name, cls in subjects}
-        )
+        report({name: run("single", 0, calm=options.peers, subject=cls, reads=["item"]) for name, cls in subjects})
         return False
-    with concurrent.futures.ProcessPoolExecutor(len(FAULTS), multiprocessing.get_context("fork")) as pool:
-        futures = {topology: pool.submit(campaign, topology, options) for topology in options.topologies}
-    verdicts = {topology: future.result() for topology, future in futures.items()}
+    lanes = range(options.lanes)
+    with concurrent.futures.ProcessPoolExecutor(len(FAULTS) * len(lanes), multiprocessing.get_context("fork")) as pool:
+        futures = {name: [pool.submit(campaign, name, options, lane) for lane in lanes] for name in options.topologies}
+    verdicts = {name: sum((future.result() for future in each), Verdict()) for name, each in futures.items()}
     verdicts["all"] = sum(verdicts.values(), Verdict())
     report(verdicts)
     return bool(verdicts["all"].violations)

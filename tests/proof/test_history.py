@@ -10,7 +10,7 @@ pytestmark = pytest.mark.timeout(300)
 @pytest.mark.parametrize(
     ("topology", "faults"),
     [
-        ("single", ["fork_worker", "restart_from_snapshot", "partition"]),
+        ("single", ["fork_worker", "kill_committing_worker", "restart_from_snapshot", "partition"]),
         ("sentinel", ["pause_worker", "kill_and_promote"]),
         ("cluster", ["kill_worker", "kill_and_promote", "lose_replies"]),
     ],
@@ -21,8 +21,10 @@ def test_the_promises_hold_under_faults(topology, faults):
     assert verdict.counts["faults"] == len(faults)
     assert verdict.counts["reads"] > 1000
     assert verdict.counts["confirmed"] > 5
+    assert verdict.counts["changes"] > 0
+    assert verdict.counts["first reads"] > 100
 
 
 def test_a_writer_that_does_not_wait_is_caught():
-    verdicts = (run("single", ["delay", "delay"], seed=seed, without="wait for acks") for seed in range(10))
+    verdicts = (run("single", ["delay", "delay"], seed=seed, without="wait for holders") for seed in range(10))
     assert any(verdict.counts["stale"] for verdict in verdicts)

@@ -4,7 +4,19 @@ import pytest
 
 from verify.history.judge import judge
 from verify.history.nemesis import Fault
-from verify.history.records import FLOOD, Failure, Hello, History, Load, Outage, Reads, Stall, Write, read_histories
+from verify.history.records import (
+    FLOOD,
+    Failure,
+    Hello,
+    History,
+    Load,
+    Opening,
+    Outage,
+    Read,
+    Stall,
+    Write,
+    read_histories,
+)
 
 
 def verdict(*records, faults=(), write=None):
@@ -18,7 +30,7 @@ def broken(*records, **options):
 
 
 def read(began, *, version=0, loaded=1.0, took=0.001):
-    return Reads([(began, began + took, "page", 1, (("item:1", version, loaded), ("page:1", 0, loaded)))])
+    return Read(began, began + took, "page", 1, (("item:1", version, loaded), ("page:1", 0, loaded)))
 
 
 def load(began, id=1, took=0.01):
@@ -57,6 +69,18 @@ def test_a_second_load_needs_a_reason():
     assert broken(load(5, id=2), load(11, id=2)) == ["needless loads"]
     assert broken(load(5), load(6), faults=[Fault("flush", 5.5, 5.6)]) == []
     assert broken(load(5), load(6), faults=[Fault("delay", 5.5, 5.6)]) == ["needless loads"]
+
+
+def test_a_change_that_may_not_have_been_closed_is_a_reason_until_it_runs_out():
+    opened, kill = Opening(20.0, "item:1"), Fault("kill_worker", 20.1, 21)
+    assert broken(opened, load(23), load(24), faults=[kill]) == []
+    assert broken(opened, load(23), load(24)) == ["needless loads"]
+    assert broken(opened, load(27), load(28), faults=[kill]) == ["needless loads"]
+
+
+@pytest.mark.parametrize(("times", "expected"), [((9, 10.2, 10.3), 1), ((10.05, 10.2), 1), ((9, 11.2), 0), ((9,), 0)])
+def test_only_the_first_read_soon_after_a_confirmation_counts_as_following_it(times, expected):
+    assert verdict(*(read(time, version=1) for time in times)).counts["first reads"] == expected
 
 
 def test_a_long_wait_counts_unless_a_worker_stood_still():

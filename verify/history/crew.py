@@ -32,17 +32,16 @@ class Unsettled(Exception):
 
 
 class Crew:
-    def __init__(self, folder, url, proxies, *, subject=None, reads=tuple(READS), rate=1500, without=None):
+    def __init__(self, folder, url, proxies, *, subject=None, reads=tuple(READS), rate=16, without=None):
         self.shared = Shared(folder)
         detours, started = {port: proxy.port for port, proxy in proxies.items()}, time.monotonic()
         self._roles = []
         for slot, (blocking, far, options) in enumerate(KINDS):
             if len(reads) == 1:  # a comparison, in which all workers are alike
                 blocking, far, options = False, False, {}
-            pace = rate / 30 if options.get("local_memory") == 0 else rate
             route = detours if far else {}
             self._roles.append(
-                Role(folder, url, started, slot, 3, subject, reads, pace, blocking, options, route, without)
+                Role(folder, url, started, slot, subject, reads, rate, blocking, options, route, without)
             )
         self._workers = [self._start(role) for role in self._roles]
 
@@ -54,6 +53,9 @@ class Crew:
 
     def fork(self, slot):
         self._workers[slot].stdin.write(b"\n")
+
+    def has_died(self, slot):
+        return os.waitid(os.P_PID, self._workers[slot].pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
     def replace(self, slot):
         self._end(self._workers[slot])

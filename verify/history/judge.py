@@ -6,14 +6,18 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from msgspec.structs import astuple
+
+from seawall._core.ports import OPEN_CHANGE
 from verify.freshness import Confirmations, describe, is_within_outage_ttl
 from verify.history.nemesis import HARMLESS
-from verify.history.records import FLOOD, Failure, Hello, Load, Outage, Reads, Stall, Tally, Write
+from verify.history.records import FLOOD, Failure, Hello, Load, Opening, Outage, Read, Stall, Tally, Write
 from verify.service import READS, row_of
 
 LONGEST_WAIT = 6.0  # a dead loader's fill lease, and two timeouts, with room to spare
 LOADS_WITHOUT_REDIS = 16
 SLOW = 0.9  # a call that took this long may have met a timeout, which no log line reports
+RECENT = 1.0  # seconds after a confirmation
 _IN_FLIGHT = 0.3  # for how long a load that an invalidation has voided may still get in another's way
 # Each load of these reads a row of its own kind, is always stored, and does not expire.
 _LOADED_ONCE = ("item", "tagged", "late", "named", "stock", "page")
@@ -68,7 +72,7 @@ class Process:
         return self._records[kind]
 
     def calls(self):
-        return itertools.chain.from_iterable(reads.calls for reads in self[Reads])
+        return sorted(map(astuple, self[Read]))
 
 
 def judge(histories, faults):
@@ -82,6 +86,7 @@ def judge(histories, faults):
         for failure in process[Failure]:
             verdict.violate("errors", 0, failure.text)
     _judge_reads(verdict, processes, writes, faults)
+    _count_first_reads(verdict, processes, writes)
     slow = _judge_waits(verdict, processes, Spans(stalls))
     _judge_floods(verdict, processes, faults)
     harmful = [(fault.began, fault.ended) for fault in faults if fault.kind not in HARMLESS]
@@ -99,7 +104,7 @@ def _judge_reads(verdict, processes, writes, faults):
     deposed = Spans((fault.began, fault.ended) for fault in faults if fault.kind == "depose")
     for process in processes:
         outages = Spans(process.outages)
-        verdict.counts["reads"] += sum(len(reads.calls) for reads in process[Reads])
+        verdict.counts["reads"] += len(process[Read])
         for began, ended, name, id, seen in process.calls():
             if (voided := voided_at.get(seen)) is None:
                 voided = voided_at[seen] = confirmations.voided(seen)
@@ -113,6 +118,22 @@ def _judge_reads(verdict, processes, writes, faults):
             else:
                 text = describe(f"{name}({id})", seen, began - voided)
                 verdict.violate("stale", began - voided, f"{text}, {_where(process, began, faults)}")
+
+
+def _count_first_reads(verdict, processes, writes):
+    """Those reads that are a process's first of a key since one of its rows was confirmed, a moment ago."""
+    confirmed = defaultdict(list)
+    for write in writes:
+        if write.confirmed:
+            confirmed[write.row].append((write.ended, write.ended))
+    moments = {row: Spans(spans) for row, spans in confirmed.items()}
+    for process in processes:
+        last = {}
+        for began, _, name, id, seen in process.calls():
+            since, last[name, id] = max(last.get((name, id), 0.0), began - RECENT), began
+            verdict.counts["first reads"] += any(
+                moments[row].within(since, began) for row, *_ in seen if row in moments
+            )
 
 
 def _judge_waits(verdict, processes, stalls):
@@ -149,6 +170,11 @@ def _judge_loads(verdict, processes, writes, disturbed):
             loads[load.kind, load.id].append(load)
     for write in writes:
         touched[None if write.is_wide else write.row].append((write.began, write.ended + _IN_FLIGHT))
+    ends = {write.began: write.ended for write in writes}
+    for opening in itertools.chain.from_iterable(process[Opening] for process in processes):
+        verdict.counts["changes"] += 1
+        if disturbed.within(opening.time, end := ends.get(opening.time, opening.time + SLOW)):  # its close may be lost
+            touched[opening.row].append((opening.time, end + OPEN_CHANGE + _IN_FLIGHT))
     # A write that was under way when the run ended has left no record.
     last = min((max(w.ended for w in own) for own in _writes_by_slot(processes)), default=math.inf)
     for (kind, id), same in loads.items():

@@ -12,11 +12,12 @@ import redis
 from seawall._redis.keys import Keys
 from seawall._redis.router import slot_of
 from verify.history.crew import FAR
+from verify.history.records import WRITERS
 from verify.servers.rigs import eventually
 
 _KEYS = Keys("proof")
 _EVERYWHERE = (
-    *("kill_worker", "pause_worker", "fork_worker"),
+    *("kill_worker", "kill_committing_worker", "pause_worker", "fork_worker"),
     *("restart_empty", "restart_from_snapshot", "pause_redis", "flush", "evict", "fill_up", "flush_scripts"),
     *("delay", "partition", "cut", "lose_replies"),
 )
@@ -71,6 +72,14 @@ class Nemesis:
 
     def kill_worker(self):
         self._crew.replace(self._slot())
+
+    def kill_committing_worker(self):
+        """A writer dies between its commit and the close of its change."""
+        slot, doomed = self._chance.randrange(WRITERS), self._crew.shared.doomed
+        doomed[slot] = True
+        eventually(lambda: self._crew.has_died(slot))
+        doomed[slot] = False
+        self._crew.replace(slot)
 
     def pause_worker(self):
         with self._paused():

@@ -16,22 +16,24 @@ from verify.service import READS, row_of
 KINDS = sorted({*READS, *(kind for kinds in READS.values() for kind in kinds)})
 IDS = 4096
 FLOOD = 10**9  # ids from here on are asked for once, many at a time
-_FLAGS = 64
+WRITERS = 3  # the workers in the first slots
+_NEWS = 64  # the confirmed writes that are listed for each writer, after a counter of them
+_FLAGS = 64 + WRITERS * (1 + _NEWS)
 
 
 class Record(msgspec.Struct, array_like=True, tag=True):
     pass
 
 
-class Reads(Record):
-    """Each with its start, its end, the function, the id and what it returned."""
-
-    calls: list[tuple[float, float, str, int, tuple[tuple[str, int, float], ...]]]
-
-
 class Span(Record):
     began: float
     ended: float
+
+
+class Read(Span):
+    name: str
+    id: int
+    seen: tuple[tuple[str, int, float], ...]
 
 
 class Load(Span):
@@ -45,6 +47,13 @@ class Write(Span):
     version: int
     confirmed: bool
     is_wide: bool  # it may have invalidated other rows too
+
+
+class Opening(Record):
+    """A writer is about to open a change, which stays open for a while if it cannot close it."""
+
+    time: float
+    row: str
 
 
 class Stall(Span):
@@ -73,7 +82,7 @@ class Hello(Record):
     outage_ttl: float
 
 
-_decode = msgspec.msgpack.Decoder(Reads | Load | Write | Stall | Outage | Failure | Tally | Hello).decode
+_decode = msgspec.msgpack.Decoder(Read | Load | Write | Opening | Stall | Outage | Failure | Tally | Hello).decode
 
 
 class History:
@@ -107,7 +116,24 @@ class Shared:
             file.truncate(8 * (_FLAGS + len(KINDS) * IDS))
             self._counters = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
         self.flooding = self._counters[:1]
-        self.healthy_beats = self._counters[1:_FLAGS]  # of each worker
+        self.doomed = self._counters[1 : 1 + WRITERS]  # such a writer dies after its next commit within a change
+        self.healthy_beats = self._counters[1 + WRITERS : 64]  # of each worker
+        self._news = [self._counters[at : at + 1 + _NEWS] for at in range(64, _FLAGS, 1 + _NEWS)]
+        self._heard = [news[0] for news in self._news]
+
+    def announce(self, writer, kind, id):
+        """Tell the readers of a confirmed write."""
+        news = self._news[writer]
+        news[1 + news[0] % _NEWS] = KINDS.index(kind) * IDS + id % IDS
+        news[0] += 1
+
+    def news(self):
+        """The kinds and ids that were announced since this was last asked."""
+        found = []
+        for writer, news in enumerate(self._news):
+            first, self._heard[writer] = self._heard[writer], news[0]
+            found += [divmod(news[1 + at % _NEWS], IDS) for at in range(first, self._heard[writer])[-_NEWS:]]
+        return [(KINDS[kind], id) for kind, id in found]
 
     def place(self, kind, id):
         return _FLAGS + KINDS.index(kind) * IDS + int(row_of(kind, id).partition(":")[2]) % IDS

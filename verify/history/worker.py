@@ -5,7 +5,6 @@ import contextvars
 import dataclasses
 import itertools
 import logging
-import math
 import os
 import pkgutil
 import random
@@ -19,7 +18,23 @@ from time import monotonic
 
 import msgspec
 
-from verify.history.records import FLOOD, IDS, Failure, Hello, History, Load, Outage, Reads, Shared, Stall, Tally, Write
+from seawall._core.ports import LONGEST_LEASE
+from verify.history.records import (
+    FLOOD,
+    IDS,
+    WRITERS,
+    Failure,
+    Hello,
+    History,
+    Load,
+    Opening,
+    Outage,
+    Read,
+    Shared,
+    Stall,
+    Tally,
+    Write,
+)
 from verify.rules import without
 from verify.service import READS, Damaged, Service, finish, row_of
 
@@ -27,8 +42,9 @@ BEAT = 0.05
 _STALL = 0.25
 _WINDOW, _NEW_ID_EVERY = 4, 1.5  # all processes move on to a new id together, and miss it together
 _FLOOD_SIZE = 40
-_KEYS_A_BURST = 8
-_MADE_UP, _REPEATING = 2.0, 0.05  # seconds, at most
+_POLL = 0.025  # seconds between two looks for confirmed writes, at most
+_MOST_AT_ONCE = 8  # keys that are read after one look
+_AHEAD = 0.4  # the share of writes that are made within a change
 _asked = contextvars.ContextVar("asked", default=0.0)
 
 
@@ -37,10 +53,9 @@ class Role(msgspec.Struct):
     url: str
     started: float
     slot: int
-    writers: int  # the slots below this one write
     subject: str | None  # "module:Class" of another cache behind the interface of `Service`
     reads: list[str]
-    rate: float  # reads a second, for each caller
+    rate: float  # reads a second at random, beside those that follow a write
     blocking: bool
     options: dict
     detours: dict[int, int]  # the port of the proxy in front of each server
@@ -88,8 +103,8 @@ class Worker(logging.Handler):
         return random.random() < 0.1
 
     def serve(self):
-        jobs = [self._call_until(float("inf")) for _ in range(2)]
-        if self.role.slot < self.role.writers:
+        jobs = [self._browse(), self._follow_writes(float("inf"))]
+        if self.role.slot < WRITERS:
             jobs.append(self._write())
         if not self.role.blocking:
             jobs = [self._together(self._flood(), *jobs)]
@@ -107,7 +122,7 @@ class Worker(logging.Handler):
         try:
             self._begin()
             threading.Thread(target=self._beat, args=({self.role.slot: 0},), daemon=True).start()
-            self._run(self._call_until(monotonic() + 1.5))
+            self._run(self._follow_writes(monotonic() + 1.5))
             if random.random() < 0.5:
                 self.service.cache.close()
         finally:
@@ -132,52 +147,80 @@ class Worker(logging.Handler):
         first = int((monotonic() - self.role.started) / _NEW_ID_EVERY)
         return range(first, first + _WINDOW)
 
-    async def _call_until(self, end):
-        """A caller that was held up makes up for it, so a run has much the same size on a busy machine."""
-        names, last = self.role.reads, monotonic()
+    async def _browse(self):
+        """Each key is read twice, which takes an entry from Redis all the way to the fast path."""
+        names = self.role.reads
         weights = [0.1 if name == "fragile" else 1 for name in names]  # an error is never cached, so each call loads
-        while (now := monotonic()) < end:
-            times, last = math.ceil(self.role.rate * min(now - last, _MADE_UP) / _KEYS_A_BURST), now
-            for name in random.choices(names, weights, k=_KEYS_A_BURST):
-                await self._call(name, random.choice(self._ids()), times)
-            await self._sleep(random.uniform(0, 0.06))
+        while True:
+            await self._call(*[(random.choices(names, weights)[0], random.choice(self._ids()))] * 2)
+            await self._sleep(random.uniform(0, 4 / self.role.rate))
 
-    async def _call(self, name, id, times):
-        """Repeats that turn out to be slow, as in an outage, are cut short."""
-        read, done = self.service.reads[name], []
-        _asked.set(monotonic())
-        for _ in range(times):
-            began = monotonic()
-            if done and began > done[0][1] + _REPEATING:
-                break
+    async def _follow_writes(self, end):
+        """After each confirmed write, read keys that are built on its row. These are the reads that could be stale."""
+        while monotonic() < end:
+            keys = {
+                (name, other)
+                for kind, id in self.shared.news()
+                for name in self.role.reads
+                for other in (self._ids() if kind in READS[name] else ())
+                if row_of(kind, other % IDS) == row_of(kind, id)
+            }
+            if keys:
+                await self._call(*random.sample(sorted(keys), min(len(keys), _MOST_AT_ONCE)))
+            await self._sleep(random.uniform(0, _POLL))
+
+    async def _call(self, *keys):
+        for name, id in keys:
+            _asked.set(began := monotonic())
             try:
-                seen = await read(id)
+                seen = await self.service.reads[name](id)
             except Damaged as error:
                 seen = error.args[0]
             except Exception:
                 self.history.add(Failure(traceback.format_exc()))
-                break
-            done.append((began, monotonic(), name, id, seen))
-        self.history.add(Reads(done))
+                continue
+            self.history.add(Read(began, monotonic(), name, id, seen))
 
     async def _flood(self):
         ids = itertools.count(FLOOD * os.getpid())
         while True:
             if self.shared.flooding[0]:
-                await asyncio.gather(*(self._call("item", next(ids), 1) for _ in range(_FLOOD_SIZE)))
+                await asyncio.gather(*(self._call(("item", next(ids))) for _ in range(_FLOOD_SIZE)))
             await asyncio.sleep(0.25)
 
     async def _write(self):
         role, kinds = self.role, sorted({kind for name in self.role.reads for kind in READS[name]})
         while True:
-            await self._sleep(random.uniform(0, 0.25))
-            rows = [(kind, id) for kind in kinds for id in self._ids()]
-            rows = {self.shared.place(*row): row for row in rows}
-            kind, id = random.choice([row for place, row in rows.items() if place % role.writers == role.slot])
-            luck = random.uniform(0, 0.15) if len(kinds) > 1 and random.random() < 0.02 else random.uniform(0.15, 1)
-            began, version = monotonic(), self.shared.commit(kind, id)
-            confirmed = bool(await self.service.invalidate(kind, id, luck))
-            self.history.add(Write(began, monotonic(), row_of(kind, id), version, confirmed, luck < 0.15))
+            await self._sleep(random.uniform(0, 0.4))
+            rows = {self.shared.place(kind, id): (kind, id) for kind in kinds for id in self._ids()}
+            kind, id = random.choice([row for place, row in rows.items() if place % WRITERS == role.slot])
+            await self._write_row(kind, id)
+            while random.random() < 0.3:  # again, while the readers are loading what the last write left
+                await self._sleep(random.uniform(0, 2 * _POLL))
+                await self._write_row(kind, id)
+
+    async def _write_row(self, kind, id):
+        row, began, is_doomed, luck = row_of(kind, id), monotonic(), self.shared.doomed[self.role.slot], 1.0
+
+        async def commit(change):
+            await self._sleep(random.uniform(0, 0.01))
+            version = self.shared.commit(kind, id)
+            if is_doomed and change._invalidation._is_open:
+                # It counts as confirmed once every lease that began before the change has ended.
+                self.history.add(Write(began, monotonic() + LONGEST_LEASE, row, version, True, False))
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        if self.role.subject is None and (is_doomed or random.random() < _AHEAD):
+            self.history.add(Opening(began, row))
+            confirmed = await self.service.change(kind, id, commit)
+        else:
+            is_wide = len(self.role.reads) > 1 and random.random() < 0.03
+            luck = random.uniform(0, 0.15) if is_wide else random.uniform(0.15, 1)
+            self.shared.commit(kind, id)
+            confirmed = await self.service.invalidate(kind, id, luck)
+        self.history.add(Write(began, monotonic(), row, self.shared.version(kind, id), bool(confirmed), luck < 0.15))
+        if confirmed:
+            self.shared.announce(self.role.slot, kind, id)
 
     def _beat(self, healthy_beats):
         last, cache = monotonic(), getattr(self.service, "cache", None)
