@@ -84,39 +84,37 @@ IN_LUA = {
 RULES = [*IN_PYTHON, *IN_LUA]
 
 
-def _focus(*reads, faults=(), **plan):
-    return {"reads": list(reads), "faults": list(faults), "ids": (0,), **plan}
+def _focus(read, *, tiers=("1MB", 0), **plan):
+    process = {"blocking": False, "local_memory": tiers[0], "host_memory": tiers[1], "outage_ttl": 0}
+    plain = {"topology": "single", "ids": (0,), "faults": [], "span": 0.1, "ahead": 0, "is_aged": False, "slow": []}
+    return {**plain, "processes": [process] * 2, "reads": [read], **plan}
 
-
-_HOLDER = {"blocking": False, "local_memory": "1MB", "host_memory": 0, "outage_ttl": 0}
-_PLAIN = {"processes": [_HOLDER] * 3, "topology": "single", "ahead": 0, "is_aged": False}
-_CLUSTER, _AHEAD = {**_PLAIN, "topology": "cluster"}, {**_PLAIN, "ahead": 1}
 
 # Any schedule may show what a rule is for, but few do. These show it sooner.
 FOCUS = {
-    "mark before the delete": _focus("by_result", **_CLUSTER, span=0.02),
-    "wait for holders": _focus("item", **_PLAIN),
-    "trust only under a lease": _focus("item", faults=["pause", "cut"], **_PLAIN),
-    "hold before keeping": _focus("item", **_PLAIN),
-    "ask the directory before a fill": _focus("by_result", **_PLAIN, span=0.02),
-    "ask the directory before keeping": _focus("item", **_PLAIN, span=0.02),
-    "ask the ledger before keeping": _focus("tagged", **_PLAIN, span=0.02),
-    "inherit stamps": _focus("page", **_PLAIN, span=0.02),
-    "distrust an overtaken claim": _focus("tagged", **_CLUSTER, span=0.02, ids=(0, 1)),
-    "check for late waiters": _focus("by_result", **_PLAIN, span=0.02),
-    "let holds run out": _focus("item", **{**_PLAIN, "is_aged": True}, span=6.0, ids=(0, 1)),
-    "count lost marks as changes": _focus("item", faults=["lose marks"] * 3, **_PLAIN, span=0.02),
-    "drop everything at a gap": _focus("item", faults=["lose inboxes"] * 3, **_PLAIN, span=0.02),
-    "judge the host tier by the inbox": _focus("item", processes=[{**_HOLDER, "host_memory": "2MB"}] * 2),
-    "hear the broadcast before a fill": _focus("profile", **_PLAIN, span=0.1, ids=(0, 1)),
-    "put open changes in a new filter": _focus("user", **_AHEAD, faults=["flush"], span=0.1),
-    "mark after the delete": _focus("item", **_CLUSTER, span=0.02),
-    "tell again until acknowledged": _focus("item", faults=["cut"], **_PLAIN, span=0.02),
-    "end the epoch with the directory": _focus("item", faults=["lose directory"], **_PLAIN, span=0.02),
-    "refuse holds while a change is open": _focus("item", **_AHEAD, span=0.02),
-    "mark when a change closes": _focus("by_result", **_AHEAD, span=0.02),
-    "mark when a change runs out": _focus("by_result", faults=["die", "dawdle"], **{**_AHEAD, "is_aged": True}),
-    "make up for a lost change": _focus("item", faults=["dawdle"], **{**_AHEAD, "is_aged": True}),
+    "mark before the delete": _focus("by_result", topology="cluster", slow=["load", "delete"]),
+    "wait for holders": _focus("item"),
+    "trust only under a lease": _focus("item", faults=["pause", "cut"]),
+    "hold before keeping": _focus("item"),
+    "ask the directory before a fill": _focus("by_result", slow=["load"]),
+    "ask the directory before keeping": _focus("item"),
+    "ask the ledger before keeping": _focus("tagged", slow=["read"], ids=(0, 1)),
+    "inherit stamps": _focus("page", slow=["notice"], span=0.02),
+    "distrust an overtaken claim": _focus("tagged", topology="cluster", slow=["claim", "hold"], ids=(0, 1)),
+    "check for late waiters": _focus("by_result", tiers=(0, 0), slow=["load"]),
+    "let holds run out": _focus("item", is_aged=True, span=6.0, ids=(0, 1)),
+    "count lost marks as changes": _focus("by_result", faults=["lose marks"] * 3, slow=["load"]),
+    "drop everything at a gap": _focus("item", faults=["cut"] + ["lose inboxes"] * 2, span=0.5),
+    "judge the host tier by the inbox": _focus("item", tiers=(0, "2MB")),
+    "hear the broadcast before a fill": _focus("profile", slow=["notice"], span=0.02, ids=(0, 1)),
+    "put open changes in a new filter": _focus("user", ahead=1, faults=["kill", "dawdle"]),
+    "mark after the delete": _focus("item", topology="cluster", slow=["mark"], span=0.3, ids=(0, 1)),
+    "tell again until acknowledged": _focus("item", slow=["notice"], span=0.02),
+    "end the epoch with the directory": _focus("item", faults=["lose directory"]),
+    "refuse holds while a change is open": _focus("item", ahead=1),
+    "mark when a change closes": _focus("by_result", ahead=1, slow=["load"]),
+    "mark when a change runs out": _focus("by_result", ahead=1, is_aged=True, faults=["die", "dawdle"]),
+    "make up for a lost change": _focus("item", ahead=1, is_aged=True, faults=["dawdle"], span=2.0),
 }
 
 

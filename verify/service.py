@@ -5,8 +5,10 @@ its version and the time at which it was read, so a stale value shows by itself.
 """
 
 import functools
+from unittest.mock import patch
 
 from seawall import Cache, depends_on
+from seawall._codec import definitions
 
 # Each way to call the service, with the kinds of row that are written behind it.
 READS = {
@@ -77,6 +79,8 @@ class Service:
 
     source = None
 
+    # A function's code is part of its entries' keys, and the blocking services have to share theirs with the others.
+    @patch.object(definitions, "of_function", lambda function: "")
     def __init__(self, url, *, blocking=False, brief_ttl="40ms", **options):
         self.cache = Cache(url, namespace="proof", **options)
         self._cache = cache = _Blocking(self.cache) if blocking else self.cache

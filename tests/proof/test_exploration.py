@@ -23,27 +23,29 @@ def explore(*arguments):
 
 @pytest.mark.timeout(600)
 def test_no_schedule_breaks_a_promise():
-    done = explore("--schedules", 250)
+    done = explore("--schedules", 200)
     assert done.returncode == 0, done.stdout + done.stderr
     for topology in "single", "cluster":
-        _, _, faults, confirmed, reads, *_ = re.search(rf"\| {topology} \| (.*) \|", done.stdout)[1].split(" | ")
+        _, _, faults, confirmed, dead_writers, reads, *_ = re.search(rf"\| {topology} \| (.*) \|", done.stdout)[
+            1
+        ].split(" | ")
         assert min(int(count.replace(",", "")) for count in (faults, confirmed, reads)) > 50
+        assert int(dead_writers) > 0
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("rule", RULES)
-def test_a_missing_rule_is_caught(rule):
-    done = explore("--rules", rule, "--schedules", 5000)
+def test_each_missing_rule_is_caught():
+    done = explore("--rules", "--schedules", 1000)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(rf"\| {rule} \| \d+ \| .* voided ", done.stdout)
+    assert re.findall(r"\| (.*) \| \d+ \| .* voided ", done.stdout) == RULES
 
 
 def test_a_failure_prints_its_seed_and_replays():
-    without = ("--without", "wait for acks")
-    found = explore(*without, "--schedules", 120)  # about one schedule in eleven shows it
+    without = ("--without", "wait for holders")
+    found = explore(*without, "--schedules", 20)
     assert found.returncode == 1
     seed, failure = re.findall(r"Seed (\d+): (.*)", found.stdout)[-1]
-    assert f"--without 'wait for acks' --replay {seed}" in found.stdout
+    assert f"--without 'wait for holders' --replay {seed}" in found.stdout
     first, second = (explore(*without, "--replay", seed).stdout for _ in range(2))
     assert first == second
     assert first.splitlines()[-1] == failure

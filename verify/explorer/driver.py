@@ -14,7 +14,7 @@ from verify.service import finish
 class Driver:
     """One process. It stands in for a runtime's blocking driver, and its threads are tasks."""
 
-    def __init__(self, name, scheduler, shards, lost_replies):
+    def __init__(self, name, scheduler, shards, lost_replies, linger):
         self.name = name
         self.paused_until = 0.0
         self.cut_until = dict.fromkeys(shards, 0.0)
@@ -22,6 +22,7 @@ class Driver:
         self._scheduler = scheduler
         self._shards = {shard.host: shard for shard in shards}
         self._lost_replies = lost_replies
+        self._linger = linger
 
     def spawn(self, job, role):
         self._scheduler.spawn(f"{self.name} {role}", lambda: self.run(job), self)
@@ -102,6 +103,7 @@ class Driver:
                 replies[-1:] = shard.run([last])
         if shard.life != life or chance.random() < self._lost_replies:
             return node.failed(ConnectionResetError("the reply was lost"), sent=True)
+        self._linger(shard.describe(last))
         return replies
 
     def _arrive_late(self, shard, life, commands):

@@ -21,6 +21,16 @@ from verify.service import READS, Damaged, finish, row_of
 LOSSES = {"lose marks": b":marks:", "lose inboxes": b":inbox:", "lose directory": b":directory:", "lose a key": b":{p"}
 EVENTS = ("evict", *LOSSES, "flush", "restart", "fill up", "cut", "pause", "kill", "cancel")
 FAULTS = (*EVENTS, "stall", "dawdle", *("lose replies", "preempt", "die") * 2)
+# Steps that a schedule may make slow, each with the start of its command's name or of its script's first comment.
+STEPS = {
+    "load": "load",
+    "read": "HGET",
+    "notice": "XREAD",
+    "hold": "List a",
+    "claim": "Ask to",
+    "mark": "Invalidate",
+    "delete": "Delete one",
+}
 IDS = (0, 1)
 _PATIENCE = 100.0  # less than a call's `timeout`, so that a wait which only that would end counts as stuck
 _MOST_STEPS = 50_000
@@ -40,6 +50,7 @@ class Plan:
     span: float  # the seconds over which things happen
     ahead: float  # the share of writers that open a change ahead of their commit
     is_aged: bool  # holds, generations and open changes run out within it
+    slow: list[str]  # these of the `STEPS` often take most of a lease
 
     @classmethod
     def draw(cls, chance):
@@ -62,6 +73,7 @@ class Plan:
             chance.choice([0.02, 0.1, 0.1, 0.5, 2.0]),
             chance.choice([0, 0.5, 1]),
             chance.random() < 0.3,
+            chance.sample(list(STEPS), chance.choice([0, 1, 2])),
         )
 
 
@@ -71,9 +83,10 @@ class Process:
     def __init__(self, schedule, name, service):
         faults, holder = schedule.plan.faults, service.cache._runtime_ref
         self.service, service.source = service, self
-        self.driver = Driver(name, schedule.scheduler, schedule.shards, 0.1 * ("lose replies" in faults))
+        lost_replies = 0.1 * ("lose replies" in faults)
+        self.driver = Driver(name, schedule.scheduler, schedule.shards, lost_replies, schedule.linger)
         self.last_load = -math.inf
-        self._rows, self._scheduler, self._dawdle = schedule.rows, schedule.scheduler, schedule.dawdle
+        self._rows, self._scheduler, self._schedule = schedule.rows, schedule.scheduler, schedule
         self.runtime = Runtime(holder.settings, holder.endpoint, schedule.clock)
         holder.replace(self.runtime)
         self.runtime.blocking, self.runtime.aio = self.driver, AsyncFace(self.driver, "preempt" not in faults)
@@ -87,7 +100,8 @@ class Process:
         seen = (row := row_of(kind, id)), self._rows[row]
         self._scheduler.note("loads", *seen)
         self._scheduler.lag()
-        self._dawdle()
+        self._schedule.linger("load")
+        self._schedule.dawdle()
         self.last_load = self._scheduler.now
         return (*seen, self.last_load)
 
@@ -130,6 +144,10 @@ class Schedule:
                 self._preemptions[where] = 0.02 if where == "the clock" else self._chance.choice([0, 0, 0, 0, 0.3])
             if self._chance.random() < self._preemptions[where]:
                 self.scheduler.preempt(where)
+
+    def linger(self, step):
+        if step.startswith(tuple(STEPS[name] for name in self.plan.slow)) and self._chance.random() < 0.7:
+            self.scheduler.wait((), self.scheduler.now + self._chance.uniform(0, 0.15))
 
     def dawdle(self):
         """A load or a commit may outlast a lease, and in an aged schedule also a hold or an open change."""
@@ -245,13 +263,16 @@ class Schedule:
             scheduler.note("commits", row, self.rows[row])
 
         async def commit_within(change):
-            if "die" in self.plan.faults and chance.random() < 0.6:
-                self._awaited.append(scheduler.spawn("nemesis", lambda: self._kill_writer(process)))
+            death = chance.choice(["never", "at any step", "at the commit"]) if "die" in self.plan.faults else "never"
+            if death == "at any step":
+                self._awaited.append(scheduler.spawn("nemesis", lambda: self._kill_soon(process)))
             scheduler.wait([scheduler.cue(30)], scheduler.now + chance.uniform(0, 0.2))
             self.dawdle()
             commit()
             if self._is_open(process, change, row):
                 self._awaited.append(scheduler.spawn("judge", lambda: self._confirm_if_dead(process, row, *versions)))
+            if death == "at the commit":
+                self._kill(process)
             scheduler.lag()
 
         try:
@@ -272,12 +293,10 @@ class Schedule:
         deadline = dict(each.split("=") for each in changes.split()).get(invalidation._change, 0)
         return invalidation._is_open and int(deadline) / 1000 > self.scheduler.now + REDIS_CLOCK
 
-    def _kill_writer(self, process):
+    def _kill_soon(self, process):
         self.scheduler.park([self.scheduler.cue(40)], self.scheduler.now + 0.3)
         if process in self._processes:
-            self.scheduler.note("kill", process.driver.name)
-            self.counts["faults"] += 1
-            self._kill(self._processes.index(process))
+            self._kill(process)
 
     def _confirm_if_dead(self, process, row, version):
         """A commit within an open change leaves no old value a lease later, though its writer never closes it."""
@@ -294,8 +313,9 @@ class Schedule:
             if self._chance.random() < 0.6:
                 self._spawn(other, "checker", self._sweep)
 
-    def _kill(self, slot):
-        self._processes[slot].driver.paused_until = math.inf
+    def _kill(self, process):
+        self.scheduler.note("kills", process.driver.name)
+        slot, process.driver.paused_until = self._processes.index(process), math.inf
         self._processes[slot] = successor = self._start(self.plan.processes[slot])
         self._spawn(successor, "caller", self._call_often)
 
@@ -330,7 +350,7 @@ class Schedule:
             case "pause":
                 driver.paused_until = scheduler.now + length
             case "kill":
-                self._kill(slot)
+                self._kill(self._processes[slot])
             case "cancel":
                 for task in self._awaited:
                     if task.owner is driver and task.turn and chance.random() < 0.5:

@@ -89,6 +89,10 @@ class Shard:
         real = iter(replies[1:])
         return [next(real) if command else reply for command, reply in prepared]
 
+    def describe(self, command):
+        """The name of a command, or the start of its script's first comment."""
+        return self._server.script(command)[2] if command[0] == b"EVALSHA" else command[0].decode()
+
     def contents(self):
         return sorted(self._run(("KEYS", "seawall:*"))[0])
 
