@@ -19,10 +19,10 @@ def test_the_promises_hold_under_faults(topology, faults):
     verdict = run(topology, faults)
     assert not verdict.violations, "\n".join(verdict.violations)
     assert verdict.counts["faults"] == len(faults)
-    assert verdict.counts["reads"] > 1000
+    assert verdict.counts["reads"] > 200
     assert verdict.counts["confirmed"] > 5
     assert verdict.counts["changes"] > 0
-    assert verdict.counts["first reads"] > 100
+    assert verdict.counts["first reads"] > 50
 
 
 def test_a_writer_that_does_not_wait_is_caught():

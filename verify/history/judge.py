@@ -104,7 +104,7 @@ def _judge_reads(verdict, processes, writes, faults):
     deposed = Spans((fault.began, fault.ended) for fault in faults if fault.kind == "depose")
     for process in processes:
         outages = Spans(process.outages)
-        verdict.counts["reads"] += len(process[Read])
+        verdict.counts["reads"] += sum(read.id < FLOOD for read in process[Read])  # nobody writes the others
         for began, ended, name, id, seen in process.calls():
             if (voided := voided_at.get(seen)) is None:
                 voided = voided_at[seen] = confirmations.voided(seen)
