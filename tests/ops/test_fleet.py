@@ -227,6 +227,15 @@ def test_the_process_that_slows_a_confirmation_is_named(rig, process, source, na
     assert any(event.process in note for note in cache.explain("product:1").notes)
 
 
+def test_a_slow_commit_is_no_slow_confirmation(memory):
+    cache = getattr(memory, "target", memory)
+    with Sandbox() as sandbox:
+        with cache.changing("product:1"):
+            sandbox.advance(3)
+        confirmations = cache.fleet().confirmations
+    assert confirmations.count == 1 and confirmations.seconds < 3
+
+
 def test_a_slow_load_is_logged_but_not_each_time(memory, caplog):
     with Sandbox() as sandbox:
         slow = memory.cached("slow:{id}", ttl=60)(lambda id: sandbox.advance(id))

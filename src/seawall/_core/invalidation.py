@@ -16,7 +16,7 @@ from seawall._keys.names import INTERNAL, NOTICE, UNSTORED, hidden_twins
 from seawall.errors import RedisError
 
 _AT_ONCE = 500  # names; one script should not hold Redis up for more than a few milliseconds
-_SLOW = 0.015  # seconds; readers that take longer are named to operators
+_SLOW = 0.015  # seconds; readers that take this much longer than the network are named to operators
 _LEAST_PATIENCE = 0.1  # for the opening of a change, during which the database's locks are held
 
 
@@ -52,7 +52,7 @@ class Invalidation:
         self._engine = engine
         self.names = list(dict.fromkeys(names))
         self._wait = wait
-        self._started = engine.now()
+        self._started = self._waiting_since = engine.now()
         self._confirmations: list[Confirmation] = []
         self._change = ""
         self._opened: list[Sequence[str]] = []  # the names that were sent with the change, or may have been
@@ -91,6 +91,7 @@ class Invalidation:
         The reply is needed, since Redis may have lost the change with its epoch.
         """
         engine, opened, self._change, change = self._engine, self._opened, "", self._change
+        self._waiting_since = engine.now()  # the commit's own time is no part of the confirmation's
         # A replica's lag counts from now.
         is_covered = self._is_open and not engine.settings.replica_lag
         try:
@@ -117,11 +118,11 @@ class Invalidation:
         if not self._is_sent:
             return _QUEUED
         for confirmation in self._confirmations:
-            slow += yield from confirmation.wait(engine.now, self._started + _SLOW)
+            slow += yield from confirmation.wait(engine.now, self._waiting_since + _SLOW + 2 * engine.reader.round_trip)
         if self.names and engine.listeners.wanted and not self.names[0].startswith((NOTICE, UNSTORED)):
-            engine.listeners.emit(Invalidated(self.names, engine.now() - self._started if self._wait else None))
+            engine.listeners.emit(Invalidated(self.names, engine.now() - self._waiting_since if self._wait else None))
         if slow:
-            engine.listeners.emit(SlowConfirmation(list(dict.fromkeys(slow)), engine.now() - self._started))
+            engine.listeners.emit(SlowConfirmation(list(dict.fromkeys(slow)), engine.now() - self._waiting_since))
         return _CONFIRMED if self._wait or not self.names else _SENT
 
     def send_through(self, send: Callable[[str], Steps[Ticket | None]]) -> Steps[None]:
