@@ -142,7 +142,8 @@ def test_the_upgrade_step_of_the_changelog_serves_nothing_stale(fleet, old):
     assert not fleet.stale_ways()
     fleet.command(CURRENT, "clear", "--yes")
     fleet.command(CURRENT, "mode", "default")
-    fleet.rig.at("").delete(*(f"seawall:{{{fleet.namespace}}}:{key}" for key in ("log", "readers", "writers")))
+    left = [f"seawall:{{{fleet.namespace}}}:{key}" for key in ("log", "readers", "writers")]
+    assert fleet.rig.at(left[0]).delete(*left)
     for worker in fleet.workers:
         assert worker("known.wait_ready()")
     assert not fleet.wrong_rows() and not fleet.stale_ways()

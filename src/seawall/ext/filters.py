@@ -28,7 +28,7 @@ class Filter:
         """Whether the id exists. A "sample" is a no that should be checked: ask the source, and `refute` if wrong."""
         guard, reader = self._guard(), self._ref.live().engine.reader
         guard.touch()
-        if not reader.is_current() and (yield from reader.renew()) is not None:
+        if not reader.is_trusted() and (yield from reader.renew()) is not None:
             return "maybe"
         if reader.is_suspended or not guard.denies(values):
             return "maybe"
