@@ -59,6 +59,11 @@ class Invalidation:
         self._is_open = self._is_behind = False
         self._is_sent = not self.names
 
+    @property
+    def is_sent(self) -> bool:
+        """After `send` or `close`: Redis has the names, and this process has applied every broadcast before them."""
+        return self._is_sent
+
     def send(self) -> Steps[None]:
         """It never raises for a fault of Redis, but queues the names."""
         try:

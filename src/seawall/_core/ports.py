@@ -123,7 +123,7 @@ class Backend(Protocol):
         """Mark, delete, mark and tell. With a `token`, readers acknowledge under it. With a `change`, open that."""
 
     def close_change(self, names: Sequence[str], change: str) -> Steps[Ticket | None]:
-        """None if the change was no longer open."""
+        """None if the names have to be invalidated again, as when the change was no longer open."""
 
     def changing(self) -> Steps[list[str]]:
         """The names that have a change open."""

@@ -141,8 +141,8 @@ class RedisBackend:
     def close_change(self, names: Sequence[str], change: str) -> Steps[Ticket | None]:
         command = _CLOSE(self.keys.shared, change, *names)
         replies = yield from self.router.send((self.keys.state,), (command,), combinable=True)
-        epoch, position, was_open = checked(replies)[0]
-        return Ticket(epoch, int(position)) if was_open else None
+        epoch, position, broadcast, is_covered = checked(replies)[0]
+        return Ticket(epoch, int(position), broadcast=(int(broadcast), 0)) if is_covered else None
 
     def changing(self) -> Steps[list[str]]:
         fields = yield from self.router.call(self.keys.state, pack(("HKEYS", self.keys.state)))
