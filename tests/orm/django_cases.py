@@ -22,6 +22,7 @@ from django.test.utils import CaptureQueriesContext  # noqa: E402
 from django.utils.safestring import mark_safe  # noqa: E402
 
 from seawall.django import cache, invalidate_on_commit  # noqa: E402
+from seawall.orm.commits import Commit  # noqa: E402
 from verify.orm.differential import play  # noqa: E402
 from verify.orm.django_world import World  # noqa: E402
 from verify.orm.site import models  # noqa: E402
@@ -149,6 +150,22 @@ def test_names_go_out_after_the_outermost_commit_and_before_hooks():
     assert seen == [0, 0]
 
 
+@pytest.mark.parametrize("atomic", [True, False])
+def test_nothing_is_stored_between_the_opening_and_the_commit(atomic, monkeypatch):
+    def open_and_read(commit, names, open_change=Commit.open):
+        open_change(commit, names)
+        seen.extend(elsewhere(lambda: [price(1), price(1), len(loads)]))
+
+    def write():
+        Product.objects.filter(pk=1).update(price=0)
+
+    seen = []
+    loads.clear()
+    monkeypatch.setattr(Commit, "open", open_and_read)
+    transaction.atomic(write)() if atomic else write()
+    assert seen == [10, 10, 2] and loaded(price, [1, 1, 2]) == [1]
+
+
 def test_an_old_snapshot_is_never_stored():
     price.invalidate(1)
     with transaction.atomic():
@@ -242,6 +259,7 @@ def test_failures_are_djangos_and_leave_nothing_behind():
     with pytest.raises(IntegrityError), transaction.atomic():
         Product.objects.filter(pk=1).update(price=0)
         Review.objects.create(product_id=999)  # refused by the commit, where constraints are deferred
+    assert loaded(price, ALL) == ([] if connection.vendor == "mysql" else [1])  # its change was opened by then
     with pytest.raises(IntegrityError):
         Product.objects.filter(pk=1).update(sku="s2")
     with pytest.raises((OperationalError, ProgrammingError), match="nope"):

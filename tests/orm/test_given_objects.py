@@ -13,8 +13,10 @@ from flask import Flask, g
 from sqlalchemy import orm
 from werkzeug.local import LocalProxy
 
+from seawall.ext import process_of
 from tests.orm.marks import on_sqlite
 from verify.orm.store import Base, Book, Category, Product, Review
+from verify.servers.rigs import eventually
 
 
 @dataclasses.dataclass(slots=True)
@@ -135,6 +137,23 @@ def test_an_object_from_before_all_that_the_process_remembers_is_named(apps, pla
     assert (app.run(prices, old), app.run(prices, old), app.loads, caplog.text) == (10, 10, 2, "")
     monkeypatch.setattr("seawall.orm.loads._LONG_AGO", 0)
     assert app.run(prices, old) == 10 and "a Product that was read too long ago" in caplog.text
+
+
+@on_sqlite
+def test_an_object_that_another_process_has_changed_is_not_stored(apps, app, plain):
+    prices, old = price_of(app), app.run(detached, app.Session(), 1)
+    apps(plain).write("UPDATE product SET price = 0 WHERE id = 1")  # the app holds nothing, and so is not told
+    assert (app.run(prices, old), app.ask(request(app, prices, product), 1)) == (10, (0, True))
+
+
+@on_sqlite
+def test_a_process_that_has_idled_through_a_write_stores_its_first_load(apps, app, plain):
+    prices, process = request(app, price_of(app), product), process_of(app.cache)
+    app.run(detached, app.Session(), 1)
+    apps(plain).write("UPDATE product SET price = 0 WHERE id = 1")
+    written = process.now()
+    eventually(lambda: process.now() > written + 0.2)
+    assert app.loaded(prices, 1, 1) == [1]
 
 
 def with_options(*options, model=Product):

@@ -30,11 +30,11 @@ def settled(app):
     return app
 
 
-def test_a_writer_that_is_killed_after_its_commit_loses_nothing(apps, own, commands, rig, namespace):
+def test_a_writer_that_is_killed_during_an_outage_loses_nothing(apps, own, commands, rig, namespace):
     app = apps(own)
     prices = app.query("price", price)
     app.loaded(prices, *ALL)
-    with Crasher(own.database, rig.url, namespace, outbox=True) as crasher:
+    with Crasher(own.database, rig.url, namespace, outbox=True, opens=False) as crasher:
         for id in (1, 2, 3):
             crasher.set_price(id, 0)
     assert app.run(prices, 1) == 10 and commands.pending() == 3
@@ -208,6 +208,25 @@ def test_migrations_run_before_and_after_the_outbox_exists(apps, own, style):
     own.sql("DELETE FROM seawall_outbox")
     app.write("DROP TABLE one")
     assert own.sql("SELECT payload FROM seawall_outbox") == [('{"names": ["sql:#", "sql:*"]}',)]
+
+
+@on_sqlite
+def test_a_row_that_tells_of_a_migration_makes_every_process_read_the_catalog(apps, own, commands, namespace):
+    app = apps(own)
+    prices = app.query("price", price)
+    app.ask(prices, 1)
+    row = json.dumps({"names": ["sql:#", "sql:*"]})  # as every release has stored it
+    own.sql(
+        "CREATE TRIGGER t AFTER INSERT ON tag BEGIN UPDATE product SET price = 0; END",
+        f"INSERT INTO seawall_outbox VALUES ('{namespace}', 'x', 1, '{row}')",
+    )
+    schemas = app.engine.dialect._seawall.schema_cache()
+    with pytest.MonkeyPatch.context() as patch:  # or the relay's own reading of the catalog would tell
+        patch.setattr(type(schemas), "_announce", lambda self, link, schema, generation: generation)
+        assert commands.relay_once() == 0
+    assert settled(app).ask(prices, 1) == (10, True)
+    app.write("INSERT INTO tag (id, name) VALUES (99, 'x')")
+    assert app.ask(prices, 1) == (0, True)
 
 
 def test_a_missing_outbox_fails_the_write(apps, plain):

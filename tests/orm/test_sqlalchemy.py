@@ -325,7 +325,7 @@ def test_a_guard_that_a_worker_could_not_hear_of_gets_its_row(apps, app, plain, 
     with monkeypatch.context() as outage:
         outage.setattr("seawall.orm.filters.shared_patterns", unreachable)
         if fails == "the commit":
-            outage.setattr(runtime.engine.backend, "announce", unreachable)
+            outage.setattr(runtime.engine.backend, "invalidate", unreachable)
         worker.write("INSERT INTO product (id) VALUES (7777)")
     worker.cache.close()
     assert app.cache.invalidate("to catch up") and app.ask(exists, 7777) == (7777, True)

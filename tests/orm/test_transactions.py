@@ -80,16 +80,17 @@ def test_a_flush_inside_a_loader_counts_after_it(app):
     app.run(work)
 
 
-def test_an_old_snapshot_is_never_stored(apps, plain, style):
+@pytest.mark.parametrize("process", ["the same", "another"])
+def test_an_old_snapshot_is_never_stored(apps, plain, style, process):
     app = apps(plain, style, engine={"isolation_level": "REPEATABLE READ"} if plain.kind == "postgresql" else {})
-    prices = with_session(app)
+    prices, writer = with_session(app), app if process == "the same" else apps(plain)
 
     def work():
         with app.Session() as old:
             if plain.kind == "sqlite":
                 old.execute(sa.text("BEGIN"))
             old.scalar(sa.select(sa.func.count(Review.id)))
-            app.write("UPDATE product SET price = 0 WHERE id = 1")
+            writer.write("UPDATE product SET price = 0 WHERE id = 1")
             assert (prices(old, 1), prices(old, 2)) == (10, 20)
             loads = app.loads
             assert (in_new_session(app, prices, 1), in_new_session(app, prices, 2)) == (0, 20)
@@ -110,8 +111,8 @@ READS = {
 @pytest.mark.parametrize(
     "history", ["same transaction", "earlier transaction", "other session", "unflushed", "written", "emptied"]
 )
-def test_an_old_identity_map_is_never_stored(app, read, history):
-    prices = with_session(app, READS[read])
+def test_an_old_identity_map_is_never_stored(apps, app, plain, read, history):
+    prices, writer = with_session(app, READS[read]), apps(plain)  # of whose write the app is not told
 
     def work():
         with app.Session(expire_on_commit=False, autoflush=False) as session, app.Session() as other:
@@ -123,7 +124,7 @@ def test_an_old_identity_map_is_never_stored(app, read, history):
                 held.price = 5
             if history in ("earlier transaction", "written"):
                 session.commit()
-            app.write("UPDATE product SET price = 0 WHERE id = 1")
+            writer.write("UPDATE product SET price = 0 WHERE id = 1")
             if history == "other session":
                 other.close()
                 session.add(held)
@@ -210,7 +211,7 @@ def test_a_commit_that_fails_leaves_nothing_behind(apps, own, style):
         with pytest.raises(sa.exc.IntegrityError), app.Session.begin() as session:
             session.get(Product, 1).price = 0
             session.execute(sa.text("INSERT INTO note VALUES (99)"))
-        assert (prices(1), prices(2), prices(2), app.loads) == (10, 20, 20, 2)
+        assert (prices(1), prices(1), prices(2), prices(2), app.loads) == (10, 10, 20, 20, 3)
 
     app.run(work)
     assert not app.cache._runtime_ref.live().engine.ledger._pins
@@ -319,10 +320,10 @@ def test_whether_a_commit_waits_for_other_processes(apps, plain, style, wait):
     app = apps(plain, style, wait=wait)
     prices, engine = app.query("price", price), app.cache._runtime_ref.live().engine
     app.ask(prices, 1)
-    topics, announce = [], engine.backend.announce
-    engine.backend.announce = lambda names, topic: topics.append(topic) or announce(names, topic)
+    tokens, invalidate = [], engine.backend.invalidate
+    engine.backend.invalidate = lambda names, token, *more: tokens.append(token) or invalidate(names, token, *more)
     app.write("UPDATE product SET price = 0 WHERE id = 1")
-    assert [bool(topic) for topic in topics] == [wait] and app.ask(prices, 1) == (0, True)
+    assert [bool(token) for token in tokens] == [wait] and app.ask(prices, 1) == (0, True)
 
 
 @on_sqlite

@@ -13,8 +13,9 @@ from django.db.models.signals import pre_migrate
 from seawall.django import databases, objects, origins
 from seawall.django.options import configured
 from seawall.django.runners import keep_from_the_site
-from seawall.ext import in_every_process, process_of
+from seawall.ext import Moment, in_every_process, process_of
 from seawall.orm import arguments
+from seawall.orm.moments import Moments
 
 
 class SeawallConfig(AppConfig):  # type: ignore[misc]
@@ -48,6 +49,10 @@ def _follow_django() -> None:
         if (tracker := vars(transaction.get_connection(block.using)).get("_seawall")) is not None:
             tracker.expect_writes()
 
+    def present() -> Moment:
+        process = process_of(cache)
+        return Moments.of(process).present(process.run)
+
     transaction.Atomic.__enter__ = enter_and_expect
-    origins.follow(lambda: process_of(cache).moment())
+    origins.follow(present)
     arguments.add_orm(objects.inspector_of, objects.has_unsaved_changes)

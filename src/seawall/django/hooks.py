@@ -90,8 +90,10 @@ def _hook(connection: Any) -> None:
             connection._seawall.close() if closes else connection._seawall.end()
 
     def set_autocommit(on: bool) -> None:
-        switch(on)
         if on:  # which commits what is open
+            connection._seawall.open_change()
+        switch(on)
+        if on:
             connection._seawall.commit()
 
     def prepare_cursor(cursor: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -58,6 +59,11 @@ class Process(OfCache):
     def has_heard_from_redis(self) -> bool:
         """The first word from Redis counts as an invalidation of everything."""
         return bool(self._engine.reader.epoch)
+
+    @property
+    def heard_at(self) -> float:
+        """When it last caught up with Redis. For a new `Moment`, what others changed since then may count as later."""
+        return self._engine.reader.verified_at(-math.inf, math.inf)
 
     def state(self, key: object, build: Callable[[Process], T]) -> T:
         """What an extension keeps in this process. It is built once."""

@@ -37,14 +37,14 @@ class Filters:
         except RedisError:
             self._is_listed = False
 
-    def drop_missed(self, named: Collection[str], *, sent: bool, wait: bool) -> Steps[None]:
-        """A commit has named its rows to these filters. Any other one may have scanned before it, and lacks them."""
+    def missed(self, named: Collection[str], *, sent: bool) -> Steps[list[str]]:
+        """A commit has named its rows to these filters. Returns the names that drop the others, which may lack them."""
         if sent and not self._is_listed:
             yield from self.ask()
         if self._process.redis is not None and not (sent and self._is_listed):
             with self._process.lock:
                 self._unsure.add(frozenset(named))
-        yield from self._drop_others(named, wait=wait)
+        return self._resets_of_others(named)
 
     def _add(self, *patterns: str) -> None:
         with self._process.lock:
@@ -56,10 +56,10 @@ class Filters:
         if unsure:
             yield from self.ask()
             if self._is_listed:
-                yield from self._drop_others(frozenset.intersection(*unsure), wait=False)
+                yield from self._process.invalidate(self._resets_of_others(frozenset.intersection(*unsure)), wait=False)
             else:
                 with self._process.lock:
                     self._unsure |= unsure
 
-    def _drop_others(self, named: Collection[str], *, wait: bool) -> Steps[None]:
-        yield from self._process.invalidate([reset_name(p) for p in self.places() if p not in named], wait=wait)
+    def _resets_of_others(self, named: Collection[str]) -> list[str]:
+        return [reset_name(pattern) for pattern in self.places() if pattern not in named]

@@ -16,7 +16,7 @@ from seawall.orm.tokens import Operand
 
 ANY_WRITE = "sql:"
 EVERY_READ = "sql:*"
-SCHEMA = "sql:#"  # followed by a fingerprint; alone, it says that the schema was altered
+SCHEMA = "sql:#"  # among changes and in the outbox, it says that the schema was altered; see `SchemaCache.as_sent`
 ANYWHERE = "*"  # in place of a table's home; see `tenants`
 
 # Past this many values of one column, a read depends on the table and a transaction voids the column.

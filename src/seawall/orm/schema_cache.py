@@ -1,25 +1,26 @@
 """What one process knows of a database's schema, and how it learns that it is out of date.
 
 Readers and writers must agree on which columns have names. So a process that reads the catalog announces its
-fingerprint as an invalidation, before it caches anything by it. One that hears another fingerprint reads the catalog
-again, and a transaction whose names it worked out from the old one invalidates every read.
+fingerprint to all, before it caches anything by it. One that hears another fingerprint reads the catalog again, and a
+transaction whose names it worked out from the old one invalidates every read.
 """
 
 from __future__ import annotations
 
-import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import TypeVar
 
-from seawall.errors import RedisError
 from seawall.ext import Moment, Process
+from seawall.ext.broadcasts import Channel
 from seawall.ext.guards import reset_name
 from seawall.ext.toolkit import EVERYTHING, Signal, Steps, Wait, digest
 from seawall.orm import catalog, guards
 from seawall.orm.filters import Filters
 from seawall.orm.link import Link
+from seawall.orm.moments import Moments
 from seawall.orm.schema import EVERY_READ, SCHEMA, Schema
 from seawall.orm.statements import Plans
 
@@ -71,13 +72,15 @@ class SchemaCache:
         self.generation = next(_generations)  # changes whenever the schema may have
         # By the name of a database of MySQL, and under "" for the one that connections begin in.
         self.layouts: dict[str, Layout] = {}
-        self._has_caught_up = False
+        self._moments = Moments.of(process)
         self.filters = Filters(process, places)
         self._announced: dict[str, str] = {}  # the last announcement, by the prefix of its database
         self._told: set[str] = set()  # the prefixes whose change of schema was announced by its author
         self._reading: dict[str, Signal] = {}
         self._alike: dict[tuple[str, bool], Layout] = {}  # one for all the tenants' databases with a fingerprint
         self._forgot_at: Moment | None = None
+        self._channel = Channel(process, SCHEMA)  # a message is a database and its fingerprint, or empty after DDL
+        self._channel.listen(self._on_message)
         process.on_applied(self._on_invalidation)
 
     def run(self, link: Link, job: Steps[T]) -> T:
@@ -86,22 +89,22 @@ class SchemaCache:
             return self.process.run(job)
         return link.wait(self.process.arun(job))  # type: ignore[no-any-return]
 
-    def invalidate(self, link: Link, names: Sequence[str], *, wait: bool = False) -> bool:
-        """Whether the invalidation has reached Redis."""
-        return self.run(link, self.process.invalidate(names, wait=wait)).sent
+    def as_sent(self, names: Sequence[str]) -> Sequence[str]:
+        """Nobody holds `SCHEMA` and every process must hear of it, so it travels as a message."""
+        if SCHEMA not in names:
+            return names
+        return [*(name for name in names if name != SCHEMA), self._channel.name("")]
 
-    def invalidate_all(self, link: Link, *, wait: bool = False) -> bool:
+    def invalidate(self, link: Link, names: Sequence[str]) -> bool:
+        """Whether the invalidation has reached Redis. It waits for no reader."""
+        return self.run(link, self.process.invalidate(self.as_sent(names), wait=False)).sent
+
+    def invalidate_all(self, link: Link) -> bool:
         """The same for every read and every Bloom filter."""
-        return self.invalidate(link, [EVERY_READ, *map(reset_name, self.all_filters(link))], wait=wait)
+        return self.invalidate(link, [EVERY_READ, *map(reset_name, self.all_filters(link))])
 
     def moment(self, link: Link) -> Moment:
-        """The present. The first word from Redis voids all that came before it, so that is awaited first."""
-        if not self._has_caught_up:
-            if not self.process.has_heard_from_redis:
-                with contextlib.suppress(RedisError):
-                    self.run(link, self.process.catch_up())
-            self._has_caught_up = True
-        return self.process.moment()
+        return self._moments.present(functools.partial(self.run, link))
 
     def all_filters(self, link: Link) -> dict[str, str | None]:
         """Each pattern with its place, after asking Redis for those of other processes."""
@@ -144,7 +147,7 @@ class SchemaCache:
         else:
             layout = self._lay_out(schema, link.dialect, places, generation, is_shared=bool(database))
             forgot_at = self._forgot_at
-            if began and forgot_at and began.tick < forgot_at.tick and link.dialect != "mysql":
+            if began and forgot_at and began.serial < forgot_at.serial and link.dialect != "mysql":
                 # Its snapshot of the catalog may be from before the change, so no write may rely on this.
                 layout.generation, layout.until = -1, process.now() + _SOON
             else:
@@ -187,29 +190,30 @@ class SchemaCache:
         """Returns the generation that this schema belongs to."""
         with self.process.lock:
             prefix = _prefix(schema.database)
-            former, name = self._announced.get(prefix, ""), prefix + schema.fingerprint
+            former, message = self._announced.get(prefix, ""), prefix + schema.fingerprint
             # Writes since a change that nobody told of may have missed a new cascade or trigger.
-            names = [name, EVERY_READ] if former and prefix not in self._told else [name]
-            self._announced[prefix] = name
+            names = [EVERY_READ] if former and prefix not in self._told else []
+            self._announced[prefix] = message
             self._told.discard(prefix)
-            if former not in ("", name) and generation == self.generation:
+            if former not in ("", message) and generation == self.generation:
                 generation = self.generation = next(_generations)
                 self.layouts = {}
-        if former != name:
-            self.invalidate(link, names)
+        if former != message:
+            self.invalidate(link, [*names, self._channel.name(message)])
         return generation
 
     def _on_invalidation(self, names: Sequence[str]) -> None:
-        for name in names:
-            if name in (SCHEMA, EVERYTHING):
-                self.forget()
-                self._told = set(self._announced)
-            elif name.startswith(SCHEMA):
-                # Until we have read a catalog, any database may turn out to be ours.
-                ours = self._announced.get(name[: name.rindex(":") + 1], name) if self._announced else ""
-                if ours != name:
-                    self.forget()
+        if EVERYTHING in names:
+            self._on_message("")
+
+    def _on_message(self, message: str) -> None:
+        if not message:
+            self.forget()
+            self._told = set(self._announced)
+        # Until we have read a catalog, any database may turn out to be ours.
+        elif not self._announced or self._announced.get(message[: message.rfind(":") + 1], message) != message:
+            self.forget()
 
 
 def _prefix(database: str) -> str:
-    return f"{SCHEMA}{database}:"
+    return f"{database}:"

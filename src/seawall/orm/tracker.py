@@ -242,6 +242,13 @@ class Tracker(Connection):
             layout.review_soon()
         old = rows.before(self.link, write, sets, style)
         may_have_written = len(sets) > 1 or isinstance(write, Sweep)  # if it fails; others are all or nothing
+        # No rollback takes a write to MyISAM back, so the statement is its own commit.
+        is_final = self.link.dialect == "mysql" and isinstance(write, Sweep) and not write.is_transactional()
+        if is_final:
+            changes = Changes(homes=homes)
+            changes.sweep(layout, write.sweep())
+            self._record(changes, durably=False)
+            self.open_change()
         try:
             run()
             may_have_written = True
@@ -256,8 +263,8 @@ class Tracker(Connection):
                     self._record(changes, durably=isinstance(error, Exception))
             raise
         finally:
-            if self.link.dialect == "mysql" and isinstance(write, Sweep) and not write.is_transactional():
-                self._send()  # no rollback takes a write to MyISAM back
+            if is_final:
+                self._send(holds_locks=True)
         return Replay(cursor, returned) if columns else None
 
     @contextlib.contextmanager
@@ -272,6 +279,8 @@ class Tracker(Connection):
             if early:
                 self._put_in_outbox(changes)
         self._locks_tables |= kind is Control.LOCK and dialect == "mysql"
+        if self._changes and (begins_or_ends or self._may_commit(kind)):
+            self.open_change()
         try:
             try:
                 yield
@@ -294,8 +303,18 @@ class Tracker(Connection):
                 self._send()  # it may have committed, and begun again
             elif dialect == "sqlite" and kind is not Control.QUIET and not self.link.in_transaction():
                 self._send()  # a RELEASE, or a statement for which the driver begins no transaction
-            elif dialect == "mysql" and kind not in (Control.QUIET, Control.RELEASE):
-                self._send()  # it commits before many statements, without being asked
+            elif dialect == "mysql" and self._may_commit(kind):
+                self._send(holds_locks=kind in (Control.CALL, Control.UNKNOWN, Control.LOCK))
+            else:
+                self._withdraw()
+
+    def _may_commit(self, kind: Control) -> bool:
+        """Whether such a statement may commit without being asked. MySQL does so before many."""
+        if kind in (Control.QUIET, Control.RELEASE, Control.ROLLBACK):
+            return False
+        if self.link.dialect == "sqlite" and kind in (Control.ALTER, Control.CALL):
+            return not self.link.in_transaction()  # the driver begins none for these
+        return self.link.dialect == "mysql" or not self._is_open()
 
     def _put_in_outbox(self, changes: Changes) -> None:
         # The statement may be a migration that runs before the outbox exists, or that has just dropped it.

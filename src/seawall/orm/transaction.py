@@ -9,6 +9,7 @@ from seawall.ext import Bypass, Load, Moment, running_load
 from seawall.ext.guards import reset_name
 from seawall.ext.toolkit import Steps, Wait
 from seawall.orm.changes import Changes
+from seawall.orm.commits import Commit
 from seawall.orm.isolation import Isolation
 from seawall.orm.link import Link
 from seawall.orm.schema import EVERY_READ, SCHEMA
@@ -37,6 +38,9 @@ class Session(Protocol):
     def transaction_ended(self) -> None:
         """A transaction that may have skipped the cache is over."""
 
+    def confirms_later(self) -> list[Commit] | None:
+        """If it is committing: those that it will confirm once it has given its connections back."""
+
 
 class Transaction:
     """One object serves all of a connection's transactions in turn. It is the base of `Tracker`."""
@@ -46,6 +50,8 @@ class Transaction:
         self.link = link
         self.isolation = Isolation(link)
         self.session: Session | None = None
+        self.confirm_later: list[Commit] | None = None  # set by an owner that is about to commit and disconnect
+        self._commit: Commit | None = None  # from the opening of its change to the close
         self._began: Moment | None = None
         self._held: list[Moment] = []
         self._explicit = False  # it began by a statement, on a connection that otherwise commits each one
@@ -99,26 +105,28 @@ class Transaction:
         if not self._is_open():
             self.commit()
 
-    def recovered(self) -> None:
-        """The connection has committed a transaction that another one prepared, and only that one knew its writes."""
+    def recover(self) -> None:
+        """The connection is to commit a transaction that another one prepared, and only that one knew its writes."""
         self.schemas = self.watcher.schema_cache()
         self._record(self._everything(), durably=False)
-        self.commit()
 
-    def commit(self, run: Callable[[], Any] = lambda: None) -> None:
-        """Call `run`, which commits, and then invalidate."""
-        try:
-            run()
-        except BaseException as error:
-            if self.link.dialect == "sqlite" and self._changes is not None and self.link.in_transaction():
-                raise  # it is still open, and may yet be committed
+    def open_change(self) -> None:
+        """The writes so far may be about to be committed. If we die from here on, no old value is left behind."""
+        if self._changes:
+            commit = self._current_commit()
+            if self._generation not in (None, commit.schemas.generation):
+                self._changes.everything(())
+            commit.open(self._changes.names())
+
+    def commit(self, run: Callable[[], Any] | None = None) -> None:
+        """Invalidate round `run`, which commits. Without it, the commit has happened already."""
+        if run is not None:
+            self.open_change()
             try:
-                # Each driver and each ORM has a class of its own by this name.
-                if self._changes and "IntegrityError" not in (cls.__name__ for cls in type(error).__mro__):
-                    self._send_in_doubt(self._changes.names())
-            finally:
-                self.end()
-            raise
+                run()
+            except BaseException as error:
+                self._commit_failed(error)
+                raise
         try:
             self._send()
         finally:
@@ -128,6 +136,10 @@ class Transaction:
         """The transaction is over. What was not sent by now was rolled back."""
         bypass = self._bypass
         self._release()
+        self.confirm_later = None
+        if self._commit is not None:
+            self._commit.end()
+            self._commit = None
         if self._changes is not None:
             if SCHEMA in self._changes:
                 self.schemas.forget()
@@ -182,26 +194,62 @@ class Transaction:
         if (load := running_load(even_untracked=True)) is not None:
             load.do_not_share()
 
-    def _send(self) -> None:
-        if not self._changes:
+    def _current_commit(self) -> Commit:
+        if self._commit is None:
+            self._commit = Commit(self.watcher.schema_cache(), self.link, wait=self.watcher.options.wait)
+        return self._commit
+
+    def _send(self, *, holds_locks: bool = False) -> None:
+        """The writes so far may have been committed. With `holds_locks`, the wait is left to the final commit."""
+        if not (changes := self._changes):
             return
-        schemas, wait = self.watcher.schema_cache(), self.watcher.options.wait
-        is_sent = schemas.invalidate(self.link, self._changes.names(), wait=wait)
+        commit = self._current_commit()
+        schemas, is_sent = commit.schemas, commit.close(changes.names())
         # That has brought us up to date, so we may have heard of a newer schema or of a new Bloom filter.
-        if self._generation is not None and schemas.generation != self._generation:
+        if self._generation not in (None, schemas.generation):
             self._generation = None
-            self._changes.everything(())
-            schemas.invalidate_all(self.link, wait=wait)
+            changes.everything(map(reset_name, schemas.all_filters(self.link)))
+            commit.close(changes.names())
         if self._filters is not None:
-            schemas.run(self.link, schemas.filters.drop_missed(self._filters, sent=is_sent, wait=wait))
+            commit.close(schemas.run(self.link, schemas.filters.missed(self._filters, sent=is_sent)))
+        self._commit, later = None, self.confirm_later
+        if later is None and self.session is not None:
+            later = self.session.confirms_later()
+        if holds_locks:
+            commit.end()
+        elif later is not None:
+            later.append(commit)
+        else:
+            commit.confirm()
+
+    def _withdraw(self) -> None:
+        """Nothing was committed after all, so what is open is closed with no wait."""
+        if (commit := self._commit) is not None:
+            commit.close()
+            self._commit = None
+            commit.end()
+
+    def _commit_failed(self, error: BaseException) -> None:
+        if self.link.dialect == "sqlite" and self._changes is not None and self.link.in_transaction():
+            self._withdraw()  # the transaction goes on, and may yet be committed
+            return
+        try:
+            # Each driver and each ORM has a class of its own by this name.
+            if "IntegrityError" in (cls.__name__ for cls in type(error).__mro__):
+                self._withdraw()
+            elif self._changes:
+                self._send_in_doubt(self._changes.names())
+        finally:
+            self.end()
 
     def _send_in_doubt(self, names: list[str]) -> None:
         """The COMMIT gave no answer. It may have succeeded, or be about to."""
-        process = self.watcher.schema_cache().process
+        schemas = self.watcher.schema_cache()
+        process = schemas.process
 
         def again() -> Steps[None]:
             yield Wait([process.closing], process.now() + _SETTLING)
-            yield from process.invalidate(names, wait=False)
+            yield from process.invalidate(schemas.as_sent(names), wait=False)
 
         process.spawn(again(), "commit")
         self._send()

@@ -92,7 +92,7 @@ class Relay:
                 is_sent = schemas.invalidate_all(link)
             if not is_sent:
                 return False
-            schemas.run(link, schemas.filters.drop_missed(layout.places, sent=True, wait=False))
+            schemas.invalidate(link, schemas.run(link, schemas.filters.missed(layout.places, sent=True)))
             link.begin()
             outbox.remove(link, namespace, [row[0] for row in rows])
             link.commit()

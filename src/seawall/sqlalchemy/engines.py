@@ -128,8 +128,10 @@ def _checked_out(dialect: Any, _: object, record: Any, pooled: Any) -> None:
 
 
 def _checked_in(_: object, record: Any) -> None:
-    if record is not None and (tracker := record.info.get(_KEY)) is not None and tracker.settings.changes:
-        tracker.settings.release()
+    if record is not None and (tracker := record.info.get(_KEY)) is not None:
+        tracker.confirm_later = None
+        if tracker.settings.changes:
+            tracker.settings.release()
 
 
 def tracker_of(connection: Connection) -> Tracker | None:
@@ -206,12 +208,12 @@ def _existing(connection: Any) -> Tracker | None:
 
 def _committing(commit: Callable[..., None]) -> Callable[..., None]:
     def do_commit(connection: Any, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("recover") and (tracker := tracker_of(connection)) is not None:
+            tracker.recover()
         if (tracker := _existing(connection)) is None:
             commit(connection, *args, **kwargs)
         else:
             tracker.commit(lambda: commit(connection, *args, **kwargs))
-        if kwargs.get("recover") and (tracker := tracker_of(connection)) is not None:
-            tracker.recovered()
 
     return do_commit
 

@@ -9,14 +9,12 @@ which covers FastAPI's `def` dependencies. Neither route leads from one request 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import importlib.util
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar, Token
 from typing import Any
 
-from sqlalchemy import Connection, Engine
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from seawall.ext import BaseCache, Bypass, lasting_bypasses
@@ -80,28 +78,16 @@ def follow() -> None:
     if importlib.util.find_spec("anyio") is not None:
         threads: Any = importlib.import_module("anyio.to_thread")
         threads.run_sync = _adopting(threads.run_sync)
-    begin, start = Engine.begin, AsyncConnection.start
-
-    @functools.wraps(begin)
-    @contextlib.contextmanager
-    def begin_and_expect(engine: Engine) -> Iterator[Connection]:
-        with begin(engine) as connection:
-            _expect_writes(connection)
-            yield connection
+    start = AsyncConnection.start
 
     @functools.wraps(start)
     async def start_and_expect(connection: AsyncConnection, *args: Any, **kwargs: Any) -> AsyncConnection:
         await start(connection, *args, **kwargs)
-        _expect_writes(connection._proxied)
+        if (tracker := tracker_of(connection._proxied)) is not None:
+            tracker.expect_writes()
         return connection
 
-    Engine.begin = begin_and_expect  # type: ignore[method-assign,assignment]
     AsyncConnection.start = start_and_expect  # type: ignore[method-assign,assignment]
-
-
-def _expect_writes(connection: Connection) -> None:
-    if (tracker := tracker_of(connection)) is not None:
-        tracker.expect_writes()
 
 
 def _adopting(to_thread: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:

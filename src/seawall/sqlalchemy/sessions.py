@@ -13,11 +13,13 @@ from typing import Any
 
 from sqlalchemy import Connection, event
 from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.orm.session import SessionTransactionState
 
 from seawall.ext import Load, running_load
 from seawall.orm import arguments
+from seawall.orm.commits import Commit, confirm_all
 from seawall.orm.tracker import Tracker
-from seawall.sqlalchemy import objects, requests
+from seawall.sqlalchemy import blocks, objects, requests
 from seawall.sqlalchemy.engines import tracker_of
 from seawall.sqlalchemy.history import History, Reads, leave_with
 from seawall.sqlalchemy.requests import Writes
@@ -29,13 +31,14 @@ _MOST_TOLD_APART = 500  # in a larger identity map, every object counts as old, 
 class _SessionState:
     """What is known of one session. A pooled connection may keep this after the session has been dropped."""
 
-    __slots__ = ("has_past_dependencies", "history", "load", "older", "session", "states", "trackers")
+    __slots__ = ("commits", "has_past_dependencies", "history", "load", "older", "session", "states", "trackers")
 
     def __init__(self, session: Session) -> None:
         self.session = weakref.ref(session)
         self.states: dict[Any, Any] = session.identity_map._dict
         self.history = History(is_doubtful=bool(self.states))
         self.trackers: list[Tracker] = []  # of the open transaction
+        self.commits: list[Commit] = []  # those that are yet to be confirmed
         self.load: Load | None = None
         self.older: set[Any] | None = None  # the keys that were there before `load`; None for all
         self.has_past_dependencies = False
@@ -57,6 +60,13 @@ class _SessionState:
             return
         if not any(tracker.session is self and tracker.skips_cache() for tracker in self.trackers):
             writes.end()
+
+    def confirms_later(self) -> list[Commit] | None:
+        session = self.session()
+        transaction = None if session is None else session._transaction
+        if transaction is None or transaction._parent is not None:
+            return None
+        return self.commits if transaction._state is SessionTransactionState.PREPARED else None
 
     def is_uncommitted(self) -> bool:
         for tracker in self.trackers:  # noqa: SIM110  # every session asks, and `any` is slower
@@ -181,6 +191,29 @@ def _ended(session: Session, transaction: SessionTransaction) -> None:
                     tracker.session = tracker.past_reads = None
             tracked.trackers.clear()
         tracked.transaction_ended()
+        if tracked.commits:
+            confirm_all(tracked.commits)
+
+
+def _committed(session: Any) -> None:
+    """The application's `after_commit` hooks may start work elsewhere, so the wait has to come before them.
+
+    SQLAlchemy would give the connections back only afterwards, though no hook can run a statement through the session.
+    """
+    states = session.identity_map
+    if type(states) is _WatchedMap and states.tracked.commits and len(session.dispatch.after_commit) > 1:
+        transaction = session._transaction
+        for connection, _, _, is_own in set(transaction._connections.values()):
+            if is_own and (pooled := connection._dbapi_connection) is not None:
+                connection._dbapi_connection = None  # not closed: for a hook that has kept it, it connects again
+                pooled.close()
+        try:
+            confirm_all(states.tracked.commits)
+        except BaseException:  # such as a cancellation. A session that is left half way could not even roll back
+            transaction._remove_snapshot()
+            with transaction._expect_state(SessionTransactionState.CLOSED):
+                transaction.close()
+            raise
 
 
 def _after(name: str, then: Callable[[Session], object]) -> None:
@@ -227,11 +260,13 @@ def follow() -> None:
     _after("_delete_impl", _changed)
     _after("_close_impl", _closed)
     event.listen(Session, "after_begin", _began)
-    event.listen(Session, "after_transaction_end", _ended)
+    event.listen(Session, "after_commit", _committed, insert=True)
+    event.listen(Session, "after_transaction_end", _ended, insert=True)
     event.listen(Session, "transient_to_pending", _changed)
     event.listen(Session, "detached_to_persistent", _attached)
     arguments.add_orm(objects.inspector_of, objects.has_unsaved_changes)
     requests.follow()
+    blocks.follow()
 
 
 def _attached(session: Session, _: object) -> None:

@@ -1,0 +1,77 @@
+"""The invalidation that goes round one commit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from seawall.ext import Invalidation
+from seawall.ext.toolkit import Steps
+from seawall.orm.link import Link
+from seawall.orm.schema_cache import SchemaCache
+
+
+class Commit:
+    """`open` goes ahead of the commit where that can be seen coming, and `close` follows it. Then `confirm`, or `end`.
+
+    It runs no statement, so it can be confirmed when the connection is back in its pool.
+    """
+
+    def __init__(self, schemas: SchemaCache, link: Link, *, wait: bool) -> None:
+        self.schemas = schemas
+        self._link = link
+        self._wait = wait
+        self._named: set[str] = set()
+        self._unclosed: list[Invalidation] = []
+        self._invalidations: list[Invalidation] = []
+
+    def open(self, names: Iterable[str]) -> None:
+        """From now until the close, nothing that is built on these names is stored. It waits for no reader."""
+        if (invalidation := self._add(names)) is not None:
+            self.schemas.run(self._link, invalidation.open())
+
+    def close(self, names: Iterable[str] = ()) -> bool:
+        """Close what is open, and send any other of these names. False if some are queued for want of Redis."""
+        self._add(names)
+        closing, self._unclosed = self._unclosed, []
+        try:
+            for invalidation in closing:
+                self.schemas.run(self._link, invalidation.close())
+        except BaseException:  # the caller was cancelled, and its write is committed all the same
+            self.schemas.process.queue_invalidation([name for each in closing for name in each.names])
+            raise
+        return all(invalidation.is_sent for invalidation in self._invalidations)
+
+    def confirm(self) -> None:
+        """Wait until no process can serve the old values."""
+        try:
+            self.schemas.run(self._link, self._confirm())
+        finally:
+            self.end()
+
+    def end(self) -> None:
+        """A change that is still open runs out by itself."""
+        for invalidation in self._invalidations:
+            invalidation.end()
+
+    def _add(self, names: Iterable[str]) -> Invalidation | None:
+        if not (new := [name for name in names if name not in self._named]):
+            return None
+        self._named.update(new)
+        invalidation = self.schemas.process.invalidation(self.schemas.as_sent(new), wait=self._wait)
+        self._unclosed.append(invalidation)
+        self._invalidations.append(invalidation)
+        return invalidation
+
+    def _confirm(self) -> Steps[None]:
+        for invalidation in self._invalidations:
+            yield from invalidation.confirm()
+
+
+def confirm_all(commits: list[Commit]) -> None:
+    """Confirm those whose wait was put off, and empty the list."""
+    try:
+        for commit in commits:
+            commit.confirm()
+    finally:
+        while commits:
+            commits.pop().end()
