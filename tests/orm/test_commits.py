@@ -75,17 +75,11 @@ def test_a_statement_that_commits_by_itself_is_opened_too(apps, own, statement, 
 
 @on_sqlite
 @blocking
-def test_a_guard_that_is_rebuilt_between_the_opening_and_the_commit_gets_its_row(apps, app, plain, monkeypatch):
+def test_a_guard_that_is_built_between_the_opening_and_the_commit_gets_its_row(apps, app, plain, monkeypatch):
     worker = apps(plain, guards={"product:{id}": "product"})
-    guarded(worker, "product:{id}", Product.id)
-    seen = after_opening(monkeypatch, lambda: rebuilt(app, worker))
+    seen = after_opening(monkeypatch, lambda: guarded(app, "product:{id}", Product.id)[1])
     worker.write("INSERT INTO product (id) VALUES (7777)")
     assert app.ask(seen[0], 7777) == (7777, True)
-
-
-def rebuilt(app, worker):
-    worker.cache.clear()
-    return guarded(app, "product:{id}", Product.id)[1]
 
 
 @on_sqlite

@@ -156,6 +156,15 @@ def test_a_process_that_has_idled_through_a_write_stores_its_first_load(apps, ap
     assert app.loaded(prices, 1, 1) == [1]
 
 
+@on_sqlite
+def test_so_does_one_that_was_told_of_the_write(apps, app, plain):
+    prices, writer = request(app, price_of(app), product), apps(plain)
+    app.loaded(prices, 1, 1)
+    for new in range(3):
+        writer.write(f"UPDATE product SET price = {new} WHERE id = 1")
+        assert app.loaded(prices, 1, 1) == [1]
+
+
 def with_options(*options, model=Product):
     return lambda session, id: session.get(model, id, options=options)
 

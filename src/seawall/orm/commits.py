@@ -39,6 +39,7 @@ class Commit:
         except BaseException:  # the caller was cancelled, and its write is committed all the same
             self.schemas.process.queue_invalidation([name for each in closing for name in each.names])
             raise
+        self.schemas.moments.note_close()
         return all(invalidation.is_sent for invalidation in self._invalidations)
 
     def confirm(self) -> None:

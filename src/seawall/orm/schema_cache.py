@@ -72,7 +72,7 @@ class SchemaCache:
         self.generation = next(_generations)  # changes whenever the schema may have
         # By the name of a database of MySQL, and under "" for the one that connections begin in.
         self.layouts: dict[str, Layout] = {}
-        self._moments = Moments.of(process)
+        self.moments = Moments.of(process)
         self.filters = Filters(process, places)
         self._announced: dict[str, str] = {}  # the last announcement, by the prefix of its database
         self._told: set[str] = set()  # the prefixes whose change of schema was announced by its author
@@ -104,7 +104,7 @@ class SchemaCache:
         return self.invalidate(link, [EVERY_READ, *map(reset_name, self.all_filters(link))])
 
     def moment(self, link: Link) -> Moment:
-        return self._moments.present(functools.partial(self.run, link))
+        return self.moments.present(functools.partial(self.run, link))
 
     def all_filters(self, link: Link) -> dict[str, str | None]:
         """Each pattern with its place, after asking Redis for those of other processes."""
