@@ -26,6 +26,7 @@ from seawall._tiers.local_entry import LocalEntry
 
 LOADS_WITHOUT_REDIS = 16
 _MOST_WARNINGS = 1000
+_REPORTED_AT_ONCE = 128
 _MOST_UNREPORTED = 65536  # more calls than a process can make in one round of maintenance
 
 
@@ -44,7 +45,7 @@ class Engine:
         self.local = Local(local_memory, HitCounts(self.lock, self._note_local_hits))
         self.host: Host | None = None
         self.notifications = Notifications()
-        self.stamps = CachedStamps()
+        self.stamps = CachedStamps(local_memory)
         self.reader = Reader(self, gate)
         self.holds = Holds(self)
         self.flights = Flights(self.lock, self.ledger)
@@ -87,6 +88,14 @@ class Engine:
     def report_local_hits(self, *, thoroughly: bool) -> None:
         """Bring the counts of local hits up to date, and tell the listeners. Call it outside the lock."""
         (self.local.hits.collect_all if thoroughly else self.local.hits.collect_some)()
+        self._emit_local_hits()
+
+    def report_evicted_hits(self) -> None:
+        """Each evicted entry leaves an event, and on `memory://` no thread may come for them. Not under the lock."""
+        if len(self._local_hits) > _REPORTED_AT_ONCE:
+            self._emit_local_hits()
+
+    def _emit_local_hits(self) -> None:
         for _ in range(len(self._local_hits)):
             try:
                 event = self._local_hits.popleft()

@@ -62,6 +62,8 @@ def lookup(function: Function, requests: Sequence[Request], *, is_absent: bool =
     for index, result in enumerate(results):
         if result.source != "local":  # those are counted in their entry
             engine.called.append(requests[index].name)
+        else:
+            engine.report_evicted_hits()
     if engine.listeners.watch_calls:
         for request, result in zip(requests, results, strict=True):
             if result.source == "host" or result.source == "redis":
