@@ -5,8 +5,10 @@ its version and the time at which it was read, so a stale value shows by itself.
 """
 
 import functools
+from unittest.mock import patch
 
 from seawall import Cache, depends_on
+from seawall._codec import definitions
 
 # Each way to call the service, with the kinds of row that are written behind it.
 READS = {
@@ -77,6 +79,8 @@ class Service:
 
     source = None
 
+    # A function's code is part of its entries' keys, and the blocking services have to share theirs with the others.
+    @patch.object(definitions, "of_function", lambda function: "")
     def __init__(self, url, *, blocking=False, brief_ttl="40ms", **options):
         self.cache = Cache(url, namespace="proof", **options)
         self._cache = cache = _Blocking(self.cache) if blocking else self.cache
@@ -182,3 +186,14 @@ class Service:
         if luck < 0.15 and kind in self._owners:
             return await self._owners[kind].invalidate_all()
         return await self._cache.ainvalidate(row_of(kind, id), *(["other:1", "other:2"] if luck > 0.9 else []))
+
+    async def change(self, kind, id, commit):
+        """Await `commit(change)` within a change of the row. True once that is confirmed."""
+        change = self.cache.changing(row_of(kind, id))
+        if self._cache is self.cache:
+            async with change:
+                await commit(change)
+        else:
+            with change:
+                await commit(change)
+        return change.receipt

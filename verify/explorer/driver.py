@@ -14,7 +14,7 @@ from verify.service import finish
 class Driver:
     """One process. It stands in for a runtime's blocking driver, and its threads are tasks."""
 
-    def __init__(self, name, scheduler, shards, lost_replies):
+    def __init__(self, name, scheduler, shards, lost_replies, linger):
         self.name = name
         self.paused_until = 0.0
         self.cut_until = dict.fromkeys(shards, 0.0)
@@ -22,6 +22,7 @@ class Driver:
         self._scheduler = scheduler
         self._shards = {shard.host: shard for shard in shards}
         self._lost_replies = lost_replies
+        self._linger = linger
 
     def spawn(self, job, role):
         self._scheduler.spawn(f"{self.name} {role}", lambda: self.run(job), self)
@@ -51,7 +52,7 @@ class Driver:
                 outcome = [None] * len(step.parts)
                 for index in scheduler.chance.sample(range(len(outcome)), len(outcome)):
                     node, commands, count = step.parts[index]
-                    replies = self._exchange(node, parse(commands))
+                    replies = self._exchange(node, parse(commands), step.patience or node.timeout)
                     if isinstance(replies, Unreachable):
                         scheduler.note("fails:", str(replies))
                         self.last_failure, replies = scheduler.now, [replies] * count
@@ -76,7 +77,7 @@ class Driver:
                 raise AssertionError(f"the explorer does not know the step {step}")
         return None
 
-    def _exchange(self, node, commands):
+    def _exchange(self, node, commands, timeout):
         """The replies, or the failure that stands for them all."""
         scheduler, chance, shard = self._scheduler, self._scheduler.chance, self._shards[node.address[0]]
         scheduler.lag()
@@ -88,7 +89,7 @@ class Driver:
         if self.cut_until[shard] > scheduler.now:
             if chance.random() < 0.5:
                 scheduler.spawn("network", lambda: self._arrive_late(shard, life, commands))
-            scheduler.wait((), scheduler.now + node.timeout)
+            scheduler.wait((), scheduler.now + timeout)
             return node.failed(TimeoutError(), sent=True)
         replies = []
         while (rest := commands[len(replies) :]) and shard.life == life:
@@ -102,6 +103,7 @@ class Driver:
                 replies[-1:] = shard.run([last])
         if shard.life != life or chance.random() < self._lost_replies:
             return node.failed(ConnectionResetError("the reply was lost"), sent=True)
+        self._linger(shard.describe(last))
         return replies
 
     def _arrive_late(self, shard, life, commands):
