@@ -84,9 +84,9 @@ IN_LUA = {
     "tell again until acknowledged": (" or may_still_serve(record, at, now)", ""),
     "end the epoch with the directory": ("if not lists[1] then return nil end", ""),
     "refuse holds while a change is open": ("marked[#marked + 1] = -1", "marked[#marked + 1] = 0"),
-    "mark when a change closes": ("return {epoch, mark(names, ", "return {epoch, mark({}, "),
+    "mark when a change closes": ("return {fields[1], mark(names, ", "return {fields[1], mark({}, "),
     "mark when a change runs out": ("'') end\n  return mark(names, ", "'') end\n  return mark({}, "),
-    "make up for a lost change": ("was_open = 0", "was_open = 1"),
+    "make up for a lost change": ("if found == 0 or ", "if "),
 }
 RULES = [*IN_PYTHON, *IN_LUA]
 

@@ -89,7 +89,7 @@ class Service:
         async def read(kind, id):
             return (await self.source.read(kind, id),)
 
-        @cache.cached("item:{id}", ttl="1h")
+        @cache.cached("item:{id}", ttl="1h", max_concurrent_loads=16)
         async def item(id):
             return await read("item", id)
 

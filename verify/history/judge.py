@@ -15,7 +15,7 @@ from verify.history.records import FLOOD, Failure, Hello, Load, Opening, Outage,
 from verify.service import READS, row_of
 
 LONGEST_WAIT = 6.0  # a dead loader's fill lease, and two timeouts, with room to spare
-LOADS_WITHOUT_REDIS = 16
+LOADS_WITHOUT_REDIS = 16  # the `max_concurrent_loads` of the function that is flooded
 SLOW = 0.9  # a call that took this long may have met a timeout, which no log line reports
 RECENT = 1.0  # seconds after a confirmation
 _IN_FLIGHT = 0.3  # for how long a load that an invalidation has voided may still get in another's way
