@@ -1,6 +1,6 @@
 """Redis for exploration: each shard is a database of one real server, which runs Seawall's own scripts.
 
-Only what describes a server (INFO, CLUSTER SHARDS) is made up, so that a shard can restart in no time.
+Only what describes a server (INFO, CLUSTER) is made up, so that a shard can restart in no time.
 """
 
 import socket
@@ -125,6 +125,10 @@ class Shard:
         """The command for the real server, or else the reply."""
         if command[0] == b"INFO":
             return None, self.info()
+        if command == [b"CLUSTER", b"NODES"]:
+            return None, b"id address myself,master - 0 0 0 connected %d-%d" % tuple(self._describe(self._number)[1])
+        if command[0] == b"SCAN":  # whole and in order, which a real server's is not
+            return None, [b"0", sorted(self._run(("KEYS", command[3]))[0])]
         if command[0] == b"CLUSTER":
             return None, [self._describe(number) for number in range(self._count)]
         if command[0] == b"EVALSHA":
