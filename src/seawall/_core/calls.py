@@ -32,7 +32,6 @@ class Call:
     seen = b""  # the start of a stored entry that was of no use
     stale: StaleEntry | None = None  # to serve instead of waiting
     spare: StaleEntry | None = None  # to serve instead of an error
-    is_limited = True  # False if it bypasses the cache, and so the load limit
     is_sample = False  # the guard would have rejected it
     deadline = 0.0  # for its waits, once it has missed
     waited = 0  # for how many loads of other processes
@@ -49,6 +48,7 @@ class Call:
         self.scope = scope
         self.offline = request.offline  # Redis has failed this call, which will not wait for it again
         self.cut_off = request.cut_off
+        self.is_limited = request.is_limited  # a bypass of the cache is not limited either
         self.batches = request.gathering  # where its load gathers with others
         if scope is not None:
             self._find_outer(scope)
@@ -57,6 +57,12 @@ class Call:
     def running(self) -> LoadContext | None:
         """The load that it is made from, whether or not that depends on it."""
         return None if self.scope is None else self.scope.running()
+
+    @property
+    def timeout(self) -> float:
+        """How long it waits for another's load or for its turn."""
+        timeout = self.request.spec.policy.timeout
+        return timeout if self.spare is None else min(timeout, self.request.stale_policy.patience(self.spare))
 
     @property
     def outage_ttl(self) -> float:

@@ -33,6 +33,7 @@ from seawall._core.policy import NO_FALLBACK, is_far_from_due, refresh_time
 from seawall._core.ports import CLAIM_KEPT, FILL_LEASE, HOLD, Claim, Hold
 from seawall._core.requests import Result, Source
 from seawall._core.scope import Scope, untracked
+from seawall._core.stale import StaleEntry
 from seawall._keys.names import hidden_twins
 from seawall._tiers.local_entry import LocalEntry
 from seawall.errors import Overloaded, RedisError, Refused, UnsupportedValue
@@ -115,7 +116,8 @@ def _run_loader(call: Call, load: LoadContext, arguments: tuple[Any, ...]) -> St
     finally:
         load.end()
         counts.load_seconds += load.ended - started
-        if failure is None or isinstance(failure, TimeoutError):  # other errors say nothing of a load's time
+        # Other errors say nothing of a load's time, and nor does a load that the limit is not for.
+        if request.is_limited and (failure is None or isinstance(failure, TimeoutError)):
             function.adaptive_limit.observe(load.ended - started, load.ended, was_limited=call.permit is not None)
         if call.permit is not None:
             call.permit.release()
@@ -376,28 +378,34 @@ def answer_from(flight: Flight, call: Call, value: Any, source: Source) -> None:
 def serve_stale_or_raise(call: Call, error: Exception, load: LoadContext) -> Steps[None]:
     """The load failed: serve the value that it was to replace, if there is one."""
     engine, request = call.engine, call.request
-    if call.spare is not None and request.stale_policy.serves_after(call.spare, error):
-        # The load took time, and an invalidation confirmed meanwhile must not be answered with the old value.
-        spare, has_changed = call.spare, False
-        try:
-            if not call.cut_off:
-                yield from engine.reader.catch_up()
-                has_changed = yield from engine.holds.have_changed(spare.entry.names(), spare.found)
-        except RedisError as failure:
-            call.trusted = False
-            call.fail(failure)
-        if not has_changed and call.serve_stale(spare):
-            if engine.is_due(call.function, 60):  # a source that is down fails for every key
-                log.warning("The refresh of %r failed, so its old value is served: %r", request.name, error)
-            engine.flights.delay_refresh(request.key, 0.25, 10.0)
-            return
-    call.pass_to_outer(load)
-    raise error
+    if not (yield from serve_spare(call, call.spare, error)):
+        call.pass_to_outer(load)
+        raise error
+    engine.flights.delay_refresh(request.key, 0.25, 10.0)
+
+
+def serve_spare(call: Call, spare: StaleEntry | None, error: Exception) -> Steps[bool]:
+    """Serve the old value in place of this error, if the request allows that."""
+    engine, request = call.engine, call.request
+    if spare is None or not request.stale_policy.serves_after(spare, error):
+        return False
+    # The load took time, and an invalidation confirmed meanwhile must not be answered with the old value.
+    try:
+        if not call.cut_off:
+            yield from engine.reader.catch_up()
+            if (yield from engine.holds.have_changed(spare.entry.names(), spare.found)):
+                return False
+    except RedisError as failure:
+        call.trusted = False
+        call.fail(failure)
+    if (is_served := call.serve_stale(spare)) and engine.is_due(call.function, 60):  # a source fails for every key
+        log.warning("The refresh of %r failed, so its old value is served: %r", request.name, error)
+    return is_served
 
 
 def give_up(call: Call, *, or_raise: bool = False) -> Steps[bool]:
     """The call may wait no longer. Answer it with the old value or the fallback, if there is one."""
-    if call.serve_stale():
+    if call.serve_stale() or (yield from serve_spare(call, call.spare, TimeoutError("it takes too long"))):
         return True
     if or_raise and call.engine.now() < call.deadline:
         return False  # it had an old value and did not queue, but that value has gone since

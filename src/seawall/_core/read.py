@@ -116,7 +116,7 @@ def find(calls: Sequence[Call], *, is_absent: bool = False, local_only: bool = F
 def miss(call: Call) -> Steps[None]:
     """Get the value from a flight: another caller's if there is one, or else our own."""
     engine, request, flights = call.engine, call.request, call.engine.flights
-    call.deadline = engine.now() + request.spec.policy.timeout
+    call.deadline = engine.now() + call.timeout
     if (running := call.running) is not None:
         running.caller.note_callee(call.function)
     arrival = call.arrival = Moment(engine.ledger)
@@ -126,7 +126,7 @@ def miss(call: Call) -> Steps[None]:
                 return
             is_alone = (running is not None and call.is_within_own_batch()) or call.gave_way > 1
             own = call.flight = Flight(request, engine.ledger, is_refresh=call.stale is not None, batches=call.batches)
-            flight = own if is_alone else flights.join(own, arrival)
+            flight = own if is_alone or not request.waits_for_others else flights.join(own, arrival)
             if flight is own:
                 yield from (lead(call, own) if call.stale is None else _refresh(call, own))
             elif not call.serve_stale():
@@ -190,6 +190,8 @@ def _claim(call: Call, flight: Flight) -> Steps[Claim | None]:
             elif call.serve_stale():
                 engine.flights.delay_refresh(request.key, 0.01, 0.1)
                 return None
+            elif not request.waits_for_others:
+                return claim
             elif claim.busy != awaited and call.waited >= 2:
                 return claim  # two loads of other processes gave it nothing, and nobody waits for a third
             elif engine.now() < (patience := _patience(call)):

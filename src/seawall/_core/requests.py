@@ -115,6 +115,10 @@ class Request(msgspec.Struct, frozen=True, eq=False):
     """The same, and it does not even ask for news of invalidations."""
     in_background: bool = False
     """It is a refresh whose caller has been served the stale value."""
+    waits_for_others: bool = True
+    """False if its value is unlikely to be shared. It then loads beside other callers, and may still be stored."""
+    is_limited: bool = True
+    """False if its load would run just as often with a healthy cache, so that the load limit is not for it."""
 
     @property
     def function(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -42,8 +43,12 @@ class StalePolicy:
     def refreshes_in_background(self, stale: StaleEntry, by_option: bool) -> bool:
         return by_option
 
+    def patience(self, stale: StaleEntry) -> float:
+        """After how many seconds a wait for another's load ends, if that is before the function's `timeout`."""
+        return math.inf
+
     def serves_after(self, stale: StaleEntry, error: Exception) -> bool:
-        """Whether to serve it in place of the load's error."""
+        """Whether to serve it in place of the load's error, or of a `TimeoutError` if the wait has ended."""
         return True
 
     def is_answer(self, value: Any) -> bool:
