@@ -1,5 +1,8 @@
+import contextlib
+
 import pytest
 
+from tests.web.servers import Origin
 from tests.web.support import Backend, Site
 
 
@@ -11,6 +14,12 @@ def rig(shared_rig):
 @pytest.fixture
 def backend():
     return Backend()
+
+
+@pytest.fixture
+def origin():
+    with contextlib.closing(Origin()) as origin:
+        yield origin
 
 
 @pytest.fixture

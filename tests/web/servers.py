@@ -9,9 +9,12 @@ import socket
 import subprocess
 import sys
 
+import httpx
 from aiohttp import web
 
 from seawall.testing.server import free_port
+from seawall.web.proxy.config import parse
+from seawall.web.proxy.gateway import Gateway
 from verify.loop import Loop
 from verify.servers.rigs import eventually
 
@@ -49,6 +52,15 @@ class Origin:
     def close(self):
         self.loop.call(self._runner.cleanup)
         self.loop.close()
+
+
+@contextlib.asynccontextmanager
+async def gateway(origin, **settings):
+    app = Gateway(parse({"upstream": origin.url, **settings}))
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://shop.test") as client:
+        yield app, client
+    await app._upstream.close()
+    await app.cache.aclose()
 
 
 @contextlib.contextmanager

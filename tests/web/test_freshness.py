@@ -274,7 +274,7 @@ def test_a_no_cache_page_never_stands_in_for_an_error(alone, backend):
     site, backend.view = alone(), validating("no-cache")
     site.get("/a")
     for entry in engine_of(site.cache).local._entries.values():
-        entry.until = 0  # due for an early refresh
+        entry.until = entry.due = 0  # due for an early refresh
     backend.says({}, 500)
     assert site.get("/a").status == 500
 

@@ -108,6 +108,8 @@ def test_a_private_response_is_not_handed_to_waiters_and_they_do_not_queue_again
 
 def test_a_waiter_does_not_get_another_variant(site, backend):
     backend.view = lambda asked: Answer(asked.headers["x-team"].encode(), {"Vary": "X-Team"})
+    site.get("/p/1", {"X-Team": "red"})  # such requests wait only for a page that has been kept before
+    site.purge("/p/1")
     hold = backend.hold_next()
     first = start(site.get, "/p/1", {"X-Team": "red"})
     hold.reached()

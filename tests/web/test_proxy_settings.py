@@ -11,8 +11,7 @@ from aiohttp import web
 
 from seawall.cli import main
 from seawall.web.proxy.config import parse, read_file
-from seawall.web.proxy.gateway import Gateway
-from tests.web.servers import Origin
+from tests.web.servers import gateway
 from tests.web.support import expire_pages
 
 UPSTREAM = 'upstream = "http://127.0.0.1:3000"\n'  # only ever checked, never asked
@@ -121,21 +120,6 @@ def test_invalidate_says_when_it_did_nothing(own_rig, capsys):
     own_rig.server.pause()
     assert main(["invalidate", "a", *connection]) == 1
     assert "Redis did not confirm" in capsys.readouterr().err
-
-
-@pytest.fixture
-def origin():
-    with contextlib.closing(Origin()) as origin:
-        yield origin
-
-
-@contextlib.asynccontextmanager
-async def gateway(origin, **settings):
-    app = Gateway(parse({"upstream": origin.url, **settings}))
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://shop.test") as client:
-        yield app, client
-    await app._upstream.close()
-    await app.cache.aclose()
 
 
 def test_an_expired_page_stands_in_for_an_upstream_that_is_gone(origin):

@@ -100,13 +100,17 @@ def test_so_it_is_with_every_other_lifetime_of_ours(alone, backend, routes, opti
 
 
 def test_a_request_with_such_a_header_does_not_get_the_page_that_it_waited_for(site, backend):
+    backend.says({"Cache-Control": "public"})  # such requests wait only for a page that has been kept before
+    site.get("/p/1", {"X-Team": "a"})
+    site.purge("/p/1")
+    backend.says({})
     hold = backend.hold_next()
     first = start(site.get, "/p/1", {"X-Team": "a"})
     hold.reached()
     waiter = start(site.get, "/p/1", {"X-Team": "b"})
     until_waiting(site.cache, 1)
     hold.release()
-    assert [got.body for got in results([first, waiter])] == [b"1", b"2"]
+    assert [got.body for got in results([first, waiter])] == [b"2", b"3"]
 
 
 def test_an_application_may_vouch_for_its_response(alone, backend):

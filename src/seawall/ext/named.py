@@ -7,11 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from seawall._base.steps import Steps
+from seawall._core.calls import Call
+from seawall._core.leases import release
+from seawall._core.load import serve_spare
+from seawall._core.load_context import Load
 from seawall._core.policy import Policy
 from seawall._core.read import Lookup, lookup
 from seawall._core.requests import Request, Result
 from seawall._core.scope import current
-from seawall._core.stale import StalePolicy
+from seawall._core.stale import StaleEntry, StalePolicy
 from seawall._decorator.named import Named
 from seawall._keys.contexts import Vary
 from seawall._runtime.refs import BaseCache
@@ -74,6 +78,22 @@ class NamedCalls:
         if function.wrappers or reader.is_suspended or not (scope is None or scope.is_quiet()):
             return None
         return (yield from Lookup(function).find((request,), local_only=local_only))[0]
+
+    def stale_instead(self, load: Load, stale: StaleEntry) -> Steps[Any]:
+        """For a load that takes too long: the stale value, or None if that is invalidated or may not be served."""
+        call = Call(self._named.bind()[1], load.request, None)
+        yield from serve_spare(call, stale, TimeoutError("it takes too long"))
+        return None if call.result is None else call.result.value
+
+    def dismiss_waiters(self, load: Load) -> Steps[None]:
+        """For a load that will share nothing but cannot end yet: let those who wait for it make their own."""
+        function = self._named.bind()[1]
+        flights = function.engine.flights
+        for flight in (flights.flying.get(load.request.key), *flights.leased.copy()):
+            if flight is not None and flight.load is load:
+                flights.mark_pass(load.request.key)
+                flights.land(flight)
+                yield from release(Call(function, load.request, None), flight, passed=True)
 
 
 class _OwnLifetimes(Policy):

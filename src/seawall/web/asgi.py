@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
+import math
+from collections import deque
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from typing import Any, TypeAlias, Unpack
 
@@ -11,7 +14,7 @@ from seawall import Cache
 from seawall.ext.toolkit import carry_into
 from seawall.web.fields import Changes, Header, changed
 from seawall.web.headers import SERVER_USER
-from seawall.web.page import Page, Reply
+from seawall.web.page import Page, Reply, outcome
 from seawall.web.pages import Pages, refuse_other_protocol
 from seawall.web.render import Render
 from seawall.web.requests import Request, names_changed
@@ -28,6 +31,8 @@ START, BODY = "http.response.start", "http.response.body"
 RENDER = "seawall.render"  # in the scope of a request whose response may be kept
 
 _KNOWN_USER = (SERVER_USER, b"")
+_STOOD_IN = outcome(b"fwd=stale; detail=stale-if-error")
+_GRACE = 10  # a hung refresh goes on for this many times as long as its client waited, and then makes way for another
 
 _detached: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
@@ -70,7 +75,8 @@ class ASGIPageCache(Pages):
         )
         reply = self._hit(request, headers)
         if reply is None:
-            return await self._serve_miss(ASGIRender(self._rules, request, self.app, scope, receive, send))
+            render = ASGIRender(self._rules, request, self.app, scope, receive, send, self._old_page)
+            return await self._serve_miss(render)
         # Not through `deliver`: a hit is short enough for one more coroutine to show.
         await send({"type": START, "status": reply[0], "headers": reply[1]})
         return await send({"type": BODY, "body": reply[2]})
@@ -78,7 +84,9 @@ class ASGIPageCache(Pages):
     async def _serve_miss(self, render: ASGIRender) -> None:
         try:
             reply = await self._process().arun(self._serve(render))
-            if reply is not None and not render.is_relaying:
+            if render.is_answered:
+                await render.until_sent()
+            elif reply is not None and not render.is_relaying:
                 await deliver(reply, render.send)
                 if render.started and not render.detached:
                     await render.discard()
@@ -87,9 +95,16 @@ class ASGIPageCache(Pages):
             else:
                 await self._pass(render)
         except BaseException:
-            if not render.detached:
+            if not render.detached or render.is_answered:
                 render.cancel()
             raise
+
+    async def _old_page(self, render: Render) -> Page | None:
+        """The page whose refresh hangs, if it may still be served."""
+        assert render.running is not None
+        assert render.stale.found is not None
+        page: Page | None = await self._process().arun(self._calls.stale_instead(render.running, render.stale.found[1]))
+        return page
 
     async def _pass(self, render: ASGIRender) -> None:
         request, names = render.request, []
@@ -123,22 +138,36 @@ class ASGIPageCache(Pages):
 
 
 class ASGIRender(Render):
-    """The application runs as a task of its own, as a stream or a background job goes on after the load has ended."""
+    """The application runs as a task of its own, as a stream or a background job goes on after the load has ended.
+
+    Others may be waiting for the load, so it never waits for its client: another task sends what is ready. That is
+    never more than `max_body` and one chunk, as a larger response ends the load and goes on at the client's pace.
+    """
 
     blocking = False
     copies_streams_for = 0.0  # a body of no stated length is passed on at once, and kept if it ends within this time
     is_relaying = False  # what the application sends goes to the client
+    is_answered = False  # the application took too long, and the client got the old page
 
     def __init__(
-        self, rules: Rules, request: Request, app: Application, scope: Scope, receive: Receive, send: Send
+        self,
+        rules: Rules,
+        request: Request,
+        app: Application,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        old_page: Callable[[Render], Awaitable[Page | None]],
     ) -> None:
         # A server may keep the case of names.
         asked = [(name.lower(), value) for name, value in scope["headers"]]
         super().__init__(rules, request, asked, client[0] if (client := scope.get("client")) else "")
         self.scope, self.receive, self.send = scope, receive, send
-        self._app = app
+        self._app, self._old_page = app, old_page
         self._context = contextvars.copy_context()  # a background refresh needs what outer middleware has set
-        self._buffered: list[Message] = []
+        self._buffered: deque[Message] = deque()
+        self._sender: asyncio.Task[None] | None = None
+        self._may_stand_in = False  # nothing is passed on while the client may yet get the old page
         self._task: asyncio.Task[None] | None = None
         self._whole = self._has_asked = self._has_body = False
 
@@ -155,6 +184,8 @@ class ASGIRender(Render):
         carry_into(self._context)
         self._task = asyncio.create_task(self._run(scope), context=self._context)
         try:
+            if not self.detached and self.running is not None and self.stale.found is not None:
+                await self._stand_in_after(self.stale.patience(self.stale.found[1]))
             await self._decided.wait()
         except BaseException:
             self.cancel()
@@ -167,6 +198,8 @@ class ASGIRender(Render):
 
     async def resume(self) -> None:
         """Give the client what the application has sent so far, and from now on all that it sends."""
+        self.is_relaying = True
+        await self.until_sent()
         await self._flush()
         await self._end()
         if self._error is not None:
@@ -179,14 +212,46 @@ class ASGIRender(Render):
             raise self._error
         self.log_error()
 
+    async def until_sent(self) -> None:
+        """Wait for the client to take what was passed on during the load. Raises what the server's `send` raised."""
+        if self._sender is not None:
+            await self._sender
+
     def cancel(self) -> None:
-        if self._task is not None:
-            self._task.cancel()
+        for task in self._task, self._sender:
+            if task is not None:
+                task.cancel()
+
+    async def _stand_in_after(self, patience: float) -> None:
+        """Answer with the old page if there is no new one by then. The render goes on, as it may only be slow."""
+        if patience == math.inf:
+            return
+        self._may_stand_in = True
+        if not await self._is_decided_within(patience) and (page := await self._old_page(self)) is not None:
+            self.detached = self.is_answered = True
+            self._sender = asyncio.create_task(deliver(page.reply(self.request, _STOOD_IN), self.send))
+            if not await self._is_decided_within(_GRACE * patience):
+                assert self._task is not None
+                self._error, self.unreachable = TimeoutError("The render was cancelled."), True
+                self._task.cancel()
+                self._decided.set()
+        self._may_stand_in = False
+
+    async def _is_decided_within(self, seconds: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._decided.wait()
+        return self._decided.is_set()
+
+    def _pass_on(self) -> None:
+        self.is_relaying = True
+        # After a failure the render goes on for the others, and `resume` raises the error.
+        if self._sender is None or (self._sender.done() and self._sender.exception() is None):
+            self._sender = asyncio.create_task(self._flush())
 
     async def _flush(self) -> None:
-        buffered, self._buffered, self.is_relaying = self._buffered, [], True
-        for message in buffered:
-            await self.send(message)
+        while self._buffered:
+            await self.send(self._buffered.popleft())
 
     async def _end(self) -> None:
         assert self._task is not None
@@ -262,8 +327,8 @@ class ASGIRender(Render):
             return False
         if len(self.chunks) == 1:
             asyncio.get_running_loop().call_later(self.copies_streams_for, self._decided.set)
-        if not self.detached:
-            await self._flush()
+        if not self.detached and not self._may_stand_in:
+            self._pass_on()
         return True
 
 

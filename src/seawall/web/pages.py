@@ -18,6 +18,7 @@ from seawall.ext.named import NamedCalls
 from seawall.ext.toolkit import ABSENT, Run, Steps, chance, digest, log, returns_coroutine, signature_of
 from seawall.web.fields import Header
 from seawall.web.headers import printable
+from seawall.web.history import History
 from seawall.web.page import Page, Reply, outcome, plain_reply
 from seawall.web.render import Render
 from seawall.web.requests import Reader, Request, page_name
@@ -29,8 +30,6 @@ FUNCTION = "pages"  # what statistics and switches call them
 
 _RENDER_WAIT = 30.0  # for another request's render
 _JITTER = 0.1
-_PASS = 10.0  # shorter than the core's own pass mark, which the first request after it renews
-_MOST_PASSES = 10_000
 _MOST_NAMED = 32  # unknown headers in the log, whose names any client can make up
 
 _HIT = outcome(b"hit")
@@ -52,9 +51,7 @@ class Pages:
         self._vary = {name: _tolerant(read) for name, read in contexts_of(cache).items() if name not in derived}
         self._calls = NamedCalls(cache, FUNCTION, lifetime=_lifetime, vary=self._vary, timeout=_RENDER_WAIT)
         self._peek = self._calls.peek
-        # Hit-for-pass. For a name whose responses were not kept: until when it skips the cache, and whether their
-        # headers were the reason.
-        self._passes: dict[str, tuple[float, bool]] = {}
+        self._history = History()
         self._named: set[bytes] = set()
 
     def purge(self, *urls: str) -> Receipt:
@@ -86,7 +83,8 @@ class Pages:
         if request.bypass or (context := self._context_suffix()) is None:
             render.reason = request.bypass or b"bypass"
             return None
-        if (public := (yield from self._from_other_entry(render))) is not None:
+        if (public := (yield from self._from_other_entry(context, render))) is not None:
+            self._history.note_shared(request.name + context)
             return public.reply(request, _HIT)
         if request.has_credentials:
             render.reason = b"bypass"
@@ -123,10 +121,12 @@ class Pages:
             )
             return None
 
-    def _request(self, name: str, render: Render) -> ext.Request:
+    def _request(self, name: str, context: str, render: Render) -> ext.Request:
         target = render.request.target
         # A request has only one render, and a mode or a check may need it after the cache has answered.
-        render.stale = StalePage(render.request, render.asked, allows_background=not self._calls.is_wrapped)
+        render.stale = StalePage(
+            render.request, render.asked, self._history, name + context, allows_background=not self._calls.is_wrapped
+        )
         return self._calls.request(
             name,
             render.load,
@@ -138,32 +138,39 @@ class Pages:
 
     def _look_up(self, name: str, context: str, render: Render) -> Steps[Result | None]:
         """A result that has a page, or None."""
-        now, marked = self._process().now, name + context  # one tenant's 403 says nothing of another
-        if now() < self._passes.get(marked, (0.0,))[0]:
+        now, history, marked = self._process().now, self._history, name + context
+        if history.is_passed(marked, now()):
             render.passed_name = marked
             return None
+        request = self._request(name, context, render)
         if render.request.is_partial:
-            return (yield from self._calls.find(self._request(name, render)))
+            return (yield from self._calls.find(request))
+        if not history.is_shared(marked):
+            # Most responses to a signed-in user, and most that no route covers, could never have been hits.
+            is_anonymous, has_route = not render.request.may_be_personal, render.request.target.rule.gives_lifetimes
+            request = request.changed(waits_for_others=is_anonymous, is_limited=is_anonymous and has_route)
         try:
-            result = yield from self._calls.get(self._request(name, render))
+            result = yield from self._calls.get(request)
         except RenderFailed:
             return None
         self._name_unknown_header(render)
-        if result.value is not None:
-            self._passes.pop(marked, None)
-            return result
-        if 0 < render.status < 500:
-            if len(self._passes) >= _MOST_PASSES:
-                self._passes.clear()
-            # From the second in a row: one odd response should not keep the next from being stored.
-            self._passes[marked] = now() + _PASS if marked in self._passes else 0.0, render.freshness is None
-        return None
+        if result.value is None:
+            if 0 < render.status < 500:
+                history.note_no_page(marked, now(), by_headers=render.freshness is None)
+            return None
+        history.end_pass(marked)
+        if result.value.freshness.always_validate or not render.is_shared:
+            history.note_unshared(marked)
+        else:
+            history.note_shared(marked)
+        return result
 
-    def _from_other_entry(self, render: Render) -> Steps[Page | None]:
+    def _from_other_entry(self, context: str, render: Render) -> Steps[Page | None]:
         """A public page serves requests with and without credentials alike, whichever kind it was rendered for."""
         for name in render.request.other_names:
             if (page := self._peek(name)) is ABSENT:
-                if (result := (yield from self._calls.find(self._request(name, render), local_only=True))) is None:
+                result = yield from self._calls.find(self._request(name, context, render), local_only=True)
+                if result is None:
                     continue
                 page = result.value
             is_usable = page.freshness.public and not page.freshness.always_validate
@@ -184,8 +191,8 @@ class Pages:
 
     def _passing(self, render: Render, status: int, headers: Sequence[Header]) -> Header:
         """Note the start of a response that goes to its client as it is. Returns the header to add."""
-        if self._passes.get(render.passed_name, (0.0, False))[1] and render.freshness_of(status, headers) is not None:
-            self._passes.pop(render.passed_name, None)
+        if self._history.is_passed_by_headers(render.passed_name) and render.freshness_of(status, headers) is not None:
+            self._history.end_pass(render.passed_name)
         return render.forwarded()
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from seawall.ext import running_load
+from seawall.ext import Load, running_load
 from seawall.ext.toolkit import log
 from seawall.web.clients import echoed_headers, shows_address
 from seawall.web.fields import Changes, Header, by_name, number
@@ -29,6 +29,7 @@ class Render:
 
     blocking: bool
     stale: StalePage  # of its latest lookup
+    running: Load | None = None  # the load that it is, unless it only confirms a page that must always be confirmed
     old: Page | None = None  # the page that the application is asked to confirm
     started = False
     detached = False  # it runs in the background, as its client got the stale page
@@ -52,6 +53,11 @@ class Render:
         self._headers: list[Header] = []
         self._error: Exception | None = None  # that the application raised
 
+    @property
+    def is_shared(self) -> bool:
+        """False if the application read something that makes its response one client's own."""
+        return self.running is None or self.running.is_shared
+
     def load(self) -> Any:
         """Run the application until `finish` can be called, and return what that does."""
         raise NotImplementedError
@@ -59,7 +65,7 @@ class Render:
     def start(self) -> Changes:
         """The changes to the request's headers that make its response fit for other clients too."""
         if self.old is None:
-            load = running_load(even_untracked=True)
+            load = self.running = running_load(even_untracked=True)
             self.detached = load is not None and load.request.in_background
             self.old = self.stale.valid_page()
         self.started = True  # after `detached`, as the request's own thread may be reading both

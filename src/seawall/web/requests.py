@@ -62,6 +62,7 @@ class Request:
         "credential",
         "gzip",
         "is_plain",
+        "may_be_personal",
         "method",
         "name",
         "target",
@@ -76,6 +77,7 @@ class Request:
         # Otherwise every lifetime is the application's own, and it answers for its Vary.
         heeds_unknown = target.rule.gives_lifetimes or rules.heuristic_ttl or rules.has_contexts
         self.unknown = profile.unknown if heeds_unknown and not self.credential else []
+        self.may_be_personal = bool(profile.credential or profile.unknown)
         self.is_plain = method == "GET" and not self.conditions
         self.bypass = b""  # or the reason, in the words of RFC 9211
         if method not in ("GET", "HEAD"):

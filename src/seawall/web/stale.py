@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from seawall.ext import StaleEntry, StalePolicy
 from seawall.ext.toolkit import ABSENT
 from seawall.web.fields import Header
+from seawall.web.history import History
 from seawall.web.page import Page
 from seawall.web.requests import Request
+
+# A refresh counts as hung after this many seconds, plus this many times as long as its page took to render.
+_PATIENCE = 2.0
+_SLOWDOWN = 3
+_MOST_PATIENCE = 10.0  # the last render may itself have been held up
 
 
 class RenderFailed(Exception):
@@ -22,14 +29,27 @@ class RenderFailed(Exception):
 class StalePage(StalePolicy):
     """The page that one lookup found due for a refresh, if any. The cache fills it in, and the render reads it."""
 
-    def __init__(self, request: Request, headers: Sequence[Header], *, allows_background: bool) -> None:
+    def __init__(
+        self, request: Request, headers: Sequence[Header], history: History, name: str, *, allows_background: bool
+    ) -> None:
+        self._history, self._name = history, name
         self._request, self._headers, self._allows_background = request, headers, allows_background
         self.found: tuple[Page, StaleEntry] | None = None
 
     def serves_while_loading(self, stale: StaleEntry) -> bool:
         page: Page = stale.value()
         self.found = (page, stale) if page is not ABSENT and self.is_answer(page) else None
-        return self.found is not None and stale.overdue < page.freshness.while_revalidating
+        if self.found is None:
+            return False
+        if stale.overdue < page.freshness.while_revalidating:
+            return True
+        # One request has waited for this page's refresh in vain, and the others need not repeat that.
+        return self._history.has_hung(self._name, page) and self.may_replace_error(unreachable=True)
+
+    def patience(self, stale: StaleEntry) -> float:
+        if not self.may_replace_error(unreachable=True):
+            return math.inf
+        return min(_PATIENCE + _SLOWDOWN * stale.entry.load_seconds, _MOST_PATIENCE)
 
     def refreshes_in_background(self, stale: StaleEntry, by_option: bool) -> bool:
         return self._allows_background and self.found is not None and self.found[0].freshness.while_revalidating > 0
@@ -37,6 +57,8 @@ class StalePage(StalePolicy):
     def serves_after(self, stale: StaleEntry, error: Exception) -> bool:
         if isinstance(error, RenderFailed):
             return self.may_replace_error(unreachable=error.unreachable)
+        if isinstance(error, TimeoutError) and self.found is not None:  # ours: a render keeps the application's own
+            self._history.note_hung(self._name, self.found[0])
         return self.serves_while_loading(stale)
 
     def is_answer(self, value: Page | None) -> bool:

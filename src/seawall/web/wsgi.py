@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from seawall import Cache
+from seawall.ext import Load
 from seawall.ext.toolkit import carry_into
 from seawall.web.fields import Changes, Header
 from seawall.web.page import Page, Reply
@@ -65,7 +66,7 @@ class WSGIPageCache(Pages):
             name, value = self._passing(render, int(line[:3]), _encoded(given))
             return start_response(line, [*given, (name.decode(), value.decode())], exc_info)
 
-        render = _WSGIRender(self._rules, request, headers, self.app, environ, start)
+        render = _WSGIRender(self._rules, request, headers, self.app, environ, start, self._dismiss_waiters)
         try:
             reply = self._process().run(self._serve(render))
             if reply is not None:
@@ -80,6 +81,9 @@ class WSGIPageCache(Pages):
         if hidden := self._rules.hidden(headers):
             environ = _with(environ, hidden)
         return self._change(request, environ, start) if request.is_unsafe else self.app(environ, start)
+
+    def _dismiss_waiters(self, load: Load) -> None:
+        self._process().run(self._calls.dismiss_waiters(load))
 
     def _change(self, request: Request, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         """Invalidate as late as can be before the client hears of its write.
@@ -124,9 +128,10 @@ class _WSGIRender(Render):
         app: WSGIApplication,
         environ: WSGIEnvironment,
         start_response: StartResponse,
+        dismiss_waiters: Callable[[Load], None],
     ) -> None:
         super().__init__(rules, request, headers, environ.get("REMOTE_ADDR") or "")
-        self._app, self._start_response = app, start_response
+        self._app, self._start_response, self._dismiss_waiters = app, start_response, dismiss_waiters
         self._environ = dict(environ)  # a background refresh outlives the server's own
         self._context = contextvars.copy_context()
         self._head: tuple[str, list[tuple[str, str]]] | None = None
@@ -209,6 +214,8 @@ class _WSGIRender(Render):
             return
         self._wanted = False
         if not self.detached and self._head is not None:
+            if self._write is None and self.running is not None:
+                self._dismiss_waiters(self.running)  # from here on the load runs at its client's pace
             self._write = self._write or self._start_response(*self._head)
             for part in (*self.chunks, chunk):
                 self._write(part)

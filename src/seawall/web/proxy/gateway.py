@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
+import functools
 from collections.abc import Sequence
 
 from seawall.ops.agent import agent_of
-from seawall.web.asgi import ASGIPageCache, ASGIRender, Receive, Scope, Send, deliver
+from seawall.web.asgi import ASGIPageCache, ASGIRender, Message, Receive, Scope, Send, deliver
 from seawall.web.fields import Header, by_name
 from seawall.web.page import outcome, plain_reply
 from seawall.web.pages import FUNCTION
@@ -29,7 +31,7 @@ class Gateway(ASGIPageCache):
     def __init__(self, config: Config) -> None:
         super().__init__(self._application, config.cache(), config.routes, **config.page_options)
         self._rules.if_unreachable = config.stale_if_unreachable
-        self._token = config.token
+        self._token, self._timeout = config.token, config.timeout
         self._upstream = Upstream(config)
         self._guards = {each.route: RouteGuard(self.cache, each) for each in config.guards}
 
@@ -50,6 +52,7 @@ class Gateway(ASGIPageCache):
         if len(scope["raw_path"]) + len(scope["query_string"]) > LONGEST_TARGET:
             return await deliver(plain_reply(414, f"The URL is longer than {LONGEST_TARGET:,} bytes."), render.send)
         render.copies_streams_for = _LONGEST_PAGE
+        render.send = functools.partial(self._send_in_time, render.send)
         if is_admin(scope):
             return await deliver(await administer(self.cache, self._token, scope, render.receive), render.send)
         guard = self._guards.get(request.target.rule.pattern.text)
@@ -65,6 +68,11 @@ class Gateway(ASGIPageCache):
         if exists == "sample" and render.status == 200:
             await self._process().arun(guard.filter.refute(values))
         return None
+
+    async def _send_in_time(self, send: Send, message: Message) -> None:
+        """Drops a client that has stopped reading in the middle of a body."""
+        async with asyncio.timeout(self._timeout if message.get("more_body") else None):
+            await send(message)
 
     def _is_switched_off(self, request: Request) -> bool:
         """A check, a canary's ttl and a mode for other pages all leave the filter in place."""

@@ -162,8 +162,7 @@ class Upstream:
         """A fault is raised, so that the server breaks the connection and the client can tell."""
         await send({"type": BODY, "body": b"", "more_body": True})  # sends the headers off
         async for chunk in response.content.iter_any():
-            async with asyncio.timeout(self._config.timeout):  # for a client that has stopped reading
-                await send({"type": BODY, "body": chunk, "more_body": True})
+            await send({"type": BODY, "body": chunk, "more_body": True})
         await send({"type": BODY, "body": b""})
 
 
