@@ -135,6 +135,17 @@ def test_requests_get_the_old_page_while_its_refresh_hangs(impatient, alone, bac
     assert site.bodies("/a") == [2]
 
 
+def test_the_old_page_may_be_in_redis_alone_and_its_refresh_in_another_worker(impatient, rig, connect, backend):
+    site, other = (Site(connect(rig, local_memory=0), backend, None, {}) for _ in range(2))
+    backend.says({"Cache-Control": "max-age=0, stale-if-error=60"})
+    site.get("/a")
+    first, hold = held(site, backend, "/a")
+    assert other.bodies("/a") + site.bodies("/a") == [1, 1]
+    hold.release()
+    results([first])
+    assert len(backend.asked) == 2
+
+
 def test_a_page_that_is_invalidated_while_its_refresh_hangs_is_not_served(impatient, alone, backend):
     site = alone({"/*": Route(60, stale_if_error=60)})
     site.get("/a")

@@ -125,7 +125,7 @@ def miss(call: Call) -> Steps[None]:
             if call.stale is not None and flights.is_refresh_delayed(request.key) and call.serve_stale():
                 return
             is_alone = (running is not None and call.is_within_own_batch()) or call.gave_way > 1
-            own = call.flight = Flight(request, engine.ledger, is_refresh=call.stale is not None, batches=call.batches)
+            own = call.flight = Flight(request, engine.ledger, is_refresh=call.spare is not None, batches=call.batches)
             flight = own if is_alone or not request.waits_for_others else flights.join(own, arrival)
             if flight is own:
                 yield from (lead(call, own) if call.stale is None else _refresh(call, own))
@@ -173,7 +173,7 @@ def _claim(call: Call, flight: Flight) -> Steps[Claim | None]:
     for attempt in count():
         if call.offline:
             break
-        flight.restart(is_refresh=call.stale is not None)
+        flight.restart(is_refresh=call.spare is not None)
         try:
             filled = engine.notifications.expect_fill(request.key)
             claim = yield from engine.backend.claim(request, call.seen, keep)
