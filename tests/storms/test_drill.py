@@ -53,6 +53,11 @@ def test_a_textbook_cache_lets_a_herd_through_when_its_hot_key_expires():
     assert len(seawall.queries) <= 6 < len(textbook.queries)
 
 
+def test_a_hot_key_that_keeps_changing_costs_about_a_query_for_each_change():
+    outcome = traffic.run(STORMS["churn"], "Seawall", Workload(0.5, 200), lambda _: None)
+    assert len(outcome.requests) == 100 and 1 <= len(outcome.queries) <= 10
+
+
 def test_the_command_offers_every_storm():
     assert tuple(STORMS) == drill._STORMS
 

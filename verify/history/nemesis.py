@@ -19,7 +19,7 @@ _KEYS = Keys("proof")
 _EVERYWHERE = (
     *("kill_worker", "kill_committing_worker", "pause_worker", "fork_worker"),
     *("restart_empty", "restart_from_snapshot", "pause_redis", "flush", "evict", "fill_up", "flush_scripts"),
-    *("delay", "partition", "cut", "lose_replies"),
+    *("delay", "crawl", "partition", "cut", "lose_replies"),
 )
 FAULTS = {
     "single": _EVERYWHERE,
@@ -133,6 +133,11 @@ class Nemesis:
     def delay(self):
         with self._setting(self._proxies, "delay", self._chance.uniform(0.005, 0.05)):
             self._last(0.5, 1.5)
+
+    def crawl(self):
+        """Redis answers, but only just within the timeout."""
+        with self._setting(self._proxies, "delay", self._chance.uniform(0.25, 0.45)):
+            self._last(1.5, 3.0)
 
     def partition(self):
         whole = self._topology == "single" or self._chance.random() < 0.6

@@ -1,7 +1,8 @@
-"""Three ways to read a product. Each is a context that gives the function for it."""
+"""Three ways to read a product. Each is a context that gives a function for that, and one to invalidate it."""
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
@@ -14,15 +15,17 @@ from seawall.ext.servers import AsyncConnection
 from seawall.ext.toolkit import milliseconds
 
 Read: TypeAlias = Callable[[int], Awaitable[str | None]]
+Invalidate: TypeAlias = Callable[[int], Awaitable[object]]
+Service: TypeAlias = tuple[Read, Invalidate]
 
 
 @asynccontextmanager
-async def no_cache(database: Database, url: str, storm: Storm, ttl: float) -> AsyncIterator[Read]:
-    yield database.product
+async def no_cache(database: Database, url: str, storm: Storm, ttl: float) -> AsyncIterator[Service]:
+    yield database.product, lambda _: asyncio.sleep(0)
 
 
 @asynccontextmanager
-async def cache_aside(database: Database, url: str, storm: Storm, ttl: float) -> AsyncIterator[Read]:
+async def cache_aside(database: Database, url: str, storm: Storm, ttl: float) -> AsyncIterator[Service]:
     """GET, and on a miss query and SET. It caches "not found" too, and takes a failure of Redis for a miss."""
     redis = AsyncConnection(url)
 
@@ -34,11 +37,11 @@ async def cache_aside(database: Database, url: str, storm: Storm, ttl: float) ->
         return value
 
     with closing(redis):
-        yield product
+        yield product, lambda id: redis.ask("DEL", f"product:{id}")
 
 
 @asynccontextmanager
-async def with_seawall(database: Database, url: str, storm: Storm, ttl: float) -> AsyncIterator[Read]:
+async def with_seawall(database: Database, url: str, storm: Storm, ttl: float) -> AsyncIterator[Service]:
     async with Cache(url, namespace="drill") as cache:
         guard = cache.bloom("product:{id}", source=database.ids, capacity=PRODUCTS) if storm.junk else None
         if guard is not None and not await guard.await_ready():
@@ -49,10 +52,10 @@ async def with_seawall(database: Database, url: str, storm: Storm, ttl: float) -
         async def product(id: int) -> str | None:
             return await database.product(id)
 
-        yield product
+        yield product, product.invalidate
 
 
-CONTENDERS: dict[str, Callable[[Database, str, Storm, float], AbstractAsyncContextManager[Read]]] = {
+CONTENDERS: dict[str, Callable[[Database, str, Storm, float], AbstractAsyncContextManager[Service]]] = {
     "No cache": no_cache,
     "Cache-aside": cache_aside,
     "Seawall": with_seawall,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from random import Random
+from typing import Literal
 
 from seawall.drill.database import CONNECTIONS, PRODUCTS
 
@@ -18,9 +19,10 @@ class Storm:
     scales: bool = False  # `keys` is for each second of the run, so that their reloads keep one rate
     query_time: float = 0.01
     ttl: float = 100.0
-    window: tuple[float, float] | None = None  # when the junk comes, or Redis is dead
+    window: tuple[float, float] | None = None  # when the junk comes, or Redis is in trouble
     junk: float = 0.0  # the share of requests, within the window, for ids that do not exist
-    kills_redis: bool = False
+    redis: Literal["well", "dead", "slow"] = "well"  # within the window
+    invalidations: float = 0.0  # a second, of a product in demand
     jitter: float | None = None
 
     @property
@@ -75,7 +77,25 @@ STORMS = {
             "The process serves what it loaded in the last second, and shares its loads. That is the default.",
             keys=50,
             window=(0.25, 0.7),
-            kills_redis=True,
+            redis="dead",
+        ),
+        Storm(
+            "slow",
+            "Avalanche: Redis is slow",
+            "Redis stands still for 700 ms at a time, while 50 values are in demand.",
+            "After one short wait the process goes on as if Redis were dead. That is the default.",
+            keys=50,
+            window=(0.25, 0.7),
+            redis="slow",
+        ),
+        Storm(
+            "churn",
+            "Breakdown: a hot key keeps changing",
+            "Every request asks for one value. Its query takes 200 ms, and it is invalidated ten times a second.",
+            "Callers share the first load that begins after they arrive. That is the default.",
+            keys=1,
+            query_time=0.2,
+            invalidations=10,
         ),
     )
 }

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import closing
 from random import Random
 
-from seawall.drill.contenders import CONTENDERS, Read
+from seawall.drill.contenders import CONTENDERS, Invalidate, Read
 from seawall.drill.database import Database, name_of
 from seawall.drill.outcomes import PATIENCE, Outcome, Workload
 from seawall.drill.storms import Storm
@@ -29,13 +29,17 @@ def run(storm: Storm, contender: str, workload: Workload, progress: Callable[[fl
 
 async def _run(outcome: Outcome, server: RedisServer, database: Database, progress: Callable[[float], None]) -> None:
     storm, workload, chance = outcome.storm, outcome.workload, Random(0)  # the same requests for each contender
-    async with CONTENDERS[outcome.contender](database, server.url, storm, storm.ttl * workload.seconds) as read:
+    async with CONTENDERS[outcome.contender](database, server.url, storm, storm.ttl * workload.seconds) as service:
+        read, invalidate = service
         await asyncio.gather(*map(read, demand := storm.demand(workload.seconds)))
         database.open()
         start = time.monotonic()
         async with asyncio.TaskGroup() as tasks:
-            if storm.kills_redis and storm.window:
-                tasks.create_task(_outage(server, *(start + share * workload.seconds for share in storm.window)))
+            if storm.redis != "well" and storm.window:
+                trouble = _outage if storm.redis == "dead" else _slowness
+                tasks.create_task(trouble(server, *(start + share * workload.seconds for share in storm.window)))
+            for number in range(round(workload.seconds * storm.invalidations)):
+                tasks.create_task(_write(invalidate, chance.choice(demand), start + number / storm.invalidations))
             for number in range(round(workload.seconds * workload.rate)):
                 due = number / workload.rate
                 if (early := start + due - time.monotonic()) > 0 or not number % 100:
@@ -56,6 +60,22 @@ async def _request(outcome: Outcome, read: Read, id: int, start: float, due: flo
     took = time.monotonic() - start - due
     outcome.failed += not is_right or took > PATIENCE
     outcome.requests.append((due, min(took, PATIENCE)))
+
+
+async def _write(invalidate: Invalidate, id: int, due: float) -> None:
+    await asyncio.sleep(due - time.monotonic())
+    await invalidate(id)
+
+
+async def _slowness(server: RedisServer, begins: float, ends: float) -> None:
+    await asyncio.sleep(begins - time.monotonic())
+    while (left := ends - time.monotonic()) > 0:
+        server.pause()
+        try:
+            await asyncio.sleep(min(left, 0.7))
+        finally:
+            server.resume()
+        time.sleep(0.001)  # noqa: ASYNC251  # it answers what it has, and this loop sends it nothing new
 
 
 async def _outage(server: RedisServer, begins: float, ends: float) -> None:

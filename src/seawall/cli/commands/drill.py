@@ -13,7 +13,7 @@ from seawall import ConfigError, SeawallError
 from seawall.cli.options import Commands, duration
 from seawall.ext.toolkit import seconds
 
-_STORMS = ("penetration", "breakdown", "avalanche", "outage")
+_STORMS = ("penetration", "breakdown", "avalanche", "outage", "slow", "churn")
 _BAR = 24
 
 
