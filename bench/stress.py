@@ -285,7 +285,7 @@ def main():
     parser.add_argument("situations", nargs="*", metavar="SITUATION", help=", ".join(SITUATIONS))
     logging.getLogger("seawall").setLevel(logging.CRITICAL)
     chosen = [SITUATIONS[name] for name in parser.parse_args().situations or SITUATIONS]
-    print(table(["situation", "Seawall", "no cache"], [[each.__doc__, each(Cache), each(NoCache)] for each in chosen]))
+    table(["situation", "Seawall", "no cache"], ([each.__doc__, each(Cache), each(NoCache)] for each in chosen))
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ class Flight:
     kept = False  # later callers may have it too
     checked: Moment | None = None  # the outcome is good for callers that arrived before this
     is_cut_off = False  # the leader could not ask Redis
+    first_arrival: Moment | None = None  # of its waiters
     last_arrival: Moment | None = None
     came_from_peer = False  # the leader waited for another process's load
     permit: Permit | None = None  # for which its leader may be queueing
@@ -65,6 +66,8 @@ class Flight:
         """Called by a waiter."""
         if self.last_arrival is None or arrival.serial > self.last_arrival.serial:
             self.last_arrival = arrival
+        if self.first_arrival is None or arrival.serial < self.first_arrival.serial:
+            self.first_arrival = arrival
         if self.permit is not None:
             self.permit.hurry()
 

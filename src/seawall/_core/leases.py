@@ -14,6 +14,7 @@ from seawall._codec.entry import unpack
 from seawall._core.calls import ABSENT, Call, count_failure
 from seawall._core.engine import Engine
 from seawall._core.flights import Flight
+from seawall._core.ledger import Moment
 from seawall._core.load import answer_from
 from seawall._core.ports import Claim
 from seawall.errors import RedisError
@@ -54,8 +55,8 @@ def renew_fill_leases(engine: Engine) -> Steps[None]:
         yield from engine.backend.extend(leases)
 
 
-def await_result(call: Call, flight: Flight, claim: Claim, filled: Signal, until: float) -> Steps[bool]:
-    """Wait out another process's load, which began after the call arrived. True if that has answered the call.
+def await_result(call: Call, flight: Flight, claim: Claim, filled: Signal, until: float, first: Moment) -> Steps[bool]:
+    """Wait out another process's load, which began after the flight's `first` caller arrived. True if it gave a value.
 
     Otherwise the key was filled, or the load has nothing for us, and a new claim will show which. Raises `RedisError`.
     """
@@ -68,9 +69,10 @@ def await_result(call: Call, flight: Flight, claim: Claim, filled: Signal, until
         if progress.has_ended or filled.fired or engine.now() >= min(until, seen + _SILENCE):
             break
     entry = unpack(request.name, progress.entry, engine.reader.clock_offset) if progress.entry else None
-    if entry is None or engine.backlog.voids(entry.names(), call.arrival) or (value := call.decode(entry)) is ABSENT:
+    if entry is None or engine.backlog.voids(entry.names(), first) or (value := call.decode(entry)) is ABSENT:
         return False
     flight.take_over(entry, claim.busy_since)
-    call.count_hit("shared")
-    answer_from(flight, call, value, "shared")
+    if flight.is_good_for(call.arrival):
+        call.count_hit("shared")
+        answer_from(flight, call, value, "shared")
     return True

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import count
+from operator import attrgetter
 from typing import Any
 
 from seawall._base.chance import backoff
@@ -164,7 +165,7 @@ def lead(call: Call, flight: Flight) -> Steps[None]:
 
 
 def _claim(call: Call, flight: Flight) -> Steps[Claim | None]:
-    """Win the right to load, or return None once the call is answered in another way."""
+    """Win the right to load, or return None once the flight has its value in another way."""
     engine, request, policy = call.engine, call.request, call.request.spec.policy
     keep = policy.ttl + policy.stale_ttl + _STAMP_MARGIN
     if call.spare is None and engine.reader.holds and hits.from_local(call):
@@ -196,9 +197,10 @@ def _claim(call: Call, flight: Flight) -> Steps[Claim | None]:
                 return claim  # two loads of other processes gave it nothing, and nobody waits for a third
             elif engine.now() < (patience := _patience(call)):
                 call.waited, awaited = call.waited + (claim.busy != awaited), claim.busy
-                if call.arrival.time >= claim.busy_since:  # so that load is of use only if it is stored
+                first = min(call.arrival, flight.first_arrival or call.arrival, key=attrgetter("serial"))
+                if first.time >= claim.busy_since:  # so that load is of use only if it is stored
                     yield Wait([filled], min(patience, engine.now() + backoff(attempt, 0.02, leases.POLL)))
-                elif (yield from leases.await_result(call, flight, claim, filled, patience)):
+                elif (yield from leases.await_result(call, flight, claim, filled, patience, first)):
                     return None
             else:
                 return None if patience >= call.deadline and (yield from load.give_up(call)) else claim

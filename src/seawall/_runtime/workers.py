@@ -30,7 +30,8 @@ def maintain(engine: Engine, tasks: list[Task], closing: Signal) -> Steps[None]:
     while not closing.fired:
         due: list[Task] = [engine.reader.keep_lease]
         if engine.now() >= next_round:
-            due += tasks
+            # Far from Redis each task takes a round trip, and the lease could lapse behind them.
+            due += [step for task in tasks for step in (task, engine.reader.keep_lease)]
             next_round = engine.now() + _ROUND
         for task in due:
             try:

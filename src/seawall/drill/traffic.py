@@ -75,7 +75,7 @@ async def _slowness(server: RedisServer, begins: float, ends: float) -> None:
             await asyncio.sleep(min(left, 0.7))
         finally:
             server.resume()
-        time.sleep(0.001)  # noqa: ASYNC251  # it answers what it has, and this loop sends it nothing new
+        time.sleep(0.001)  # it answers what it has, and this loop sends it nothing new
 
 
 async def _outage(server: RedisServer, begins: float, ends: float) -> None:
