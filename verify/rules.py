@@ -77,9 +77,9 @@ IN_LUA = {
     "tell again until acknowledged": (" or may_still_serve(record, at, now)", ""),
     "end the epoch with the directory": ("if not lists[1] then return nil end", ""),
     "refuse holds while a change is open": ("marked[#marked + 1] = -1", "marked[#marked + 1] = 0"),
-    "mark when a change closes": ("return {epoch, mark(names, ", "return {epoch, mark({}, "),
+    "mark when a change closes": ("return {fields[1], mark(names, ", "return {fields[1], mark({}, "),
     "mark when a change runs out": ("'') end\n  return mark(names, ", "'') end\n  return mark({}, "),
-    "make up for a lost change": ("was_open = 0", "was_open = 1"),
+    "make up for a lost change": ("if found == 0 or ", "if "),
 }
 RULES = [*IN_PYTHON, *IN_LUA]
 
@@ -107,7 +107,7 @@ FOCUS = {
     "drop everything at a gap": _focus("item", faults=["cut"] + ["lose inboxes"] * 2, span=0.5),
     "judge the host tier by the inbox": _focus("item", tiers=(0, "2MB")),
     "hear the broadcast before a fill": _focus("profile", slow=["notice"], span=0.02, ids=(0, 1)),
-    "put open changes in a new filter": _focus("user", ahead=1, faults=["kill", "dawdle"]),
+    "put open changes in a new filter": _focus("user", ahead=1, faults=["die", "kill", "dawdle"]),
     "mark after the delete": _focus("item", topology="cluster", slow=["mark"], span=0.3, ids=(0, 1)),
     "tell again until acknowledged": _focus("item", slow=["notice"], span=0.02),
     "end the epoch with the directory": _focus("item", faults=["lose directory"]),

@@ -4,6 +4,7 @@ import pytest
 
 from seawall._base.steps import Wait
 from seawall.errors import Unreachable
+from seawall.ext import Moment, running_load
 from tests.support.staging import Source, engine_of
 from verify.servers.rigs import eventually
 
@@ -106,10 +107,9 @@ def test_a_filter_that_is_built_while_a_change_is_open_has_its_name(rig, connect
     writer, cache, source = blocking(rig), connect(rig), Source({1: "ann"})
     users = getattr(cache, "target", cache).bloom("user:{id}", source=lambda: list(source.rows), capacity=100)
     user = cache.cached("user:{id}", ttl="1h", guard=users)(lambda id: source.read(id))
-    with writer.changing("user:2") as change:
-        assert users.wait_ready()
-        source.rows[2] = "bob"
-    assert change.receipt
+    writer.changing("user:2").__enter__()  # its writer dies after the commit
+    assert users.wait_ready()
+    source.rows[2] = "bob"
     assert user(2) == "bob"
 
 
@@ -146,6 +146,32 @@ def test_a_change_that_runs_out_while_it_is_being_opened_is_made_up_for(shared_r
     assert change.receipt
     assert source.reads == [1]
     assert price(1) == "v2"
+
+
+def test_a_change_reaches_a_hidden_name_that_is_first_used_while_it_is_open(rig, connect, blocking):
+    token = "k" * 40
+    writer, source = blocking(rig), Source({token: "v1"})
+    session = connect(rig).cached("session:{token}", ttl="1h")(lambda token: source.read(token))
+    with writer.changing(f"session:{token}") as change:
+        assert session(token) == "v1"
+        source.rows[token] = "v2"
+    assert change.receipt
+    assert session(token) == "v2"
+
+
+def test_a_load_that_is_dated_back_still_knows_of_the_notices_since_it_began(memory, source):
+    price = make_priced(memory, source)
+
+    def load():
+        value = price(1)
+        if value == "v1":
+            source.rows[1] = "v2"
+            getattr(memory, "target", memory).invalidate("price:1")
+            # As an entry that is not held does, when it is served during an outage.
+            running_load().backdate(Moment(engine_of(memory).ledger).at(0))
+        return value
+
+    assert [memory.get_or_load("total", load, ttl="1h") for _ in range(2)] == ["v1", "v2"]
 
 
 def test_a_writer_that_cannot_fetch_its_hosts_notices_is_not_confirmed(rig, blocking):

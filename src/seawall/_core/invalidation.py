@@ -105,6 +105,9 @@ class Invalidation:
                     is_covered = False
                 else:
                     self._is_behind |= not engine.reader.apply_own(ticket, names)
+                    # A function that hides these names may have been used for the first time meanwhile.
+                    if twins := hidden_twins(ticket.hiding, names):
+                        is_covered &= set(twins) <= set().union(*opened)
             if is_covered and self._is_behind:
                 yield from engine.reader.catch_up()
         except RedisError:

@@ -99,6 +99,15 @@ class Moment:
         earlier.tick, earlier.time, earlier.position, earlier.serial = self.tick, self.time, position, position - 2**63
         return earlier
 
+    def earliest(self, other: Moment) -> Moment:
+        """A moment that is no later than either. One from `at` may come first and yet have the later tick."""
+        first, second = (other, self) if other.serial < self.serial else (self, other)
+        if first.tick <= second.tick and first.position <= second.position:
+            return first
+        both = first.at(min(first.position, second.position))
+        both.tick, both.time = min(first.tick, second.tick), min(first.time, second.time)
+        return both
+
     def is_forgotten(self) -> bool:
         """Whether it lies too far back to tell what has changed."""
         return self.tick < self.ledger.floor

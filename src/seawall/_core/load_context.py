@@ -102,8 +102,8 @@ class Load(OfCache):
         """Say that what it reads may be as old as this moment, as in a transaction that began then."""
         if moment.ledger is not self.born.ledger:  # the cache was closed or the process forked since
             self.do_not_share()
-        elif moment.serial < self.born.serial:
-            self.born = moment
+        elif (earliest := self.born.earliest(moment)) is not self.born:
+            self.born = earliest
             if self._settings.replica_lag:
                 self.started = min(self.started, moment.time)
 
@@ -233,8 +233,7 @@ class LoadContext(Load):
         """Depend on all that an inner load read, when that load left no entry to inherit from."""
         self.add_stamps(inner.needs.items())
         self._late |= inner._late
-        if inner.born.serial < self.born.serial:
-            self.born = inner.born
+        self.born = self.born.earliest(inner.born)
         self.cap(inner.expires, provisional=inner.provisional)
         self.verified = min(self.verified, inner.verified)
         self.is_stored &= inner.is_stored

@@ -141,8 +141,12 @@ class RedisBackend:
     def close_change(self, names: Sequence[str], change: str) -> Steps[Ticket | None]:
         command = _CLOSE(self.keys.shared, change, *names)
         replies = yield from self.router.send((self.keys.state,), (command,), combinable=True)
-        epoch, position, broadcast, is_covered = checked(replies)[0]
-        return Ticket(epoch, int(position), broadcast=(int(broadcast), 0)) if is_covered else None
+        epoch, position, broadcast, is_covered, hiding = checked(replies)[0]
+        return (
+            Ticket(epoch, int(position), broadcast=(int(broadcast), 0), hiding=_prefixes(hiding))
+            if is_covered
+            else None
+        )
 
     def changing(self) -> Steps[list[str]]:
         fields = yield from self.router.call(self.keys.state, pack(("HKEYS", self.keys.state)))
@@ -271,10 +275,13 @@ def ticket_of(
     hiding: bytes | None,
 ) -> Ticket:
     leases = {awaited[i].decode(): awaited[i + 1] / 1000 for i in range(0, len(awaited), 2)}
-    prefixes = hiding.decode().split(HIDING)[1:] if hiding else ()
     return Ticket(
-        epoch, int(position), unsettled / 1000, (inbox, in_inbox), (broadcast, in_broadcast), leases, prefixes
+        epoch, int(position), unsettled / 1000, (inbox, in_inbox), (broadcast, in_broadcast), leases, _prefixes(hiding)
     )
+
+
+def _prefixes(hiding: bytes | None) -> Sequence[str]:
+    return hiding.decode().split(HIDING)[1:] if hiding else ()
 
 
 def _stamp_read(keys: Keys, name: str) -> tuple[bytes, bytes]:

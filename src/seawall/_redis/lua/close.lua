@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
--- Close a change, which marks its names. Returns the epoch, the position, the head of the broadcast, and 1 unless the
--- names have to be invalidated again.
+-- Close a change, which marks its names. Returns the epoch, the position, the head of the broadcast, 1 unless the
+-- names have to be invalidated again, and the prefixes that have hidden names.
 -- KEYS: the home keys. ARGV: the change's token, then its names.
 -- include _clock.lua
 -- include _state.lua
@@ -8,7 +8,7 @@
 -- include _mark.lua
 -- include _tell.lua
 -- include _changes.lua
-local fields = redis.call('HMGET', state, 'epoch', 'broadcast', 'prefixes')
+local fields = redis.call('HMGET', state, 'epoch', 'broadcast', 'prefixes', 'hiding')
 if not fields[1] then return no_epoch() end
 local names, prefixes, is_covered = {unpack(ARGV, 2)}, fields[3] and cmsgpack.unpack(fields[3]) or {}, 1
 for _, name in ipairs(names) do
@@ -17,4 +17,4 @@ for _, name in ipairs(names) do
   -- A Bloom filter whose scan began after the opening, and before the commit, has neither the name nor the row.
   if found == 0 or concerns_all(name, prefixes) then is_covered = 0 end
 end
-return {fields[1], mark(names, now_ms()), fields[2], is_covered}
+return {fields[1], mark(names, now_ms()), fields[2], is_covered, fields[4]}
