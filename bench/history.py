@@ -70,7 +70,7 @@ def main():
     parser.add_argument("--lanes", type=int, default=1, help="deployments of each topology that share its faults")
     parser.add_argument("--only", nargs="+", choices=FAULTS["cluster"], help="these kinds of fault, in turn")
     parser.add_argument("--seed", type=int, default=0, help="it decides the faults, but not the timing")
-    parser.add_argument("--rate", type=int, default=4, help="random reads a second, for each worker")
+    parser.add_argument("--rate", type=int, default=2, help="random reads a second, for each worker")
     parser.add_argument("--without", choices=IN_PYTHON, help="remove this rule of the protocol")
     parser.add_argument("--keep", metavar="FOLDER", help="for the histories of runs that break a promise")
     parser.add_argument("--peers", type=float, metavar="SECONDS", help="compare caches instead, with no fault")

@@ -5,6 +5,7 @@ large one (swarm testing: Groce and others, ISSTA 2012).
 """
 
 import asyncio
+import contextlib
 import functools
 import math
 from collections import Counter
@@ -19,7 +20,7 @@ from verify.freshness import Confirmations, describe, is_within_outage_ttl
 from verify.service import READS, Damaged, finish, row_of
 
 LOSSES = {"lose marks": b":marks:", "lose inboxes": b":inbox:", "lose directory": b":directory:", "lose a key": b":{p"}
-EVENTS = ("evict", *LOSSES, "flush", "restart", "fill up", "cut", "pause", "kill", "cancel")
+EVENTS = ("evict", *LOSSES, "flush", "restart", "fill up", "cut", "pause", "kill", "cancel", "clear")
 FAULTS = (*EVENTS, "stall", "dawdle", *("lose replies", "preempt", "die") * 2)
 # Steps that a schedule may make slow, each with the start of its command's name or of its script's first comment.
 STEPS = {
@@ -319,6 +320,10 @@ class Schedule:
         self._processes[slot] = successor = self._start(self.plan.processes[slot])
         self._spawn(successor, "caller", self._call_often)
 
+    def _clear(self, process):
+        with contextlib.suppress(asyncio.CancelledError):
+            process.service.cache.clear()
+
     def _strike(self, fault):
         chance, scheduler = self._chance, self.scheduler
         shard = chance.choice(self.shards)
@@ -351,6 +356,8 @@ class Schedule:
                 driver.paused_until = scheduler.now + length
             case "kill":
                 self._kill(self._processes[slot])
+            case "clear":  # which also has the Bloom filter rebuilt
+                self._spawn(self._processes[slot], "operator", self._clear)
             case "cancel":
                 for task in self._awaited:
                     if task.owner is driver and task.turn and chance.random() < 0.5:

@@ -32,7 +32,7 @@ class Unsettled(Exception):
 
 
 class Crew:
-    def __init__(self, folder, url, proxies, *, subject=None, reads=tuple(READS), rate=4, without=None):
+    def __init__(self, folder, url, proxies, *, subject=None, reads=tuple(READS), rate=2, without=None):
         self.shared = Shared(folder)
         detours, started = {port: proxy.port for port, proxy in proxies.items()}, time.monotonic()
         self._roles = []
