@@ -194,9 +194,12 @@ def invalidate(engine: Engine, names: Sequence[str], *, wait: bool = True) -> St
     try:
         if names:
             yield from invalidation.send()
-        return (yield from invalidation.confirm())
-    finally:
+        receipt = yield from invalidation.confirm()
+        invalidation.end()  # not in a `finally`, where a signal's handler could cut it short for good
+    except BaseException:
         invalidation.end()
+        raise
+    return receipt
 
 
 def deliver_backlog(engine: Engine) -> Steps[None]:

@@ -20,7 +20,7 @@ from seawall._keys.names import HIDING, INTERNAL, NOTICE, UNSTORED, VARIANT
 from seawall._redis.keys import Keys, script
 from seawall._redis.nodes import pack
 from seawall._redis.router import Router, checked
-from seawall.errors import RedisError, Unreachable
+from seawall.errors import RedisError, Refused, Unreachable
 
 BROADCAST_LENGTH = 100_000  # names, as in _tell.lua
 _AT_ONCE = 1000  # names in one script, which should not hold Redis up for more than a few milliseconds
@@ -47,7 +47,6 @@ class RedisBackend:
         self.router = router
         self.keys = keys = Keys(engine.settings.namespace)
         self.id = os.urandom(8).hex().encode()  # this process, as a reader and as the owner of fill leases
-        self._is_cluster = router.endpoint.topology == "cluster"
         self._lag = milliseconds(engine.settings.replica_lag)
         self._leases = count()
         self._woken_at = b"0"
@@ -137,7 +136,7 @@ class RedisBackend:
         return Progress(not has_lapsed, has_lapsed)
 
     def is_reachable(self, name: str) -> bool:
-        if not self._is_cluster or name.startswith((INTERNAL, UNSTORED)):
+        if not self.router.is_sharded or name.startswith((INTERNAL, UNSTORED)):
             return True
         node = self.router.owner(self.keys.of(name))
         return node.failure is None or node is self.router.owner(self.keys.state)
@@ -148,7 +147,7 @@ class RedisBackend:
         keys, undeleted = tuple(map(self.keys.of, stored)), {}
         # A replica's lag counts from the commit, which may come at any time while the change is open.
         lag = self._lag and self._lag + milliseconds(OPEN_CHANGE) * bool(change)
-        if keys and self._is_cluster:
+        if keys and self.router.is_sharded:
             yield from self.mark(names, change, patience)
             erased = yield from self.router.send(keys, [_ERASE((key,), lag) for key in keys], patience=patience)
             undeleted = {
@@ -158,6 +157,9 @@ class RedisBackend:
             keys, change = (), ""
         command = self._invalidate(keys, *self.writer(names, token), lag, change, b"", *names)
         replies = yield from self.router.send((self.keys.state,), (command,), combinable=True, patience=patience)
+        if keys and isinstance(replies[0], Refused) and replies[0].code == "CROSSSLOT":
+            self.router.note_sharded()  # the monitor had not looked yet, or the shards are new
+            return (yield from self.invalidate(names, token, change, patience))
         ticket = ticket_of(*checked(replies)[0])
         ticket.undeleted = undeleted
         return ticket
@@ -191,11 +193,16 @@ class RedisBackend:
 
     def follow(self, epoch: bytes, broadcast: int, inbox: int, lease: float) -> Steps[News]:
         state, holder = self.keys.state, self.holder if self._engine.reader.holds else b""
+        known = self._engine.ledger.position
         command = self._follow((), self.id, holder, epoch, broadcast, inbox, milliseconds(lease))
         replies = yield from self.router.send((state,), (command,), shareable=True)
         if isinstance(replies[0], Unreachable) and (node := self.router.owner(state)).ready:
             self.router.take_out(node, replies[0])
-        epoch, position, time, is_mixed, switches, broadcast, for_all, inbox, for_us = checked(replies)[0]
+        if checked(replies)[0][0] == epoch == self._engine.reader.epoch and int(replies[0][1]) < known:
+            # Redis has lost writes, though no connection has ended: a proxy has moved us to a replica that lagged.
+            yield from self.router.call(state, pack(("HDEL", state, "epoch")))
+            return (yield from self.follow(epoch, broadcast, inbox, lease))
+        epoch, position, time, is_mixed, switches, broadcast, for_all, inbox, for_us = replies[0]
         news = epoch, time / 1e6, int(position), bool(is_mixed), switches or b""
         return News(*news, broadcast, notices(for_all), inbox, notices(for_us))
 
@@ -262,7 +269,7 @@ class RedisBackend:
             self._hold((), holder, since, os.urandom(8), min(max(count - i, 0), _AT_ONCE), *held[i : i + _AT_ONCE])
             for i in starts
         ]
-        is_together, repeats = not (commands and self._is_cluster), router.repeats
+        is_together, repeats = not (commands and self.router.is_sharded), router.repeats
         if is_together:
             keys += [home] * len(holds)
             commands += holds

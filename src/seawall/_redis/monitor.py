@@ -14,7 +14,7 @@ from seawall._redis.nodes import INFO, Node, identity, pack, parse_info
 from seawall._redis.purge import Doubt, Outcome, Purger
 from seawall._redis.router import SLOTS, Router, slot_of
 from seawall._redis.url import Address, show
-from seawall.errors import Unreachable
+from seawall.errors import Refused, Unreachable
 
 # A deposed primary gives no sign, so these have to be asked.
 _PERIODS = {"single": 3600.0, "sentinel": 0.25, "cluster": 0.5}
@@ -116,6 +116,8 @@ class TopologyMonitor:
         home = next((p for p in primaries if any(slot in slots for slots in p.slots)), None)
         if home is None or home in failures:
             raise failures[home] if home else Unreachable("no primary of the Cluster serves the namespace's home slot")
+        if not self._router.is_sharded:
+            yield from self._look_for_shards(home.address)
         verified = yield from self._epochs.verify_epoch(self._finder, home, found, layout.replicas, self._outcome)
         self._outcome = None
         for primary, member in verified.members.items():
@@ -134,6 +136,15 @@ class TopologyMonitor:
         self._report(b"" if is_late else verified.epoch, not before <= owners)
         self._publish(found, failures)
         self._layout, self._in_use, self._purged = layout, in_use, verified.purged
+
+    def _look_for_shards(self, address: Address) -> Steps[None]:
+        """Redis Enterprise and its kin say that they are one server, and refuse a script whose keys span slots."""
+        keys = self._epochs.keys
+        try:
+            yield from self._finder.call(address, [pack(("EVAL", "return 1", 2, keys.state, keys.names))])
+        except Refused as error:
+            if error.code == "CROSSSLOT":
+                self._router.note_sharded()
 
     def _objection(self, primary: Primary, info: dict[str, str]) -> Unreachable | None:
         place, version = show(primary.address), info.get("redis_version", "0")

@@ -45,6 +45,7 @@ class Router:
         self.nowhere = Node(endpoint, endpoint.addresses[0], endpoint.login)
         self.only: Node | None = self.nowhere  # None on a Cluster
         self.slots: list[Node] = []
+        self.is_sharded = endpoint.topology == "cluster"  # one address may stand for several shards too
         self.refresh_wanted = Signal()
         self.next_refresh = Signal()
         self.repeats = 0  # rises whenever some commands of a `send` are repeated, and so run after the others
@@ -117,6 +118,9 @@ class Router:
             self._out = True
             log.warning("Redis is unreachable, so calls go to the source: %s", failure)
             self._on_outage(False, str(failure))
+
+    def note_sharded(self) -> None:
+        self.is_sharded = True
 
     def begin_closing(self) -> None:
         self.closing = True

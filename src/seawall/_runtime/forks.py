@@ -7,6 +7,7 @@ from typing import Any
 
 ALIVE = 1
 _MADV_WIPEONFORK = 18  # Linux 4.14; Python has no name for it
+_NO_SUCH_ADVICE = -1
 
 
 def new_gate() -> Any:
@@ -14,14 +15,21 @@ def new_gate() -> Any:
     gate: Any = _PidGate()
     if sys.platform == "linux":
         page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-        try:
-            page.madvise(_MADV_WIPEONFORK)
-        except OSError:
-            page.close()
-        else:
+        # An emulator such as QEMU accepts any advice and follows none.
+        if not _advise(page, _NO_SUCH_ADVICE) and _advise(page, _MADV_WIPEONFORK):
             gate = memoryview(page).cast("d")
+        else:
+            page.close()
     gate[ALIVE] = 1.0
     return gate
+
+
+def _advise(page: mmap.mmap, advice: int) -> bool:
+    try:
+        page.madvise(advice)
+    except OSError:
+        return False
+    return True
 
 
 class _PidGate:
