@@ -203,7 +203,7 @@ def test_idle_connections_are_kept_alive(own_rig, connect, source):
     cache = connect(own_rig)
     product_in(cache, source)(1)
     runtime = cache._runtime_ref.live()
-    sockets = [connection.socket for connection in runtime.redis.router.only.pool._connected()]
+    sockets = [connection.socket for connection in runtime.redis.router.only.pools.calls._connections()]
     for state in runtime.aio._states.values():
         sockets += [stream._transport.get_extra_info("socket") for stream in state.streams.values()]
     assert sockets and all(each.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE) for each in sockets)

@@ -286,10 +286,10 @@ def test_a_child_of_a_gevent_process_reads_none_of_its_parents_replies(stage):
 from gevent import monkey; monkey.patch_all()
 import os, gevent
 from tests.deploy.service import cache
-pool = cache._runtime_ref.runtime.redis.router.only.pool
-while len(pool._idle) == len(pool._open):  # until the follower waits for a reply
+pools = cache._runtime_ref.runtime.redis.router.only.pools
+while not any(each.timeout > 20 for each in pools.listening._connections()):  # until the follower listens
     gevent.sleep(0)
-sockets = [connection.socket for connection in pool._connected()]
+sockets = [connection.socket for connection in pools.calls._connections() + pools.listening._connections()]
 if os.fork():
     os.wait()
     print(bool(cache.invalidate("row")))

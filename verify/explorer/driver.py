@@ -31,7 +31,7 @@ class Driver:
     def close(self):
         pass
 
-    join = close
+    join = is_alive = close
 
     def run(self, job):
         outcome = error = None

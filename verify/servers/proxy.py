@@ -13,6 +13,7 @@ class Proxy:
         self.delay = 0.0
         self.swallow = False
         self.loses_reply = lambda request: False  # the server gets the request, and then the connection is cut
+        self.holds_up = lambda request: 0.0  # the seconds by which this one request is late
         self.lost = 0
         self._target = port
         self._writers = set()
@@ -48,8 +49,8 @@ class Proxy:
                     if doomed and not is_request:
                         self.lost += 1
                         break
-                    if self.delay:
-                        await asyncio.sleep(self.delay)
+                    if delay := self.delay + (self.holds_up(data) if is_request else 0):
+                        await asyncio.sleep(delay)
                     swallowed = swallowed or self.swallow  # TCP never resumes after a hole
                     if not swallowed:
                         writer.write(data)

@@ -46,7 +46,6 @@ class Send:
     parts: list[tuple[Any, bytes, int]]
     blocks: float = 0.0  # how long the server may hold its reply back on purpose
     shareable: bool = False  # identical parts that leave together may be sent once
-    combinable: bool = False  # it may wait for another thread's round trip, to share the next one
     patience: float = 0.0  # a shorter timeout than the node's, if it is above 0
 
 

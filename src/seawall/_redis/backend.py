@@ -157,7 +157,7 @@ class RedisBackend:
             # The change is not opened again: if it has run out since the delete, its close has to find that out.
             keys, change = (), ""
         command = self._invalidate(keys, *self.writer(names, token), lag, change, b"", *names)
-        replies = yield from self.router.send((self.keys.state,), (command,), combinable=True, patience=patience)
+        replies = yield from self.router.send((self.keys.state,), (command,), patience=patience)
         ticket = ticket_of(*checked(replies)[0])
         ticket.undeleted = undeleted
         return ticket
@@ -165,7 +165,7 @@ class RedisBackend:
     def mark(self, names: Sequence[str], change: str, patience: float) -> Steps[None]:
         """Whoever takes a stamp that is made after the delete will then find the mark."""
         command = self._invalidate((), b"", b"", b"", b"", 0, change, b"mark", *names)
-        checked((yield from self.router.send((self.keys.state,), (command,), combinable=True, patience=patience)))
+        checked((yield from self.router.send((self.keys.state,), (command,), patience=patience)))
 
     def writer(self, names: Sequence[str], token: str) -> tuple[bytes | str, ...]:
         """The first arguments of a script that calls `tell`. Operators are not shown messages, nor names of copies."""
@@ -173,7 +173,7 @@ class RedisBackend:
 
     def close_change(self, names: Sequence[str], change: str) -> Steps[Ticket | None]:
         command = _CLOSE(self.keys.shared, change, *names)
-        replies = yield from self.router.send((self.keys.state,), (command,), combinable=True)
+        replies = yield from self.router.send((self.keys.state,), (command,))
         epoch, position, broadcast, is_covered, hiding = checked(replies)[0]
         return (
             Ticket(epoch, int(position), broadcast=(int(broadcast), 0), hiding=_prefixes(hiding))

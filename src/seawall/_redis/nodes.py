@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import socket
+import time
 from collections.abc import Callable
 from typing import Any
 
 import hiredis
 
+from seawall._base.log import log
 from seawall._redis.url import Address, Endpoint, Login, show
 from seawall.errors import RedisError, Refused, TimedOut, Unreachable
 
@@ -25,6 +28,9 @@ _IDENTITY = pack(("INFO", "server", "replication"))
 _KEEPIDLE: int = getattr(socket, "TCP_KEEPIDLE", None) or vars(socket)["TCP_KEEPALIVE"]  # Linux, or macOS
 _UNKNOWN_AUTHORITY = range(18, 22)  # OpenSSL's verdicts on a self-signed certificate, or one whose issuer it lacks
 NOT_YET: Any = False  # what a parser gives while a reply is incomplete
+LARGE = 512 * 1024  # bytes of commands. Redis's limits on their size can be set as low as 1 MB
+_LATE = 0.25  # of the timeout
+_REFUSAL = 0.5  # for this long after Redis has refused a connection, we ask for no other
 
 
 class Broken(Unreachable):
@@ -33,6 +39,18 @@ class Broken(Unreachable):
 
 class Closed(Unreachable):
     """The cache is closed, or its connections belong to the parent process. That says nothing about Redis."""
+
+
+class Crowded(Unreachable):
+    """There was no connection to be had for this command. The node's other connections may be working."""
+
+
+class Dropped(Unreachable):
+    """Redis greeted a new connection and ended it at this command, as it does with a value that is too large."""
+
+
+class Slow(Unreachable):
+    """The command was not sent, since the node answers too slowly to be of use."""
 
 
 class Replaced(Unreachable):
@@ -44,15 +62,19 @@ class Node:
         self.endpoint = endpoint
         self.address = address
         self.timeout = endpoint.timeout
+        self.late_after = endpoint.timeout * _LATE
+        self.suspect: Callable[[], object] = tuple  # has it probed, since a reply is late
         self._login = login
         self._checked = checked  # the monitor's own connections talk to whoever answers
         self.is_stranger = not checked  # it has never answered, so the URL may be wrong
         self.identity = ""  # as of the last refresh
         self.ready = False
         self.failure: Unreachable | None = None  # why it is out
+        self.slowness: Slow | None = None  # why it is out for those who have a source to go to
         self.strikes = 0
         self.era = 0  # connections of an earlier era are dropped
-        self.pool: Any = None  # the blocking driver's
+        self.pools: Any = None  # the blocking driver's
+        self._refused = -math.inf
 
     def __str__(self) -> str:
         return show(self.address)
@@ -81,7 +103,15 @@ class Node:
         if text.startswith(("WRONGPASS", "NOAUTH")) or "AUTH" in text:
             # Not the reply itself: a server that does not know AUTH repeats its arguments.
             text = "the user name or password is wrong, missing or not expected. Check the URL"
-        return Unreachable(f"{self}: {text}")
+        if not (self._checked and _is_refusal(reply)):
+            return Unreachable(f"{self}: {text}")
+        if self._refused == -math.inf:
+            log.warning("Redis at %s refuses new connections, so calls share those that are open: %s", self, text)
+        self._refused = time.monotonic()
+        return Crowded(f"{self}: {text}")
+
+    def recent_refusal(self) -> Crowded | None:
+        return Crowded(f"{self} takes no more connections") if time.monotonic() < self._refused + _REFUSAL else None
 
     def failed(self, error: BaseException, *, sent: bool) -> Unreachable:
         """What a socket's error means."""
@@ -98,6 +128,17 @@ class Node:
         if getattr(error, "verify_code", None) in _UNKNOWN_AUTHORITY:
             return ". Name its authority's file with ssl_ca_certs in the URL"
         return ". If it has no TLS, write redis for rediss in the URL" * isinstance(error, TimeoutError)
+
+
+def hang_up(node: Node, replies: list[Any], error: Exception) -> Exception:
+    """Why a connection ended after these replies. Past `maxclients`, Redis says so once and hangs up."""
+    if not (replies and _is_refusal(replies[0])):
+        return error
+    return node.turned_away(replies[0])
+
+
+def _is_refusal(reply: object) -> bool:
+    return isinstance(reply, Refused) and str(reply).startswith("ERR max number of clients")
 
 
 def keep_alive(sock: Any) -> None:

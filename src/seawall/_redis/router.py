@@ -1,22 +1,23 @@
 """Getting commands to the primary that owns their key, through restarts, failovers and resharding.
 
 Callers never look for servers themselves. They use the nodes that the monitor's last refresh found, ask for a new
-refresh when a reply shows that to be out of date, and fail at once on a node that is out.
+refresh when a reply shows that to be out of date, and fail at once on a node that is out or slow.
 """
 
 from __future__ import annotations
 
 import time
 from binascii import crc_hqx
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 from seawall._base.chance import backoff
 from seawall._base.log import log
 from seawall._base.steps import Send, Signal, Steps, Wait
-from seawall._redis.nodes import Broken, Closed, Node, Replaced, pack
+from seawall._redis.nodes import Broken, Closed, Crowded, Dropped, Node, Replaced, Slow, pack
 from seawall._redis.scripts import loader_for
+from seawall._redis.slowness import Prober, is_essential
 from seawall._redis.url import Address, Endpoint
 from seawall.errors import RedisError, Refused, TimedOut, Unreachable
 
@@ -35,11 +36,24 @@ def slot_of(key: bytes) -> int:
     return crc_hqx(key, 0) % SLOTS
 
 
+class RouterOwner(Protocol):
+    """What the router needs of its runtime."""
+
+    def start(self) -> None:
+        """Start the threads, on first use."""
+
+    def spawn(self, job: Steps[None], role: str) -> None: ...
+
+    def note_outage(self, is_over: bool, reason: str) -> None: ...
+
+    def note_slowness(self) -> None: ...
+
+
 class Router:
-    def __init__(self, endpoint: Endpoint, start: Callable[[], None], on_outage: Callable[[bool, str], object]) -> None:
+    def __init__(self, endpoint: Endpoint, owner: RouterOwner) -> None:
         self.endpoint = endpoint
-        self._start = start  # starts the threads, on first use
-        self._on_outage = on_outage  # is told whether it is over, and why it began
+        self._owner = owner
+        self._probers: dict[Node, Prober] = {}
         self.nodes: dict[Address, Node] = {}
         # Stands for whatever has not been found yet.
         self.nowhere = Node(endpoint, endpoint.addresses[0], endpoint.login)
@@ -50,6 +64,7 @@ class Router:
         self.repeats = 0  # rises whenever some commands of a `send` are repeated, and so run after the others
         self.is_used = False  # since the monitor last looked
         self.is_dormant = False  # the monitor has stopped watching for failovers, so a command must first wake it
+        self._overdue: Signal | None = None  # a refresh for which a caller has waited in vain
         self._recovered = float("-inf")
         self._out = False
         self.closing = False  # we are cutting our own connections, which says nothing about Redis
@@ -63,44 +78,45 @@ class Router:
         commands: Sequence[bytes],
         *,
         shareable: bool = False,
-        combinable: bool = False,
         blocks: float = 0.0,
         patience: float = 0.0,
         is_use: bool = True,
+        even_if_slow: bool = False,
     ) -> Steps[list[Any]]:
         """Send each command to the owner of its key. A failure stands among the replies as a `RedisError`.
 
         `Send` says what the options mean. A node that only fails to meet the `patience` is not taken out for that.
         Without `is_use` the monitor may stay dormant, so the commands may reach a primary that has been deposed.
+        Whoever has no source to go to instead sends `even_if_slow`, or runs as an `essential` job.
         """
-        node, options = self.only, (blocks, shareable, combinable, patience)
+        node, options = self.only, (blocks, shareable, patience)
         if is_use and not blocks:
             self.is_used = True
             if self.is_dormant:
                 yield Wait([self.request_refresh()], time.monotonic() + (patience or self.endpoint.timeout))
                 node = self.only
-        if node is None or not node.ready:
-            return (yield from self._persist(keys, commands, None, options))
+        if node is None or not node.ready or node.slowness is not None:
+            return (yield from self._persist(keys, commands, None, options, even_if_slow))
         replies: list[Any] = (yield Send([(node, b"".join(commands), len(commands))], *options))[0]
         for reply in replies:
             if isinstance(reply, RedisError):
-                return (yield from self._persist(keys, commands, (node, replies), options))
+                return (yield from self._persist(keys, commands, (node, replies), options, even_if_slow))
         node.strikes = 0
         return replies
 
-    def call(self, key: bytes, command: bytes) -> Steps[Any]:
+    def call(self, key: bytes, command: bytes, *, even_if_slow: bool = False) -> Steps[Any]:
         """Send one command. Raises `RedisError`."""
-        return checked((yield from self.send((key,), (command,))))[0]
+        return checked((yield from self.send((key,), (command,), even_if_slow=even_if_slow)))[0]
 
     def request_refresh(self) -> Signal:
         """Returns a signal that fires when a refresh which starts after this moment has ended."""
-        self._start()
+        self._owner.start()
         done = self.next_refresh
         self.refresh_wanted.fire()
         return done
 
     def take_out(self, node: Node, failure: Unreachable) -> None:
-        if self.closing or isinstance(failure, Closed):
+        if self.closing or isinstance(failure, Closed | Crowded | Dropped | Slow):
             return
         was_out = node.failure is not None
         node.failure, node.ready = Unreachable(str(failure)), False  # later commands are not even sent
@@ -111,15 +127,17 @@ class Router:
             except BaseException:
                 self.refresh_wanted.fire()  # only a refresh brings the node back
                 raise
-            if isinstance(failure, TimedOut) and node.pool is not None:
-                node.pool.interrupt()  # each signal restarts a socket's timeout, so under a profiler it never comes
-        if not self._out:
-            self._out = True
-            log.warning("Redis is unreachable, so calls go to the source: %s", failure)
-            self._on_outage(False, str(failure))
+            if isinstance(failure, TimedOut) and node.pools is not None:
+                node.pools.interrupt()  # each signal restarts a socket's timeout, so under a profiler it never comes
+        self._report_outage(failure)
+
+    def is_slow(self) -> bool:
+        return any(node.slowness is not None for node in self.nodes.values())
 
     def begin_closing(self) -> None:
         self.closing = True
+        for prober in list(self._probers.values()):
+            prober.stop()
 
     def begin_refresh(self) -> tuple[bool, Signal]:
         """Whether anybody asked for this refresh, and the signal to fire when it has ended."""
@@ -137,13 +155,18 @@ class Router:
 
     def set_layout(self, nodes: dict[Address, Node], slots: list[Node]) -> None:
         gone = [node for address, node in self.nodes.items() if address not in nodes]
+        for node in nodes.values():
+            if node not in self._probers:
+                self._probers[node] = Prober(node, self._owner.spawn, self._note_speed)
+                node.suspect = self._probers[node].suspect
         self.nodes, self.slots = nodes, slots
         self.only = None if self.endpoint.topology == "cluster" else slots[0]
         self.nowhere.failure = Unreachable("no primary serves this key") if self.nowhere in slots else None
         for node in gone:
             node.ready = False
-            if node.pool is not None:
-                node.pool.close()
+            self._probers.pop(node).stop()
+            if node.pools is not None:
+                node.pools.close()
 
     def put_back(self, node: Node, identity: str) -> None:
         if node.identity != identity:
@@ -154,23 +177,37 @@ class Router:
     def review(self) -> bool:
         """After a refresh: whether every node that owns keys is in."""
         whole = all(node.ready for node in ([self.only] if self.only else set(self.slots)))
-        if whole and self._out:
+        if whole and self._out and not self.is_slow():
             self._out, self._recovered = False, time.monotonic()
             log.warning("Redis at %s answers again.", self.endpoint)
-            self._on_outage(True, "")
+            self._owner.note_outage(True, "")
         return whole
 
     def is_recovering(self) -> bool:
         return time.monotonic() < self._recovered + _RECOVERY
+
+    def _report_outage(self, failure: Unreachable) -> None:
+        if not self._out:
+            self._out = True
+            log.warning("Redis is unreachable, so calls go to the source: %s", failure)
+            self._owner.note_outage(False, str(failure))
+
+    def _note_speed(self, node: Node) -> None:
+        if node.slowness is None:
+            self.review()
+        elif not self.closing:
+            self._report_outage(node.slowness)
+            self._owner.note_slowness()
 
     def _persist(
         self,
         keys: Sequence[bytes],
         commands: Sequence[bytes],
         tried: tuple[Node, list[Any]] | None,
-        options: tuple[float, bool, bool, float],
+        options: tuple[float, bool, float],
+        even_if_slow: bool,
     ) -> Steps[list[Any]]:
-        blocks, _, _, patience = options
+        blocks, _, patience = options
         attempts = _Attempts(commands, time.monotonic() + (patience or self.endpoint.timeout), is_hasty=bool(patience))
         pending: Sequence[int] = range(len(commands))
         if tried is not None:
@@ -184,6 +221,8 @@ class Router:
                 signals = [attempts.wait] if attempts.wait else []
                 pause = attempts.deadline if signals else time.monotonic() + backoff(attempt, 0.0005, 0.02)
                 yield Wait(signals, min(pause, attempts.deadline))
+                if signals and not signals[0].fired and not patience:
+                    self._overdue = signals[0]
                 attempts.wait = None
             groups: dict[Node, list[int]] = {}
             for index in pending:
@@ -192,9 +231,13 @@ class Router:
             for node in [node for node in groups if not node.ready]:
                 indexes = groups.pop(node)
                 attempts.fail(indexes, node.failure or TimedOut(f"{self.endpoint} was not reached in time"))
-                if node.failure is None and time.monotonic() < attempts.deadline and not self.closing:
+                is_overdue = self._overdue is not None and not self._overdue.fired and not even_if_slow
+                if node.failure is None and time.monotonic() < attempts.deadline and not (self.closing or is_overdue):
                     attempts.wait = self.request_refresh()
                     pending += indexes
+            for node in list(groups):
+                if (slowness := node.slowness) is not None and not (even_if_slow or is_essential.get()):
+                    attempts.fail(groups.pop(node), slowness)
             if groups:
                 outcome = yield Send([attempts.part(*group) for group in groups.items()], *options)
                 for (node, indexes), replies in zip(groups.items(), outcome, strict=True):
@@ -207,8 +250,11 @@ class Router:
     def _judge(self, attempts: _Attempts, node: Node, indexes: Sequence[int], replies: list[Any]) -> Steps[list[int]]:
         """Note the replies, act on the failures among them, and return the commands that are worth another try."""
         if isinstance(replies[0], Unreachable):  # then all are
-            attempts.fail(indexes, replies[0])
-            return list(indexes) if self._survives(attempts, node, replies[0]) else []
+            failure = replies[0]
+            if isinstance(failure, Broken) and node in attempts.reconnected:
+                failure = Dropped(str(failure), outcome_unknown=failure.outcome_unknown)
+            attempts.fail(indexes, failure)
+            return list(indexes) if self._survives(attempts, node, failure) else []
         node.strikes = 0
         again, scripts = [], set()
         for index, reply in zip(indexes, replies, strict=True):
@@ -234,15 +280,19 @@ class Router:
         return again
 
     def _survives(self, attempts: _Attempts, node: Node, failure: Unreachable) -> bool:
-        if isinstance(failure, Closed) or (attempts.is_hasty and isinstance(failure, TimedOut)):
+        if isinstance(failure, Closed | Crowded) or (attempts.is_hasty and isinstance(failure, TimedOut)):
             return False
+        if isinstance(failure, Slow):  # it turned slow while we connected
+            return True
         if isinstance(failure, Replaced):
             node.ready = False
             return True
-        if isinstance(failure, Broken) and not attempts.reconnected:
-            attempts.reconnected = True
+        if isinstance(failure, Broken):
+            attempts.reconnected.add(node)
             node.era += 1  # its other idle connections have probably ended too
             return True
+        if isinstance(failure, Dropped):  # if Redis is gone, the next connection will show it
+            return False
         node.strikes += 1
         if node.strikes > 1 or not isinstance(failure, TimedOut):
             self.take_out(node, failure)
@@ -278,7 +328,7 @@ class _Attempts:
         self.replies: list[Any] = [None] * len(commands)
         self.asking: dict[int, Node] = {}
         self.wait: Signal | None = None
-        self.reconnected = False
+        self.reconnected: set[Node] = set()
         self.refreshes = 0
         self._may_have_run: set[int] = set()
 

@@ -8,7 +8,7 @@ import os
 from collections import deque
 from typing import Any
 
-from seawall._redis.nodes import NOT_YET, Node, keep_alive, new_parser
+from seawall._redis.nodes import NOT_YET, Node, hang_up, keep_alive, new_parser
 from seawall.errors import Unreachable
 
 _AT_ONCE = 32  # requests; Redis then works on these while the loop makes the next
@@ -38,7 +38,7 @@ class Stream(asyncio.BufferedProtocol):
         self._greeted = False
         self._unsent: list[bytes] = []
         self._twins: dict[bytes, list[Reply]] = {}
-        self._waiting: deque[tuple[int, list[Reply]]] = deque()
+        self._waiting: deque[tuple[int, list[Reply], float]] = deque()  # each with the time of its request
         self._replies: list[Any] = []
         self._heard = loop.time()
         self._watchdog: asyncio.TimerHandle | None = None
@@ -54,7 +54,7 @@ class Stream(asyncio.BufferedProtocol):
         if shareable and self._twins and (twins := self._twins.get(commands)) is not None:
             twins.append(reply)
             return reply
-        waiters = [reply]
+        waiters, now = [reply], self._loop.time()
         try:
             if self._waiting or not self._greeted:
                 if not self._unsent and self._greeted:
@@ -62,13 +62,13 @@ class Stream(asyncio.BufferedProtocol):
                 self._unsent.append(commands)
                 if shareable:
                     self._twins[commands] = waiters
-                self._waiting.append((count, waiters))
+                self._waiting.append((count, waiters, now))
                 if len(self._unsent) >= _AT_ONCE and self._greeted:
                     self._flush()
             else:
-                self._waiting.append((count, waiters))
+                self._waiting.append((count, waiters, now))
                 self._write(commands)
-                self._heard = self._loop.time()
+                self._heard = now
         except BaseException:
             self.close()  # requests and replies may be out of step
             raise
@@ -89,7 +89,7 @@ class Stream(asyncio.BufferedProtocol):
             self._transport.abort()
         error = error or Unreachable("the connection was closed", outcome_unknown=self._greeted)
         while self._waiting:
-            count, waiters = self._waiting[0]
+            count, waiters, _ = self._waiting[0]
             _settle(waiters, [error] * count)
             self._waiting.popleft()
 
@@ -122,17 +122,18 @@ class Stream(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.closed:
-            self.close(
-                self._node.failed(exc or ConnectionResetError("the server closed the connection"), sent=self._greeted)
-            )
+            error = hang_up(self._node, self._replies, exc or ConnectionResetError("the server closed the connection"))
+            self.close(self._node.failed(error, sent=self._greeted))
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
 
     async def _open(self) -> None:
-        node, loop = self._node, self._loop
+        node, loop, was_slow = self._node, self._loop, self._node.slowness
         try:
-            self._watch(node.timeout)
+            if refusal := node.recent_refusal():
+                raise refusal
+            self._watch(node.late_after)
             if isinstance(node.address, str):
                 await loop.create_unix_connection(lambda: self, node.address)
             else:
@@ -141,12 +142,15 @@ class Stream(asyncio.BufferedProtocol):
                     keep_alive(sock)
             greeting, count = node.greeting()
             reply: Reply = loop.create_future()
-            self._waiting.appendleft((count, [reply]))
             self._heard = loop.time()
+            self._waiting.appendleft((count, [reply], self._heard))
             self._write(greeting)
             node.check(await reply)
         except OSError as error:
             self.close(node.failed(error, sent=False))
+            return
+        if node.slowness and not was_slow:  # the router may no longer want the waiting commands sent
+            self.close(node.slowness)
         else:
             self._greeted = True
             self._flush()
@@ -172,7 +176,7 @@ class Stream(asyncio.BufferedProtocol):
         if self._transport is not None and not self._transport.is_closing():
             self._transport.write(commands)
         if self._watchdog is None:
-            self._watch(self._node.timeout)
+            self._watch(self._node.late_after)
 
     def _watch(self, delay: float, *, last_chance: bool = False) -> None:
         """One timer for the connection costs far less than one for each request."""
@@ -184,8 +188,11 @@ class Stream(asyncio.BufferedProtocol):
             return
         if self._unsent and self._greeted:  # its flush was interrupted
             self._flush()
-        if (left := self._heard + self._node.timeout - self._loop.time()) > 0:
-            self._watch(left)
+        node, now = self._node, self._loop.time()
+        if (until_late := self._waiting[0][2] + node.late_after - now) <= 0:
+            node.suspect()  # the probe will tell whether it is Redis that is slow, or this loop
+        if (left := self._heard + node.timeout - now) > 0:
+            self._watch(min(left, until_late if until_late > 0 else node.late_after))
         elif not last_chance:
             self._watch(0.02, last_chance=True)  # the loop may have been blocked, with the reply lying unread
         else:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from seawall._base.steps import Run, Send, Spawn, Steps, Wait
 from seawall._core.scope import current, leave
-from seawall._redis.nodes import Closed, Node
+from seawall._redis.nodes import LARGE, Closed, Node
 from seawall._redis.streams import Reply, Stream
 from seawall._runtime.forks import ALIVE
 
@@ -23,7 +23,7 @@ class LoopState:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, states: dict[Any, LoopState]) -> None:
         self.loop = loop
-        self.streams: dict[Node, Stream] = {}
+        self.streams: dict[Node | tuple[Node], Stream] = {}
         self.tasks: set[asyncio.Task[Any]] = set()
         self.batches: dict[Any, Any] = {}
         self._states = states
@@ -139,11 +139,13 @@ class AsyncDriver:
             reply.set_result([Closed("the cache is closed")] * count)
             return reply
         state = self.state()
-        stream = state.streams.get(node)
+        # Redis ends a connection on which a command is too large for it, so those have one of their own.
+        lane = (node,) if len(commands) > LARGE else node
+        stream = state.streams.get(lane)
         if stream is None or stream.closed or stream.era != node.era:
             if stream is not None:
                 stream.retire()
-            stream = state.streams[node] = Stream(node, state.loop)
+            stream = state.streams[lane] = Stream(node, state.loop)
         return stream.request(commands, count, shareable)
 
     async def _wait(self, step: Wait) -> None:

@@ -7,30 +7,50 @@ import contextlib
 import contextvars
 import os
 import threading
+import time
 import traceback
-from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from seawall._base.interruptions import raise_if_interruption
 from seawall._base.log import log
 from seawall._base.steps import Run, Send, Spawn, Steps, Wait
 from seawall._core.scope import current, leave
 from seawall._redis.nodes import Closed, Node
-from seawall._redis.sockets import Connection, Pool
+from seawall._redis.pools import Pool
+from seawall._redis.sockets import Connection
 from seawall._runtime.forks import ALIVE
-from seawall.errors import Unreachable
 
 T = TypeVar("T")
 
 
-class _Parcel:
-    __slots__ = ("commands", "count", "replies")
+class Pools:
+    """A node's blocking connections. A read that Redis holds back on purpose must not keep callers waiting."""
 
-    def __init__(self, commands: bytes, count: int) -> None:
-        self.commands = commands
-        self.count = count
-        self.replies: list[Any] | None = None
+    def __init__(self, node: Node) -> None:
+        self.era = node.era
+        self.calls = Pool()
+        self.listening = Pool()
+
+    def renew(self, node: Node) -> None:
+        self.era = node.era
+        self.calls.renew()
+        self.listening.renew()
+
+    def interrupt(self) -> None:
+        self.calls.interrupt()
+        self.listening.interrupt()
+
+    def release(self) -> None:
+        self.calls.release()
+        self.listening.release()
+
+    def close(self) -> None:
+        self.calls.close()
+        self.listening.close()
+
+    def disown(self) -> None:
+        self.calls.disown()
+        self.listening.disown()
 
 
 class BlockingDriver:
@@ -38,8 +58,7 @@ class BlockingDriver:
         self._now = now
         self._after_job = after_job  # lets frameworks give back the connections that they opened for a job's thread
         self._gate = gate
-        self._pools: dict[Node, Pool] = {}
-        self._lanes: dict[tuple[Node, float], tuple[Any, deque[_Parcel]]] = {}
+        self._pools: dict[Node, Pools] = {}
         self._warned = False
 
     def run(self, job: Steps[T]) -> T:
@@ -119,76 +138,44 @@ class BlockingDriver:
 
     def _send(self, step: Send) -> list[list[Any]]:
         self._check_for_loop()
-        if len(step.parts) == 1:
-            node, commands, count = step.parts[0]
-            if step.combinable and self._gate[ALIVE]:
-                return [self._send_combined(node, _Parcel(commands, count), step)]
-            return [self._finish(node, self._begin(node, commands, step), count)]
-        # Send to every node before reading from any, so that they all work at once.
-        begun = []
-        try:
-            for node, commands, count in step.parts:
-                begun.append((node, self._begin(node, commands, step), count))
-            started = self._now()
-            outcome = []
-            while begun:
-                node, connection, count = begun.pop(0)
-                if isinstance(connection, Connection) and (waited := self._now() - started) > 0.1:
-                    with contextlib.suppress(OSError):  # `receive` will report it
-                        connection.set_timeout(max(_timeout(node, step) - waited, 0.05))  # they must not add up
-                outcome.append(self._finish(node, connection, count))
-            return outcome
-        finally:
-            for node, connection, _ in begun:
-                if isinstance(connection, Connection):
-                    node.pool.give(connection, reusable=False)
-
-    def _send_combined(self, node: Node, own: _Parcel, step: Send) -> list[Any]:
-        """Threads take turns, and each sends the commands of all that are waiting (flat combining)."""
-        key = node, step.patience
-        turn, waiting = self._lanes.get(key) or self._lanes.setdefault(key, (threading.RLock(), deque()))
-        waiting.append(own)
-        with turn:
-            if own.replies is None:
-                parcels = [waiting.popleft() for _ in range(len(waiting))]
-                if own not in parcels:  # the thread that took it was interrupted
-                    parcels.append(own)
-                connection = self._begin(node, b"".join([parcel.commands for parcel in parcels]), step)
-                replies = self._finish(node, connection, sum([parcel.count for parcel in parcels]))
-                for parcel in parcels:
-                    parcel.replies, replies = replies[: parcel.count], replies[parcel.count :]
-        return own.replies  # type: ignore[return-value]
-
-    def _begin(self, node: Node, commands: bytes, step: Send) -> Connection | Unreachable:
         if not self._gate[ALIVE]:
-            return Closed("the cache is closed")
-        if node.pool is None:
-            node.pool = self._pools.setdefault(node, Pool(node))
+            return [[Closed("the cache is closed")] * count for _, _, count in step.parts]
         try:
-            connection: Connection = node.pool.take(step.patience or node.timeout)
-        except OSError as error:
-            return _failure(node, error, sent=False)
-        try:
-            connection.send(commands, _timeout(node, step))
-        except BaseException as error:
-            node.pool.give(connection, reusable=False)
-            if not isinstance(error, OSError):
-                raise
-            return _failure(node, error, sent=True)
-        return connection
+            if len(step.parts) > 1:
+                return self._send_to_several(step)
+            node, commands, count = step.parts[0]
+            pool = self._pool(node, step)
+            if (connection := pool.begin(node, commands, step)) is None:
+                return [pool.queue(node, commands, count, step, time.monotonic())]
+            return [pool.finish(node, connection, count)]
+        except BaseException:
+            for node, _, _ in step.parts:
+                self._pool(node, step).abandon(step)
+            raise
 
-    def _finish(self, node: Node, connection: Connection | Unreachable, count: int) -> list[Any]:
-        if not isinstance(connection, Connection):
-            return [connection] * count
-        replies = None
-        try:
-            replies = connection.receive(count)
-        except OSError as error:
-            return [_failure(node, error, sent=True)] * count
-        finally:
-            # After any interruption a reply may still be on its way, and must not reach the next caller.
-            node.pool.give(connection, reusable=replies is not None)
-        return replies
+    def _send_to_several(self, step: Send) -> list[list[Any]]:
+        """Send to every node before reading from any, so that they all work at once."""
+        parts = [(self._pool(node, step), node, commands, count) for node, commands, count in step.parts]
+        begun = [pool.begin(node, commands, step) for pool, node, commands, _ in parts]
+        started, outcome = time.monotonic(), []
+        for connection, (pool, node, _, count) in zip(begun, parts, strict=True):
+            if isinstance(connection, Connection) and (waited := time.monotonic() - started) > 0.1:
+                with contextlib.suppress(OSError):  # `finish` will report it
+                    connection.deduct(waited)
+            outcome.append(None if connection is None else pool.finish(node, connection, count))
+        # Only now does it queue for the busy nodes, or two threads could each hold what the other is waiting for.
+        return [
+            replies or pool.queue(node, commands, count, step, started)
+            for replies, (pool, node, commands, count) in zip(outcome, parts, strict=True)
+        ]
+
+    def _pool(self, node: Node, step: Send) -> Pool:
+        pools: Pools | None = node.pools
+        if pools is None:
+            pools = node.pools = self._pools.setdefault(node, Pools(node))
+        elif pools.era != node.era:
+            pools.renew(node)
+        return pools.listening if step.blocks else pools.calls
 
     def _wait(self, step: Wait) -> None:
         lock = threading.Lock()
@@ -206,12 +193,3 @@ class BlockingDriver:
         finally:
             for signal in step.signals:
                 signal.wakers.discard(wake)
-
-
-def _timeout(node: Node, step: Send) -> float:
-    return step.patience or node.timeout + step.blocks
-
-
-def _failure(node: Node, error: OSError, *, sent: bool) -> Unreachable:
-    raise_if_interruption(error)  # a signal handler's TimeoutError is an OSError too
-    return node.failed(error, sent=sent)

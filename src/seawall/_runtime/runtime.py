@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from seawall._base.chance import chance
 from seawall._base.log import log
-from seawall._base.steps import Signal, Steps, at_once, or_else
+from seawall._base.steps import Signal, Steps, Wait, at_once, or_else
 from seawall._core.engine import Engine
 from seawall._core.events import Outage
 from seawall._core.functions import Function, Guard, Wrapper
@@ -26,6 +26,7 @@ from seawall._redis.backend import RedisBackend
 from seawall._redis.epochs import Epochs
 from seawall._redis.monitor import TopologyMonitor
 from seawall._redis.router import Router
+from seawall._redis.slowness import essential
 from seawall._redis.url import Endpoint
 from seawall._runtime import workers
 from seawall._runtime.aio import AsyncDriver
@@ -65,7 +66,7 @@ class Runtime:
         if is_alone:
             engine.attach(MemoryBackend(engine), None, self._see_delivered)
         else:
-            self.redis = RedisBackend(engine, Router(endpoint, self.start, self._note_outage))
+            self.redis = RedisBackend(engine, Router(endpoint, self))
             self.monitor = TopologyMonitor(
                 self.redis.router, Epochs(self.redis.keys, settings), self._topology_refreshed
             )
@@ -73,6 +74,7 @@ class Runtime:
             host = Host(engine.reader, engine.stamps, which, settings.host_memory) if settings.host_memory else None
             engine.attach(self.redis, host, self._see_delivered)
         self._pid = os.getpid()
+        self._queued = Signal()
         self._periodic: list[workers.Task] = [
             lambda: deliver_backlog(engine),
             lambda: renew_fill_leases(engine),
@@ -179,7 +181,15 @@ class Runtime:
         """Run a job on a thread of its own. It must end once `closing` has fired."""
         self.start()
         with contextlib.suppress(RuntimeError):  # the interpreter is exiting
-            self._threads.append(self.blocking.spawn(job, role))
+            thread = self.blocking.spawn(job, role)
+            with self.engine.lock:
+                self._threads = [*(each for each in self._threads if each.is_alive()), thread]
+
+    def note_outage(self, is_over: bool, reason: str) -> None:
+        self.engine.listeners.emit(Outage(is_over, reason))
+
+    def note_slowness(self) -> None:
+        self.spawn(essential(self._deliver_while_slow()), "courier")
 
     def awaitable(self, job: Steps[T], called: str, invalidates: Sequence[str] = ()) -> Coroutine[Any, Any, T]:
         """A coroutine for the job. If it is dropped before it runs, the names that it would invalidate are queued.
@@ -218,6 +228,15 @@ class Runtime:
         else:
             self._threads.append(thread)
 
+    def _deliver_while_slow(self) -> Steps[None]:
+        """Callers only queue their invalidations now, while other processes may be serving what those concern."""
+        engine = self.engine
+        while self.redis is not None and self.redis.router.is_slow() and not self.closing.fired:
+            self._queued = queued = Signal()
+            with contextlib.suppress(RedisError):
+                yield from deliver_backlog(engine)
+            yield Wait([self.closing] if engine.backlog.names else [self.closing, queued], engine.now() + workers.ROUND)
+
     def _report_local_hits(self) -> Steps[None]:
         self.engine.report_local_hits(thoroughly=False)
         return at_once(None)
@@ -228,6 +247,7 @@ class Runtime:
 
     def _see_delivered(self) -> None:
         """What is queued after a close passes to the successor, which has to run to deliver it."""
+        self._queued.fire()
         runtime = self
         while not runtime.gate[ALIVE] and self._pid == os.getpid():
             runtime = runtime.successor()
@@ -244,7 +264,7 @@ class Runtime:
             with contextlib.suppress(RedisError):
                 if engine.backlog.names and self.monitor is not None:
                     yield from self.monitor.refresh(thorough=True)
-                yield from deliver_backlog(engine)
+                yield from essential(deliver_backlog(engine))
                 if engine.reader.epoch:
                     yield from engine.backend.leave()
                     engine.report_local_hits(thoroughly=True)
@@ -270,9 +290,6 @@ class Runtime:
         self.engine.detach()
         self.gate[ALIVE] = 0.0
         self.aio.close()
-
-    def _note_outage(self, is_over: bool, reason: str) -> None:
-        self.engine.listeners.emit(Outage(is_over, reason))
 
     def _topology_refreshed(self, epoch: bytes, replaced: bool) -> None:
         engine = self.engine

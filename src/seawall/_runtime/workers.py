@@ -11,7 +11,7 @@ from seawall.errors import RedisError, Refused
 
 Task = Callable[[], Steps[None]]
 
-_ROUND = 0.25  # a fill lease gets several renewals in its life
+ROUND = 0.25  # a fill lease gets several renewals in its life
 
 
 def follow(engine: Engine, closing: Signal) -> Steps[None]:
@@ -32,7 +32,7 @@ def maintain(engine: Engine, tasks: list[Task], closing: Signal) -> Steps[None]:
         if engine.now() >= next_round:
             # Far from Redis each task takes a round trip, and the lease could lapse behind them.
             due += [step for task in tasks for step in (task, engine.reader.keep_lease)]
-            next_round = engine.now() + _ROUND
+            next_round = engine.now() + ROUND
         for task in due:
             try:
                 yield from task()

@@ -20,6 +20,7 @@ from seawall._decorator.fast_paths import local_copy
 from seawall._keys.names import UNSTORED, digest
 from seawall._redis.backend import ticket_of
 from seawall._redis.scripts import Script, source_of
+from seawall._redis.slowness import essential
 from seawall._runtime.refs import BaseCache
 from seawall._tiers.local_entry import LocalEntry
 from seawall.errors import ConfigError, RedisError, Unreachable
@@ -148,7 +149,7 @@ class LocalCopies:
 
         invalidation = Invalidation(runtime.engine, voided, wait=True)
         try:
-            yield from invalidation.send_through(send_wrapped)
+            yield from essential(invalidation.send_through(send_wrapped))
             yield from invalidation.confirm()
             invalidation.end()  # not in a `finally`, where a signal's handler could cut it short for good
         except BaseException as error:

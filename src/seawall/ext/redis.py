@@ -33,11 +33,11 @@ class Redis:
 
         Each use has the process watch for failovers for a while. A heartbeat, whose loss does no harm, need be none.
         """
-        return self._router.send(keys, commands, is_use=is_use)
+        return self._router.send(keys, commands, is_use=is_use, even_if_slow=is_use)
 
     def call(self, key: bytes, command: bytes) -> Steps[Any]:
         """Send one command. Raises `RedisError`."""
-        return self._router.call(key, command)
+        return self._router.call(key, command, even_if_slow=True)
 
     def server_of(self, key: bytes) -> Hashable:
         """Equal for keys that go to the same server."""
