@@ -31,7 +31,7 @@ class Driver:
     def close(self):
         pass
 
-    join = is_alive = close
+    join = is_alive = release = close
 
     def run(self, job):
         outcome = error = None
@@ -127,3 +127,5 @@ class AsyncFace:
 
     def close(self):
         pass
+
+    release = close

@@ -64,8 +64,8 @@ class Node:
         self.timeout = endpoint.timeout
         self.late_after = endpoint.timeout * _LATE
         self.suspect: Callable[[], object] = tuple  # has it probed, since a reply is late
-        self._login = login
-        self._checked = checked  # the monitor's own connections talk to whoever answers
+        self.login = login
+        self.is_checked = checked  # the monitor's own connections talk to whoever answers
         self.is_stranger = not checked  # it has never answered, so the URL may be wrong
         self.identity = ""  # as of the last refresh
         self.ready = False
@@ -81,29 +81,30 @@ class Node:
 
     def greeting(self) -> tuple[bytes, int]:
         """The commands that open a connection, and their count."""
-        login, commands = self._login, []
+        login, commands = self.login, []
         if login.password or login.username:
             commands.append(pack(("AUTH", *filter(None, [login.username]), login.password)))
         if login.db:
             commands.append(pack(("SELECT", login.db)))
-        if self._checked:
+        if self.is_checked:
             commands.append(_IDENTITY)
         return b"".join(commands), len(commands)
 
-    def check(self, replies: list[Any]) -> None:
-        """Judge the replies to the greeting. A restart or a failover ends every connection, so none goes unseen."""
+    def check(self, replies: list[Any]) -> str:
+        """The identity in the replies to the greeting. A restart or failover ends all connections, so each is seen."""
         for reply in replies:
             if isinstance(reply, RedisError):
                 raise self.turned_away(reply)
-        if self._checked and identity(parse_info(replies[-1])) != self.identity:
+        if (found := identity(parse_info(replies[-1])) if self.is_checked else "") != self.identity:
             raise Replaced(f"the server at {self} has changed")
+        return found
 
     def turned_away(self, reply: RedisError) -> Unreachable:
         text = str(reply)
         if text.startswith(("WRONGPASS", "NOAUTH")) or "AUTH" in text:
             # Not the reply itself: a server that does not know AUTH repeats its arguments.
             text = "the user name or password is wrong, missing or not expected. Check the URL"
-        if not (self._checked and _is_refusal(reply)):
+        if not (self.is_checked and _is_refusal(reply)):
             return Unreachable(f"{self}: {text}")
         if self._refused == -math.inf:
             log.warning("Redis at %s refuses new connections, so calls share those that are open: %s", self, text)

@@ -1,4 +1,4 @@
-"""A few blocking connections to one server, for any number of threads.
+"""A few blocking connections to one server, for any number of threads and caches.
 
 A thread that finds a connection free has it for one round trip. Otherwise it queues its commands, and the thread that
 gets the next free connection sends all that are queued (flat combining). So a crowd waits for two round trips at most.
@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
+import socket
 import threading
 import time
 import weakref
@@ -27,9 +29,10 @@ _RETRY = 1.0  # after a connection could not be opened, the others have to do fo
 class _Parcel:
     """The commands of a thread that is queueing."""
 
-    __slots__ = ("carrier", "commands", "count", "kind", "replies", "woken")
+    __slots__ = ("carrier", "commands", "count", "identity", "kind", "replies", "woken")
 
-    def __init__(self, commands: bytes, count: int, step: Send) -> None:
+    def __init__(self, node: Node, commands: bytes, count: int, step: Send) -> None:
+        self.identity = node.identity  # a cache must not reach a restarted server before it has learnt of the restart
         self.commands = commands
         self.count = count
         # Parcels of one kind may travel together. Redis ends a connection on which a command is too large for it.
@@ -54,7 +57,16 @@ class Pool:
         self._queue: dict[_Parcel, None] = {}
         self._lock = threading.RLock()  # for taking parcels from the queue
         self._full_until = self._timed_out = -math.inf
-        self._closed = False
+        self._users: set[object] = set()
+
+    def join(self, user: object) -> Pool:
+        self._users.add(user)
+        return self
+
+    def leave(self, user: object) -> None:
+        self._users.discard(user)
+        if not self._users:
+            self.release()
 
     def begin(self, node: Node, commands: bytes, step: Send) -> Connection | Unreachable | None:
         """Send the commands, for `finish` to read the replies. None if they have to `queue`."""
@@ -78,7 +90,7 @@ class Pool:
 
     def queue(self, node: Node, commands: bytes, count: int, step: Send, since: float) -> list[Any]:
         """Like `begin` and `finish`, together with other threads. The caller must hold no connection."""
-        own = _Parcel(commands, count, step)
+        own = _Parcel(node, commands, count, step)
         # The sockets judge Redis. This deadline is only for a thread that has our parcel and is held up itself.
         deadline = since + (step.patience or 2 * node.timeout)
         try:
@@ -111,10 +123,10 @@ class Pool:
         """Use none of the present connections again."""
         self._era += 1
 
-    def interrupt(self) -> None:
-        """Wake the threads that wait for a reply."""
+    def interrupt(self, node: Node) -> None:
+        """Wake the threads of one cache that wait for a reply."""
         for connection in self._connections():
-            if connection.user is not None:
+            if (step := connection.user) is not None and any(part[0] is node for part in step.parts):
                 connection.interrupt()
 
     def release(self) -> None:
@@ -123,23 +135,21 @@ class Pool:
             while True:
                 self._discard(self._idle.pop())
 
-    def close(self) -> None:
-        self._closed = True
-        self.release()
-
     def disown(self) -> None:
         """In a forked child: let go of the sockets, which stay open for the parent."""
-        self._closed = True
+        self._users.clear()
         for connection in self._connections():
             self._discard(connection)
 
     def _carry(self, node: Node, connection: Connection | Unreachable, own: _Parcel, step: Send) -> None:
         """Make one round trip for every parcel of our kind."""
         parcels: list[_Parcel] = []
+        identity = connection.identity if isinstance(connection, Connection) else own.identity
         try:
             with self._lock:
                 for parcel in list(self._queue):
-                    if parcel.carrier is None and parcel.kind == own.kind:
+                    may_go = parcel is own or (parcel.kind == own.kind and parcel.identity == identity)
+                    if may_go and parcel.carrier is None:
                         parcel.carrier = own
                         parcels += [parcel]  # not a call, at whose end a signal's handler could raise
                         self._queue.pop(parcel, None)
@@ -183,10 +193,10 @@ class Pool:
             except IndexError:
                 break
             connection.user = step
-            if connection.era == self._era:
+            if connection.era == self._era and connection.identity == node.identity:
                 return connection
             self._discard(connection)
-        if self._closed:
+        if not self._users:
             return Closed("the cache is closed")
         if len(self._open) >= MOST_CONNECTIONS or (self._open and time.monotonic() < self._full_until):
             return None
@@ -218,7 +228,7 @@ class Pool:
         self._idle.append(connection)
         if self._queue:
             self._wake_first()
-        if self._closed:
+        if not self._users:
             self.release()
 
     def _discard(self, connection: Connection) -> None:
@@ -228,6 +238,46 @@ class Pool:
 
     def _connections(self) -> list[Connection]:
         return [each for place in self._open.copy() if (each := place()) is not None]
+
+
+class Pools:
+    """A node's blocking connections. Those for calls are shared by all caches that talk to that server in that way."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self.era = node.era
+        self._is_shared = node.is_checked
+        # gevent's patch replaces the class of sockets, and those from before it would block every greenlet.
+        way = os.getpid(), socket.socket, node.address, node.login, str(node.endpoint.tls), node.timeout
+        self.calls = (_shared.setdefault(way, Pool()) if self._is_shared else Pool()).join(node)
+        self.listening = Pool().join(node)  # a read that Redis holds back on purpose must not keep callers waiting
+
+    def renew(self) -> None:
+        self.era = self._node.era
+        self.calls.renew()
+        self.listening.renew()
+
+    def interrupt(self) -> None:
+        self.calls.interrupt(self._node)
+        self.listening.interrupt(self._node)
+
+    def release(self) -> None:
+        """Give up the connections that no other cache can use."""
+        self.listening.interrupt(self._node)
+        self.listening.release()
+        if not self._is_shared:
+            self.calls.release()
+
+    def close(self) -> None:
+        self.calls.leave(self._node)
+        self.listening.leave(self._node)
+
+    def disown(self) -> None:
+        self.calls.disown()
+        self.listening.disown()
+
+
+_shared: weakref.WeakValueDictionary[object, Pool] = weakref.WeakValueDictionary()
 
 
 def _failure(node: Node, error: OSError, *, sent: bool) -> Unreachable:

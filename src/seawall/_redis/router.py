@@ -40,7 +40,7 @@ class RouterOwner(Protocol):
     """What the router needs of its runtime."""
 
     def start(self) -> None:
-        """Start the threads, on first use."""
+        """Start the threads, unless they are running."""
 
     def spawn(self, job: Steps[None], role: str) -> None: ...
 
@@ -63,7 +63,8 @@ class Router:
         self.refresh_wanted = Signal()
         self.next_refresh = Signal()
         self.repeats = 0  # rises whenever some commands of a `send` are repeated, and so run after the others
-        self.is_used = False  # since the monitor last looked
+        self.uses = self._uses_taken = 0
+        self.is_asleep = False  # the threads have ended, so a command must first start them
         self.is_dormant = False  # the monitor has stopped watching for failovers, so a command must first wake it
         self._overdue: Signal | None = None  # a refresh for which a caller has waited in vain
         self._recovered = float("-inf")
@@ -92,7 +93,9 @@ class Router:
         """
         node, options = self.only, (blocks, shareable, patience)
         if is_use and not blocks:
-            self.is_used = True
+            self.uses += 1
+            if self.is_asleep:
+                self._owner.start()
             if self.is_dormant:
                 yield Wait([self.request_refresh()], time.monotonic() + (patience or self.endpoint.timeout))
                 node = self.only
@@ -151,8 +154,19 @@ class Router:
 
     def take_use(self) -> bool:
         """Whether a command was sent since this was last asked."""
-        is_used, self.is_used = self.is_used, False
-        return is_used
+        taken, self._uses_taken = self._uses_taken, self.uses
+        return taken != self._uses_taken
+
+    def fall_asleep(self, uses: int) -> bool:
+        """False if the monitor is needed, or if a command was sent since `uses` was read."""
+        if self._out or self.refresh_wanted.fired or not (self.is_dormant or self.endpoint.topology == "single"):
+            return False
+        self.is_asleep = True  # first, as a sender counts its use and then reads this: one of us sees the other
+        self.is_asleep = self.uses == uses
+        return self.is_asleep
+
+    def wake(self) -> None:
+        self.is_asleep = False
 
     def set_dormant(self, is_dormant: bool) -> None:
         self.is_dormant = is_dormant
@@ -212,7 +226,8 @@ class Router:
         even_if_slow: bool,
     ) -> Steps[list[Any]]:
         blocks, _, patience = options
-        attempts = _Attempts(commands, time.monotonic() + (patience or self.endpoint.timeout), is_hasty=bool(patience))
+        deadline = time.monotonic() + (patience or self.endpoint.timeout)
+        attempts = _Attempts(commands, deadline, is_hasty=bool(patience), is_listening=bool(blocks))
         pending: Sequence[int] = range(len(commands))
         if tried is not None:
             pending = yield from self._judge(attempts, tried[0], pending, tried[1])
@@ -255,7 +270,9 @@ class Router:
         """Note the replies, act on the failures among them, and return the commands that are worth another try."""
         if isinstance(replies[0], Unreachable):  # then all are
             failure = replies[0]
-            if isinstance(failure, Broken) and node in attempts.reconnected:
+            if self.is_asleep and attempts.is_listening:  # we have cut that connection ourselves
+                failure = Closed("the cache is idle")
+            elif isinstance(failure, Broken) and node in attempts.reconnected:
                 failure = Dropped(str(failure), outcome_unknown=failure.outcome_unknown)
             attempts.fail(indexes, failure)
             return list(indexes) if self._survives(attempts, node, failure) else []
@@ -325,9 +342,10 @@ class Router:
 class _Attempts:
     """The state of one `send` that did not succeed at once."""
 
-    def __init__(self, commands: Sequence[bytes], deadline: float, *, is_hasty: bool) -> None:
+    def __init__(self, commands: Sequence[bytes], deadline: float, *, is_hasty: bool, is_listening: bool) -> None:
         self.commands = commands
         self.is_hasty = is_hasty
+        self.is_listening = is_listening
         self.deadline = deadline
         self.replies: list[Any] = [None] * len(commands)
         self.asking: dict[int, Node] = {}

@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from seawall._base.interruptions import raise_if_interruption
+from seawall._base.steps import Send
 from seawall._redis.nodes import NOT_YET, Node, hang_up, keep_alive, new_parser
 
 _NEVER_BLOCKS = 4096  # bytes, which fit in any socket's buffer
@@ -20,9 +21,10 @@ class Connection:
 
     socket: socket.socket
 
-    def __init__(self, era: int, user: object) -> None:
+    def __init__(self, era: int, user: Send) -> None:
         self.era = era
-        self.user = user  # the step that it is taken for, or None
+        self.user: Send | None = user  # the step that it is taken for
+        self.identity = ""  # of the server that answered its greeting
         self._parser = new_parser()
         self.timeout = 0.0  # of the wait for a reply
         self._socket_timeout = 0.0  # of the first part of that wait
@@ -44,7 +46,7 @@ class Connection:
         greeting, count = node.greeting()
         if count:
             self.send(greeting, timeout, node.late_after)
-            node.check(self.receive(node, count))
+            self.identity = node.check(self.receive(node, count))
 
     def send(self, commands: bytes, timeout: float, late_after: float) -> None:
         """Redis has `timeout` to answer. If it is silent for `late_after`, the node is told so meanwhile."""

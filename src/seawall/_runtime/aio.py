@@ -39,6 +39,10 @@ class LoopState:
         finally:
             self.close()
 
+    def release(self) -> None:
+        for stream in self.streams.values():
+            stream.retire()
+
     def close(self) -> None:
         self._states.pop(self.loop, None)
         for stream in self.streams.values():
@@ -107,6 +111,12 @@ class AsyncDriver:
                     other.close()
             state = self._states[loop] = LoopState(loop, self._states)
         return state
+
+    def release(self) -> None:
+        """Close every loop's connections once they are idle. Any thread may call this."""
+        for state in list(self._states.values()):
+            with contextlib.suppress(RuntimeError):  # the loop is closed
+                state.loop.call_soon_threadsafe(state.release)
 
     def close(self) -> None:
         """Close every loop's connections and end its background refreshes. Any thread may call this."""

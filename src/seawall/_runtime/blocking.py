@@ -16,41 +16,11 @@ from seawall._base.log import log
 from seawall._base.steps import Run, Send, Spawn, Steps, Wait
 from seawall._core.scope import current, leave
 from seawall._redis.nodes import Closed, Node
-from seawall._redis.pools import Pool
+from seawall._redis.pools import Pool, Pools
 from seawall._redis.sockets import Connection
 from seawall._runtime.forks import ALIVE
 
 T = TypeVar("T")
-
-
-class Pools:
-    """A node's blocking connections. A read that Redis holds back on purpose must not keep callers waiting."""
-
-    def __init__(self, node: Node) -> None:
-        self.era = node.era
-        self.calls = Pool()
-        self.listening = Pool()
-
-    def renew(self, node: Node) -> None:
-        self.era = node.era
-        self.calls.renew()
-        self.listening.renew()
-
-    def interrupt(self) -> None:
-        self.calls.interrupt()
-        self.listening.interrupt()
-
-    def release(self) -> None:
-        self.calls.release()
-        self.listening.release()
-
-    def close(self) -> None:
-        self.calls.close()
-        self.listening.close()
-
-    def disown(self) -> None:
-        self.calls.disown()
-        self.listening.disown()
 
 
 class BlockingDriver:
@@ -108,6 +78,10 @@ class BlockingDriver:
     def interrupt(self) -> None:
         for pool in list(self._pools.values()):
             pool.interrupt()
+
+    def release(self) -> None:
+        for pool in list(self._pools.values()):
+            pool.release()
 
     def close(self) -> None:
         for pool in list(self._pools.values()):
@@ -174,7 +148,7 @@ class BlockingDriver:
         if pools is None:
             pools = node.pools = self._pools.setdefault(node, Pools(node))
         elif pools.era != node.era:
-            pools.renew(node)
+            pools.renew()
         return pools.listening if step.blocks else pools.calls
 
     def _wait(self, step: Wait) -> None:

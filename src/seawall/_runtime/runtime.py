@@ -1,9 +1,10 @@
-"""Puts a cache together for one process, starts its threads on first use, and takes it down again."""
+"""Puts a cache together for one process, runs its threads while it is in use, and takes it down again."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -32,6 +33,7 @@ from seawall._runtime import workers
 from seawall._runtime.aio import AsyncDriver
 from seawall._runtime.blocking import BlockingDriver
 from seawall._runtime.forks import ALIVE, new_gate
+from seawall._runtime.idleness import Idleness
 from seawall._runtime.pending import PendingInvalidation
 from seawall._tiers.host import Host
 from seawall.errors import RedisError
@@ -85,10 +87,15 @@ class Runtime:
         self._on_close: list[workers.Task] = []
         self._thread_cleanups: list[Callable[[], object]] = []
         self._wrappers: list[Wrapper] = []
-        self._threads: list[threading.Thread] = []
+        self._threads: list[threading.Thread] = []  # all but the maintenance thread
+        self._jobs: list[threading.Thread] = []  # those that were spawned for a job
+        self._may_pause: list[Callable[[], bool]] = []
+        self._idleness = Idleness(now)
+        self._stop = Signal()  # ends the follower and the monitor: at a close, or until the next call
+        self.closing.wakers.add(lambda: self._stop.fire())
         self._parts: dict[object, Any] = {}
         self._successor: dict[None, Runtime] = {}
-        self._started = self._starts_early = False
+        self._started = self._is_running = self._starts_early = False
         self._roles: dict[str, object] = {}
         self._maintenance: threading.Thread | None = None
         for setup in list(settings.setups):
@@ -126,8 +133,18 @@ class Runtime:
             for function in self.functions:
                 function.choose_wrappers(self._wrappers)
 
-    def add_periodic(self, task: workers.Task) -> None:
+    def add_periodic(self, task: workers.Task, may_pause: Callable[[], bool] = bool) -> None:
         self._periodic.append(task)
+        self.stay_awake_unless(may_pause)
+
+    def stay_awake_unless(self, may_pause: Callable[[], bool]) -> None:
+        self._may_pause.append(may_pause)
+        self.wake()
+
+    def wake(self) -> None:
+        """Start the threads again, if they have ended for lack of use."""
+        if self._started:
+            self.start()
 
     def on_start(self, callback: Callable[[], object]) -> None:
         with self.engine.lock:
@@ -154,23 +171,34 @@ class Runtime:
 
     def start(self) -> None:
         with self.engine.lock:
-            if self._started or self.closing.fired or not self.gate[ALIVE]:
+            if self.closing.fired or not self.gate[ALIVE]:
                 return
-            self._started = True  # first: under gevent, starting a thread may let other greenlets in here
+            if self.redis is not None:
+                self._idleness.note_use()
+            if self._is_running:
+                return
+            was_started = self._started
             try:
+                # First: under gevent, starting a thread may let other greenlets in here.
+                self._started = self._is_running = True
+                if self._stop.fired:
+                    self._stop = Signal()
                 self._start_once("maintenance", self._maintain)
-                if (monitor := self.monitor) is not None:
-                    self._start_once("follower", lambda: workers.follow(self.engine, self.closing))
-                    self._start_once("monitor", lambda: monitor.watch(self.closing))  # last: calls ask until it runs
+                if self.redis is not None and self.monitor is not None:
+                    self._start_until_asleep("follower", functools.partial(workers.follow, self.engine))
+                    self._start_until_asleep("monitor", self.monitor.watch)
+                    self.redis.router.wake()  # last: calls come here until all run
             except BaseException as error:
                 if type(error) is not RuntimeError:
-                    self._started = False
+                    self._started, self._is_running = was_started, False
                     raise
                 # The interpreter is exiting, and starts no more threads.
-                if self.monitor is not None and len(self._threads) < 2:
+                if self.monitor is not None and "monitor" not in self._roles:
                     self.blocking.run(self.monitor.refresh(thorough=True))
                     self.closing.fire()
                 return
+        if was_started:
+            return
         for callback in self._on_start:
             callback()
         if (multiprocessing := sys.modules.get("multiprocessing.util")) is not None:
@@ -183,7 +211,8 @@ class Runtime:
         with contextlib.suppress(RuntimeError):  # the interpreter is exiting
             thread = self.blocking.spawn(job, role)
             with self.engine.lock:
-                self._threads = [*(each for each in self._threads if each.is_alive()), thread]
+                self._threads = [*_living(self._threads), thread]
+                self._jobs = [*_living(self._jobs), thread]
 
     def note_outage(self, is_over: bool, reason: str) -> None:
         self.engine.listeners.emit(Outage(is_over, reason))
@@ -209,11 +238,12 @@ class Runtime:
                 successor.close(wait=wait)
             return
         self.closing.fire()
-        if self._maintenance is None:
+        if (maintenance := self._maintenance) is None:
             self._retire()
+            self.blocking.close()
         # A signal's handler may have interrupted this thread while it holds the lock, which that thread needs.
-        elif wait and self._maintenance is not threading.current_thread() and not self.engine.lock._is_owned():
-            self._maintenance.join()
+        elif wait and maintenance is not threading.current_thread() and not self.engine.lock._is_owned():
+            maintenance.join()
 
     def _start_once(self, role: str, job: Callable[[], Steps[None]]) -> None:
         """An interrupted start may or may not have made its thread, so of two for one role the second ends at once."""
@@ -226,7 +256,51 @@ class Runtime:
         if role == "maintenance":
             self._maintenance = self._maintenance or thread
         else:
-            self._threads.append(thread)
+            self._threads = [*_living(self._threads), thread]
+
+    def _start_until_asleep(self, role: str, job: Callable[[Signal], Steps[None]]) -> None:
+        """A thread that has yet to end when the cache wakes goes on instead, so a role never has two."""
+
+        def shifts() -> Steps[None]:
+            while not self.closing.fired:
+                yield from job(self._stop)
+                with self.engine.lock:
+                    if not self._is_running:
+                        del self._roles[role]
+                        return
+
+        if role not in self._roles:
+            self._start_once(role, shifts)
+
+    def _falls_asleep(self) -> bool:
+        """If so, the threads end and the cache's own connections close, until its next call."""
+        engine = self.engine
+        if self.redis is None:
+            return False
+        router, uses = self.redis.router, self.redis.router.uses
+        if not self._idleness.may_sleep(uses) or not all(may_pause() for may_pause in self._may_pause):
+            return False
+        with engine.lock:
+            is_busy = engine.backlog.names or engine.flights.leased or engine.reader.is_in_use() or _living(self._jobs)
+            if is_busy or not self._idleness.may_sleep(uses) or not router.fall_asleep(uses):
+                return False
+            self._is_running, self._maintenance = False, None
+            del self._roles["maintenance"]
+            self._idleness.forget()
+            self._stop.fire()
+        return True
+
+    def _release_connections(self) -> Steps[None]:
+        """Again and again until the other threads have ended, as the follower may have been just about to listen."""
+        self.aio.release()
+        for _ in range(50):
+            with self.engine.lock:
+                if self._is_running:
+                    return
+                self.blocking.release()
+                if not self._roles:
+                    return
+            yield Wait([], self.engine.now() + 0.02)
 
     def _deliver_while_slow(self) -> Steps[None]:
         """Callers only queue their invalidations now, while other processes may be serving what those concern."""
@@ -254,8 +328,11 @@ class Runtime:
         runtime.start()
 
     def _maintain(self) -> Steps[None]:
-        engine, given_up = self.engine, None
-        yield from workers.maintain(engine, self._periodic, self.closing)
+        engine, given_up, own_role = self.engine, None, self._roles["maintenance"]
+        yield from workers.maintain(engine, self._periodic, self.closing, self._falls_asleep)
+        if not self.closing.fired or self._roles.get("maintenance") not in (None, own_role):
+            # The cache sleeps, or has woken with another thread in this one's place.
+            return (yield from self._release_connections())
         try:
             engine.reader.stop_holding()
             if self.redis is not None:
@@ -287,6 +364,7 @@ class Runtime:
                 thread.join(0.005)
 
     def _retire(self) -> None:
+        self._idleness.forget()
         self.engine.detach()
         self.gate[ALIVE] = 0.0
         self.aio.close()
@@ -298,6 +376,10 @@ class Runtime:
                 engine.reader.restart()
             if replaced:
                 engine.backlog.repeat_recent(engine.now())
+
+
+def _living(threads: list[threading.Thread]) -> list[threading.Thread]:
+    return [thread for thread in threads if thread.is_alive()]
 
 
 def _close(reference: weakref.ref[Runtime]) -> None:

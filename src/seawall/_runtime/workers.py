@@ -24,7 +24,7 @@ def follow(engine: Engine, closing: Signal) -> Steps[None]:
             yield Wait([closing], engine.now() + 0.05)
 
 
-def maintain(engine: Engine, tasks: list[Task], closing: Signal) -> Steps[None]:
+def maintain(engine: Engine, tasks: list[Task], closing: Signal, falls_asleep: Callable[[], bool]) -> Steps[None]:
     """The maintenance thread: renews the reader lease, and does short, regular jobs that no caller should have to."""
     next_round = engine.now()
     while not closing.fired:
@@ -38,6 +38,8 @@ def maintain(engine: Engine, tasks: list[Task], closing: Signal) -> Steps[None]:
                 yield from task()
             except Exception as error:
                 _report(engine, "do its maintenance", error)
+        if falls_asleep():
+            return
         yield Wait([closing], min(next_round, engine.reader.next_renewal()))
 
 

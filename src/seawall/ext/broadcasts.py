@@ -30,15 +30,15 @@ class Channel:
         """With `wait`, it returns once the listeners have had it, in all processes that hold values."""
         return self._process.invalidate([self.name(text)], wait=wait)
 
-    def listen(self, listener: Callable[[str], object]) -> None:
-        """It is called under the cache's lock, so it must not block."""
+    def listen(self, listener: Callable[[str], object], *, may_pause: bool = False) -> None:
+        """It is called under the cache's lock, so it must not block. `may_pause` is as in `Process.on_applied`."""
 
         def on_applied(names: Sequence[str]) -> None:
             for name in names:
                 if name.startswith(self._prefix):
                     listener(name.removeprefix(self._prefix))
 
-        self._process.on_applied(on_applied)
+        self._process.on_applied(on_applied, may_pause=may_pause)
 
 
 class StoredSwitches:

@@ -89,9 +89,16 @@ class Process(OfCache):
         """Run a job on a thread of its own. It must end once `closing` has fired."""
         self._runtime.spawn(job, role)
 
-    def periodically(self, task: Callable[[], Steps[None]]) -> None:
-        """Run a short task on the maintenance thread, four times a second."""
-        self._runtime.add_periodic(task)
+    def periodically(self, task: Callable[[], Steps[None]], may_pause: Callable[[], bool] = bool) -> None:
+        """Run a short task on the maintenance thread, four times a second.
+
+        That keeps an idle cache from ending its threads until its next call, except while `may_pause` returns true.
+        """
+        self._runtime.add_periodic(task, may_pause)
+
+    def wake(self) -> None:
+        """Start the threads again if they have ended, since a task that could pause has work to do now."""
+        self._runtime.wake()
 
     def on_start(self, callback: Callable[[], object]) -> None:
         """Call it when the threads start, or now if they have."""
@@ -108,13 +115,15 @@ class Process(OfCache):
         """Like `Cache.subscribe`, for this process alone."""
         self._engine.listeners.subscribe(object(), listener, kinds)
 
-    def on_applied(self, listener: Callable[[Sequence[str]], None]) -> None:
+    def on_applied(self, listener: Callable[[Sequence[str]], None], *, may_pause: bool = False) -> None:
         """Tell it the names of each invalidation that reaches this process, before that is confirmed.
 
         Those are its own, those of names that it holds, and those that concern all: a function's, `clear`, and the
-        messages of a `Channel`. The listener must not block.
+        messages of a `Channel`. The listener must not block. With `may_pause`, an idle cache may leave it untold until
+        its next call.
         """
         self._engine.reader.on_applied(listener)
+        self._runtime.stay_awake_unless(lambda: may_pause)
 
     def wrap_lookups(self, wrapper: Wrapper) -> None:
         """Put a wrapper in front of lookups, inside those that are there already."""

@@ -54,7 +54,7 @@ class Agent:
         process.subscribe(self._on_local_hits, LocalHits)
         process.subscribe(self._on_load_ended, LoadEnded)
         process.subscribe(self._on_invalidated, Invalidated)
-        process.periodically(self.maintain)
+        process.periodically(self.maintain, lambda: not self.tuners.by_key)
         process.on_close(self.close)
         for key, build in self.options.tuners.items():
             self.tuners.put(key, build(self))
@@ -62,6 +62,7 @@ class Agent:
     def tune(self, key: tuple[str, str], build: Callable[[Agent], Tuner]) -> None:
         self.tuners.put(key, build(self))
         self.options.tuners[key] = build
+        self.process.wake()
 
     def maintain(self) -> Steps[None]:
         own = [self.switches.maintain, self.answerer.reply, self.checks.settle, self.slow_confirmations.report]

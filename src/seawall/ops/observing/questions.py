@@ -44,7 +44,7 @@ class Answerer:
         self._ttls: dict[str, float] = {}
         self._questions: deque[str] = deque(maxlen=20)
         self._channel = Channel(reporter.process, "?")
-        self._channel.listen(self._questions.append)
+        self._channel.listen(self._questions.append, may_pause=True)
 
     def note_ttl(self, function: str, ttl: float) -> None:
         self._ttls[function] = ttl

@@ -35,7 +35,7 @@ class LiveSwitches:
         self._redis_is_behind = False
         self._reviewed = -math.inf  # when the wrappers were last reviewed
         self.stored.on_read(self._on_read)
-        self._channel.listen(lambda text: self._apply(text.encode()))
+        self._channel.listen(lambda text: self._apply(text.encode()), may_pause=True)
 
     def affect(self, function: str) -> bool:
         return self.override in ("off", "shadow") or self.current.affect(function, self._inspector.time())
