@@ -12,19 +12,17 @@ from verify.history.nemesis import FAULTS
 from verify.history.run import run
 from verify.rules import IN_PYTHON
 
-_FAULTS_A_RUN = 100  # then it is judged, which bounds the memory that judging takes
+_FAULTS_A_RUN = 84  # then it is judged, which bounds the memory that judging takes
 
 
-def campaign(topology, options, lane):
-    verdict, share, seed = (
-        Verdict(),
-        len(range(lane, options.faults, options.lanes)),
-        options.seed + lane * options.faults,
-    )
-    while (done := verdict.counts["faults"]) < share and not verdict.counts["errors"]:
-        faults = min(_FAULTS_A_RUN, share - done)
+def campaign(topology, options):
+    verdict = Verdict()
+    while (done := verdict.counts["faults"]) < options.faults and not verdict.counts["errors"]:
+        faults = min(_FAULTS_A_RUN, options.faults - done)
         faults = (options.only * faults)[:faults] if options.only else faults
-        part = run(topology, faults, seed=seed + done, keep=options.keep, rate=options.rate, without=options.without)
+        part = run(
+            topology, faults, seed=options.seed + done, keep=options.keep, rate=options.rate, without=options.without
+        )
         for violation in part.violations:
             print(f"{topology}: {violation}", flush=True)
         verdict += part
@@ -67,7 +65,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--topologies", nargs="+", choices=FAULTS, default=list(FAULTS))
     parser.add_argument("--faults", type=int, default=18, help="on each topology")
-    parser.add_argument("--lanes", type=int, default=1, help="deployments of each topology that share its faults")
     parser.add_argument("--only", nargs="+", choices=FAULTS["cluster"], help="these kinds of fault, in turn")
     parser.add_argument("--seed", type=int, default=0, help="it decides the faults, but not the timing")
     parser.add_argument("--rate", type=int, default=2, help="random reads a second, for each worker")
@@ -79,10 +76,9 @@ def main():
         subjects = {"Seawall": None, **PEERS}.items()
         report({name: run("single", 0, calm=options.peers, subject=cls, reads=["item"]) for name, cls in subjects})
         return False
-    lanes = range(options.lanes)
-    with concurrent.futures.ProcessPoolExecutor(len(FAULTS) * len(lanes), multiprocessing.get_context("fork")) as pool:
-        futures = {name: [pool.submit(campaign, name, options, lane) for lane in lanes] for name in options.topologies}
-    verdicts = {name: sum((future.result() for future in each), Verdict()) for name, each in futures.items()}
+    with concurrent.futures.ProcessPoolExecutor(len(FAULTS), multiprocessing.get_context("fork")) as pool:
+        futures = {topology: pool.submit(campaign, topology, options) for topology in options.topologies}
+    verdicts = {topology: future.result() for topology, future in futures.items()}
     verdicts["all"] = sum(verdicts.values(), Verdict())
     report(verdicts)
     return bool(verdicts["all"].violations)

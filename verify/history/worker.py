@@ -43,7 +43,7 @@ _STALL = 0.25
 _WINDOW, _NEW_ID_EVERY = 4, 1.5  # all processes move on to a new id together, and miss it together
 _FLOOD_SIZE = 40
 _POLL = 0.025  # seconds between two looks for confirmed writes, at most
-_MOST_AT_ONCE = 8  # keys that are read after one look
+_MOST_AT_ONCE = 3  # keys that are read after one look; with more, a busy machine would fall behind the writes
 _AHEAD = 0.4  # the share of writes that are made within a change
 _asked = contextvars.ContextVar("asked", default=0.0)
 
