@@ -83,13 +83,16 @@ class Tree:
         """Each use of `thing._name` where only another package of ours defines that name."""
         defined, used = {}, []
         for module, tree in self.modules.items():
+            imported = {target.rpartition(".")[2]: target for target, name in self.imports(module) if not name}
             for node in ast.walk(tree):
                 if isinstance(node, ast.Attribute) and is_private(node.attr):
+                    if isinstance(node.value, ast.Name) and node.value.id in imported:
+                        defined.setdefault(node.attr, set()).add(package_of(imported[node.value.id]))
                     if not (isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")):
                         used.append((module, node.attr))
                     elif isinstance(node.ctx, ast.Store):
                         defined.setdefault(node.attr, set()).add(package_of(module))
-                elif isinstance(node, ast.FunctionDef):
+                elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node not in tree.body:
                     defined.setdefault(node.name, set()).add(package_of(module))
                 elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
                     defined.setdefault(node.target.id, set()).add(package_of(module))
@@ -105,7 +108,10 @@ OTHER_LIBRARIES = {
     ("seawall._core.threads", "_run"),  # of gevent's Greenlet
     ("seawall.django.hooks", "_close"),  # of Django's connection
     ("seawall.django.contexts", "_active"),  # of Django's translation and timezone modules
-    ("seawall.sqlalchemy.requests", "_proxied"),  # of SQLAlchemy's AsyncConnection
+    ("seawall.django.hooks", "_commit"),  # of Django's connection
+    ("seawall.django.contexts", "_connections"),  # of Django's ConnectionHandler
+    ("seawall.sqlalchemy.sessions", "_connections"),  # of SQLAlchemy's SessionTransaction
+    ("seawall.sqlalchemy.engines", "_rows"),  # of SQLAlchemy's adapter for an async cursor
 }
 
 
@@ -140,9 +146,10 @@ def test_the_source_keeps_its_shape(source, check):
         (Tree.private_imports, "from seawall._core import read", ""),
         (Tree.private_imports, "from seawall.cache import _limit", ""),
         (Tree.private_attributes, "cache._registry.clear()", ""),
+        (Tree.private_attributes, "from seawall import cli\ncli._main()", ""),
     ],
 )
 def test_each_check_can_fail(check, one, other):
-    others = {"seawall.cli": "", "seawall._core": "", "seawall.cache": "self._registry = {}"}
+    others = {"seawall": "", "seawall.cli": "", "seawall._core": "", "seawall.cache": "self._registry = {}"}
     assert check(Tree({"seawall.web.a": one, "seawall.web.b": other, **others}))
     assert not check(Tree({"seawall.web.a": "", "seawall.web.b": other, **others}))

@@ -67,7 +67,7 @@ class Reader:
         self._acknowledged = 0  # the position in the inbox
         self._next_reply = 0.0
         self._is_behind = False  # the follower has met a gap
-        self._round_trips: deque[float] = deque(maxlen=8)
+        self._round_trips: deque[float] = deque(maxlen=3)
         self._renewal_due = math.inf
         self._verified = -math.inf
         self._active = -math.inf
