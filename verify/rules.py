@@ -104,7 +104,7 @@ FOCUS = {
     "check for late waiters": _focus("by_result", tiers=(0, 0), slow=["load"]),
     "let holds run out": _focus("item", is_aged=True, span=6.0, ids=(0, 1)),
     "count lost marks as changes": _focus("by_result", faults=["lose marks"] * 3, slow=["load"]),
-    "drop everything at a gap": _focus("item", faults=["cut"] + ["lose inboxes"] * 2, span=0.5),
+    "drop everything at a gap": _focus("item", faults=["pause"] * 2 + ["lose inboxes"] * 3, span=0.5),
     "judge the host tier by the inbox": _focus("item", tiers=(0, "2MB")),
     "hear the broadcast before a fill": _focus("profile", slow=["notice"], span=0.02, ids=(0, 1)),
     "put open changes in a new filter": _focus("user", ahead=1, faults=["die", "clear", "dawdle"]),
