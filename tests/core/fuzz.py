@@ -10,7 +10,7 @@ from xxhash import xxh3_64_digest
 
 from seawall._codec import entry, values
 from seawall._codec.columns import FEWEST
-from seawall._redis.backend import events
+from seawall._redis.backend import notices
 from tests.core.test_values import zoo
 
 codec, chance = values.Codec("n", b"s" * 16), random.Random(7)
@@ -70,7 +70,7 @@ def check(raw, body, payload, event):
     ):  # with a good checksum, the bytes reach the decoders behind it
         if found := entry.unpack("n", form + xxh3_64_digest(body) + body, 0):
             decode(found.payload)
-    ((position, listed),) = events([(b"7-0", [b"n", event])])
+    ((position, listed, *_),) = notices([(b"7-0", [b"r", b"", b"p", b"7", b"a", b"0", b"n", event])])
     assert position == 7 and all(type(name) is str for name in listed)
     return decode(payload)
 

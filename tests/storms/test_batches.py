@@ -12,7 +12,7 @@ from seawall._base.pipelining import run_pipelined
 from seawall._base.steps import Pause, Run, Wait
 from seawall._runtime.blocking import BlockingDriver
 from tests.core.test_invalidation import product_in
-from tests.support.staging import Source, key_of, results, start, until_waiting, until_waiting_elsewhere
+from tests.support.staging import Source, key_of, redis_of, results, start, until_waiting, until_waiting_elsewhere
 from verify.servers.rigs import eventually, settle
 
 
@@ -78,7 +78,8 @@ def test_the_round_trips_do_not_grow_with_the_items(rig, namespace, table, monke
         product, driver = batched(cache, table), cache._runtime_ref.live().blocking
         product.many(range(1000, 1050))  # every node learns the scripts
         monkeypatch.setattr(driver, "run", lambda job: BlockingDriver.run(driver, counted(job)))
-        assert trips_of(product, range(200)) == 3  # read, claim, fill
+        # Read, claim and fill. On a Cluster the hold has to follow the claim.
+        assert trips_of(product, range(200)) == 3 + redis_of(cache).router.is_sharded
         assert trips_of(product, range(200)) == 1
 
 
