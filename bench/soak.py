@@ -52,7 +52,7 @@ def service(cache, ttl):
                 page(id)
             except LookupError:
                 pass
-            cache.get_or_load(f"named:{id}", list, ttl=ttl, tags=[f"owner:{id}"])
+            cache.get_or_load(f"named:{id}", list, ttl=ttl, tags=[f"owner:{id}:{n}" for n in range(14)])
         await row.many(ids)
 
     return work
@@ -84,7 +84,7 @@ async def soak(rig, options):
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=12)
-    parser.add_argument("--rate", type=int, default=150, help="new ids a second; each makes 7 names and voids 10")
+    parser.add_argument("--rate", type=int, default=50, help="new ids a second; each makes 20 names and voids 10")
     parser.add_argument("--ttl", default="5s")
     parser.add_argument("--memory", default="4MB", help="of each local tier, and of the host tier")
     options = parser.parse_args()
@@ -99,7 +99,7 @@ async def main():
     print(
         "\nThe last third's peak over the peak before: process {:.3f}, Redis {:.3f}, directory {:.3f}.".format(*growth)
     )
-    if ids < 0.8 * options.rate * seconds:
+    if ids < 0.95 * options.rate * seconds:
         print("The machine did not keep up with the rate, so this run proves little.")
     return int(max(growth) > ALLOWED_GROWTH)
 
