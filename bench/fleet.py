@@ -11,8 +11,8 @@ from bench.support import duration, table
 
 NAMES = 100_000
 SKEW = 0.99  # of Zipf's law, as in YCSB
-_ROUNDS = 5
-_HELD = 1000
+_ROUNDS = 3
+_HELD = 500
 _PROBES = 50  # a second
 
 

@@ -67,6 +67,7 @@ def _work(url, pipe, niceness, renewals):
     _count_renewals(service.cache, renewals)
     service.serve()
     pipe.send(None)
+    pipe.recv()
     while True:
         service.serve()
         if service.is_computing:
@@ -84,6 +85,9 @@ class Worker:
         self.process.start()
         theirs.close()
         self.result()
+
+    def start_serving(self):
+        self._pipe.send(None)
 
     def begin(self, job, *arguments):
         """Have it call `job(service, *arguments)`."""
@@ -111,11 +115,15 @@ class Fleet:
             raise SystemExit(f"{count} more processes would not leave enough free memory. Pass fewer --processes.")
         gc.freeze()  # or each child's collector would copy the pages that it shares with us
         is_first = not self._workers
+        # The long timeout keeps a process that waits for a core from taking that for an outage.
         for _ in range(count):
-            self._workers.append(Worker(self.server.url, 10 if is_crowd else 0))
+            self._workers.append(Worker(f"{self.server.url}?timeout=10", 10 if is_crowd else 0))
         if is_first:
             time.sleep(1.1)  # writers wait out the first second of a new namespace
-        return self._workers[len(self._workers) - count :]
+        added = self._workers[len(self._workers) - count :]
+        for worker in added:  # only now, or the first would leave the last no CPU to start with
+            worker.start_serving()
+        return added
 
     def usage(self):
         """Redis's `cpu`, the `seconds`, the lease `renewals` and the calls of each command. Subtract two of these."""
