@@ -30,6 +30,7 @@ nav:
       - figures/speed.md
       - figures/storms.md
       - figures/faults.md
+      - figures/fleet.md
       - figures/orm.md
       - figures/django-backend.md
       - figures/web.md
