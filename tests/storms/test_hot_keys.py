@@ -2,6 +2,7 @@
 
 import pytest
 
+from seawall.ext import running_load
 from tests.core.test_invalidation import product_in
 from tests.support.staging import engine_of, key_of, redis_of, results, start, until_waiting, until_waiting_elsewhere
 from verify.servers.rigs import eventually
@@ -24,12 +25,12 @@ def watched(monkeypatch):
 def second_load(process, source, watched, monkeypatch):
     """A caller arrives during one load, which is invalidated. Another process then begins the next."""
 
-    def stage(**options):
+    def stage(around=lambda cache, product: product, tags=(), **options):
         writer, first, second, waiting = process(), process(), process(), process(**options)
         asked, holds = watched(waiting), [source.hold_next(), source.hold_next()]
-        loads = [start(product_in(first, source), 1)]
+        loads = [start(product_in(first, source, tags=tags), 1)]
         holds[0].reached()
-        product, is_paused, claim = product_in(waiting, source), [], redis_of(waiting).claim
+        product, is_paused, claim = around(waiting, product_in(waiting, source, tags=tags)), [], redis_of(waiting).claim
 
         def paused_claim(*arguments):
             while is_paused:
@@ -46,7 +47,7 @@ def second_load(process, source, watched, monkeypatch):
         arrived = engine_of(waiting).now()
         assert writer.invalidate("product:1")
         eventually(lambda: engine_of(waiting).now() > arrived + 0.1)  # beyond the doubt about a lease's age
-        loads.append(start(product_in(second, source), 1))
+        loads.append(start(product_in(second, source, tags=tags), 1))
         holds[1].reached()
         monkeypatch.setattr(redis_of(waiting), "claim", claim)
         eventually(lambda: is_paused.clear() or any(asked))
@@ -67,6 +68,26 @@ def test_a_load_that_is_not_stored_answers_those_who_came_before_it_and_nobody_e
     hold.release()
     assert results([early, late]) == ["v2", "v3"]
     assert source.reads == [1, 1, 1]
+
+
+def test_a_value_that_is_built_on_one_that_was_handed_over_goes_to_its_own_caller_alone(second_load, source):
+    def around(cache, product):
+        return cache.cached("page:{id}", ttl="5m")(lambda id: loads.append(running_load()) or product(id))
+
+    loads = []
+    writer, _, _, early, hold = second_load(around)
+    assert writer.invalidate("product:1")
+    hold.release()
+    assert early.result() == "v2" and source.reads == [1, 1]
+    assert [load.is_shared for load in loads] == [False]
+
+
+def test_after_an_unconfirmed_invalidation_a_process_takes_nothing_that_may_rest_on_it(second_load, source):
+    writer, waiting, _, early, hold = second_load(tags=lambda row: ["inner"])
+    assert waiting.invalidate("inner", wait=False).sent and writer.invalidate("product:1")
+    source.rows[1] = "v3"
+    hold.release()
+    assert early.result() == "v3"
 
 
 def test_after_a_load_that_failed_the_waiter_loads_for_itself(second_load, source):

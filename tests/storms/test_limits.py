@@ -132,3 +132,40 @@ def test_two_limited_functions_that_call_each_other_do_not_deadlock(memory, sour
     eventually(lambda: function_of(memory, "right:{id}").limit._waiting)
     holds[1].release()
     assert results(calls) == [("v1", ("three", False)), ("two", ("three", False))]
+
+
+def test_a_permit_is_lent_along_a_chain_of_waits(memory, source):
+    @memory.cached("node:{id}", ttl="5m", max_concurrent_loads=1, timeout="10s")
+    def node(id):
+        return source.read(id), id == 1 and page()
+
+    @memory.cached("page", ttl="5m")
+    def page():
+        return node(2)
+
+    hold = source.hold_next()
+    calls = [start(node, 1)]
+    hold.reached()
+    calls.append(start(node, 2))
+    eventually(lambda: function_of(memory, "node:{id}").limit._waiting)
+    calls.append(start(page))
+    until_waiting(memory, 1)
+    hold.release()
+    assert results(calls) == [("v1", ("two", False)), ("two", False), ("two", False)]
+
+
+def test_a_function_that_calls_itself_through_one_that_is_switched_off_does_not_deadlock(namespace):
+    async def main(cache):
+        @cache.cached("node:{id}", ttl="5m", max_concurrent_loads=1, timeout="5s")
+        async def node(id):
+            return id == 1 and await page()
+
+        @cache.cached("page", ttl="5m")
+        async def page():
+            return [await node(2)]
+
+        await cache.aset_mode("off", "page")
+        return await node(1)
+
+    with Cache("memory://", namespace=namespace) as cache:
+        assert asyncio.run(main(cache)) == [False]

@@ -18,6 +18,7 @@ class Backlog:
         # The number tells a name that was queued again during its delivery from the one that was delivered.
         self.names: dict[str, int] = {}
         self.last_delivery = -math.inf
+        self.last_unconfirmed = -math.inf  # when Redis last took an invalidation for which we did not wait
         self._numbers = count()
         self._recent: deque[tuple[float, Sequence[str]]] = deque()
         self._recent_names = 0
@@ -46,6 +47,9 @@ class Backlog:
         for name, number in names.items():
             if self.names.get(name) == number:
                 del self.names[name]
+
+    def note_unconfirmed(self, now: float) -> None:
+        self.last_unconfirmed = now
 
     def note_sent(self, names: Sequence[str], now: float) -> None:
         recent = self._recent

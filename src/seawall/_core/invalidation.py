@@ -182,6 +182,8 @@ class Invalidation:
         engine = self._engine
         if confirmation is not None:
             confirmation.expect(ticket.awaited, ticket.unsettled, engine.now())
+        else:
+            engine.backlog.note_unconfirmed(engine.now())
         if not engine.reader.apply_own(ticket, names):
             if self._change:  # the database's locks are held, so this waits for the close
                 self._is_behind = True

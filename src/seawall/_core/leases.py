@@ -16,7 +16,7 @@ from seawall._core.engine import Engine
 from seawall._core.flights import Flight
 from seawall._core.ledger import Moment
 from seawall._core.load import answer_from
-from seawall._core.ports import Claim
+from seawall._core.ports import LONGEST_LEASE, Claim
 from seawall.errors import RedisError
 
 POLL = 0.05  # an invalidation deletes the list of waiters, so nobody may be left to wake us
@@ -70,6 +70,9 @@ def await_result(call: Call, flight: Flight, claim: Claim, filled: Signal, until
             break
     entry = unpack(request.name, progress.entry, engine.reader.clock_offset) if progress.entry else None
     if entry is None or engine.backlog.voids(entry.names(), first) or (value := call.decode(entry)) is ABSENT:
+        return False
+    # The loader may have read, from its own memory, an inner value that we have invalidated without waiting for it.
+    if engine.backlog.last_unconfirmed + LONGEST_LEASE > claim.busy_since and entry.needs.keys() - request.tags:
         return False
     flight.take_over(entry, claim.busy_since)
     if flight.is_good_for(call.arrival):

@@ -93,6 +93,8 @@ def call_source(call: Call, load: LoadContext) -> Steps[Any]:
 
 def _run_loader(call: Call, load: LoadContext, arguments: tuple[Any, ...]) -> Steps[Any]:
     engine, request, function, counts = call.engine, call.request, call.function, call.function.counts
+    if load.parent is not None:
+        load.parent.caller.note_callee(function)
     if call.is_limited and (limit := function.limit or (function.adaptive_limit if _is_exposed(call) else None)):
         yield from _take_turn(call, load, limit)
     load.start(has_permit=call.permit is not None)
@@ -139,8 +141,6 @@ def _take_turn(call: Call, load: LoadContext, limit: LoadLimit) -> Steps[None]:
     permit = call.permit = limit.permit()
     if call.flight is not None:
         call.flight.queue_with(permit)
-    if load.parent is not None:
-        load.parent.caller.note_callee(call.function)
     if not (
         yield from permit.acquire(
             0.0 if call.stale is not None else call.deadline,
@@ -370,9 +370,9 @@ def answer_from(flight: Flight, call: Call, value: Any, source: Source) -> None:
         call.spoil_outer()
     # The outer load now fails the same checks, and its waiters are judged by the same dates.
     call.pass_to_outer(flight.load)
-    if call.outer is not None and flight.entry is not None and flight.began is not None:
-        call.outer.depend_on_valid(flight.entry.needs)
-        call.outer.do_not_store()
+    if call.outer is not None and flight.began is not None:
+        # The other process may have read a value that was marked before the outer load began. No check would show it.
+        call.outer.do_not_share()
 
 
 def serve_stale_or_raise(call: Call, error: Exception, load: LoadContext) -> Steps[None]:

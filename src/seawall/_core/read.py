@@ -132,9 +132,13 @@ def miss(call: Call) -> Steps[None]:
                 yield from (lead(call, own) if call.stale is None else _refresh(call, own))
             elif not call.serve_stale():
                 flight.note_arrival(arrival)
-                if running is not None and running.may_lend_permit():
-                    flight.lent.fire()  # or it might queue for the very permit that we hold
-                yield Wait([flight.landed], patience := _patience(call))
+                patience = _patience(call)
+                if running is not None:
+                    if not running.may_lend_permit():  # a permit's holder may yet come to wait for us
+                        yield Wait([flight.landed, *running.lent], patience)
+                    if running.may_lend_permit():
+                        flight.lent.fire()  # or it might queue for that very permit
+                yield Wait([flight.landed], patience)
                 if flight.landed.fired:
                     yield from _take_from(flight, call)
                 elif patience < call.deadline or not (yield from load.give_up(call)):
