@@ -8,8 +8,9 @@ import warnings
 import pytest
 
 from seawall import Cache, RecursiveLoad
+from seawall._base.steps import Signal, Wait
 from tests.core.test_invalidation import product_in
-from tests.support.staging import key_of, results, start, until_waiting, until_waiting_elsewhere
+from tests.support.staging import engine_of, key_of, results, start, until_waiting, until_waiting_elsewhere
 from verify.servers.rigs import eventually, settle
 
 
@@ -297,3 +298,21 @@ def test_a_task_that_outlives_its_loader_is_an_ordinary_caller(plain):
         assert await tasks[0] == 2
 
     asyncio.run(main())
+
+
+def test_a_stamp_that_its_shard_read_before_the_fill_does_not_reject_the_entry(
+    shared_rig, connect, source, monkeypatch
+):
+    cache, other = (connect(shared_rig("cluster"), local_memory=0) for _ in range(2))
+    backend, read = engine_of(cache).backend, engine_of(cache).backend.read
+
+    def read_stamps_first(keys, names):
+        stamps = yield from read((), names)
+        if keys:
+            filled = Signal()
+            start(product_in(other, source), 1).add_done_callback(lambda _: filled.fire())
+            yield Wait([filled], float("inf"))
+        return [*(yield from read(keys, ())), *stamps] if keys else stamps
+
+    monkeypatch.setattr(backend, "read", read_stamps_first)
+    assert product_in(cache, source)(1) == "v1" and source.reads == [1]

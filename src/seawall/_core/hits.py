@@ -129,6 +129,12 @@ def from_redis(calls: Sequence[Call], claim: Claim | None = None, born: Moment |
                 doubtful.append((call, entry))
         elif data is not None:
             call.fail(data)
+    if doubtful and claim is None and engine.backend.is_sharded():
+        # Shards answer in any order, so a stamp that travelled with an entry may have been read before it was made.
+        for _, entry in doubtful:
+            for name in [name for name, stamp in entry.needs.items() if stamps.get(name, stamp) != stamp]:
+                if not isinstance(stamps[name], RedisError):
+                    del stamps[name]
     if doubtful:
         valid += yield from _validate(doubtful, stamps, cached)
     if trusted and type(stamp := stamps.get(function.name)) is bytes:  # it needs no hold

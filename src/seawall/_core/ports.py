@@ -140,6 +140,9 @@ class Backend(Protocol):
 
     def progress(self, request: Request, lease: bytes) -> Steps[Progress]: ...
 
+    def is_sharded(self) -> bool:
+        """Whether the commands of one round trip may run in any order."""
+
     def is_reachable(self, name: str) -> bool:
         """False while the name's shard is out, if that is not the directory's."""
 

@@ -64,6 +64,9 @@ class MemoryBackend:
     def progress(self, request: Request, lease: bytes) -> Steps[Progress]:
         return self._answer(Progress(is_running=False, has_ended=True))
 
+    def is_sharded(self) -> bool:
+        return False
+
     def is_reachable(self, name: str) -> bool:
         return True
 

@@ -135,6 +135,9 @@ class RedisBackend:
         has_lapsed = int(holder.partition(b"/")[0]) / 1000 < self._engine.now() + self._engine.reader.clock_offset
         return Progress(not has_lapsed, has_lapsed)
 
+    def is_sharded(self) -> bool:
+        return self.router.is_sharded
+
     def is_reachable(self, name: str) -> bool:
         if not self.router.is_sharded or name.startswith((INTERNAL, UNSTORED)):
             return True
