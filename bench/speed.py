@@ -303,7 +303,7 @@ def writes(rig, loop):
         )
         delete = peers.dogpile(rig.url)(function(1)).invalidate
         with reader_process(rig.url, "writes"):
-            for label, wait in ("invalidate, confirmed by another process", True), ("invalidate, wait=False", False):
+            for label, wait in ("invalidate a name that nobody holds", True), ("invalidate, wait=False", False):
                 functions = {
                     "Seawall": lambda key, wait=wait: cache.invalidate(f"k:{key}", wait=wait),
                     "dogpile.cache": delete,

@@ -83,7 +83,7 @@ STORMS = {
             "slow",
             "Avalanche: Redis is slow",
             "Redis stands still for 700 ms at a time, while 50 values are in demand.",
-            "After one short wait the process goes on as if Redis were dead. That is the default.",
+            "After two late replies the process goes on as if Redis were dead. That is the default.",
             keys=50,
             window=(0.25, 0.7),
             redis="slow",
