@@ -115,7 +115,7 @@ def test_a_value_whose_stamp_expired_during_a_long_load_is_stored(rig, process, 
     assert source.reads == [1, 2, 2]
 
 
-def test_a_process_that_takes_over_a_lapsed_lease_gets_a_longer_one(rig, process, source, monkeypatch):
+def test_a_process_that_takes_over_a_lapsed_lease_can_hold_others_up_for_no_longer(rig, process, source, monkeypatch):
     monkeypatch.setattr("seawall._redis.backend.RedisBackend.extend", lambda *_: (yield from ()))
     caches, holds = [process(), process()], [source.hold_next(), source.hold_next()]
     client, calls, lengths = rig.at(key := key_of(caches[0], "product:1")), [], []
@@ -128,7 +128,7 @@ def test_a_process_that_takes_over_a_lapsed_lease_gets_a_longer_one(rig, process
         client.hset(key, field, b"1/" + lease.partition(b"/")[2])
     for hold in holds:
         hold.release()
-    assert results(calls) == ["v1", "v1"] and lengths == [2000, 16000]
+    assert results(calls) == ["v1", "v1"] and lengths == [2000, 2000]
 
 
 def test_callers_share_a_value_that_is_built_on_a_stale_one(clock, alone, source):

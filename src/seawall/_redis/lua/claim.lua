@@ -25,8 +25,6 @@ if deadline and tonumber(deadline) > now and string.sub(holder, 1, 16) ~= proces
   return {'busy', stamp, lag, {holder, now - (tonumber(start) or 0)}}
 end
 
--- A loader that holds the interpreter cannot renew. The next one is likely to be the same, so it gets longer.
-local lease = (deadline and holder ~= 'pass' and tonumber(deadline) <= now) and 8 * ARGV[4] or tonumber(ARGV[4])
-redis.call('HSET', key, 's', stamp, 'l' .. variant, whole(now + lease) .. '/' .. whole(now) .. ' ' .. token)
-keep(key, math.max(lease, 10000)) -- as CLAIM_KEPT in ports.py
+redis.call('HSET', key, 's', stamp, 'l' .. variant, whole(now + ARGV[4]) .. '/' .. whole(now) .. ' ' .. token)
+keep(key, 10000) -- as CLAIM_KEPT in ports.py
 return {'won', stamp, lag, false}
