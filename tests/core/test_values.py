@@ -333,7 +333,14 @@ def test_a_pickle_is_loaded_only_under_its_own_secret_and_name(rig, process, mon
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda d: b"", lambda d: d[:-1], lambda d: d[:-1] + b"X", lambda d: b"\x7f" + d[1:], lambda d: b"junk"]
+    "damage",
+    [
+        lambda d: b"",
+        lambda d: d[:-1],
+        lambda d: d[:-1] + bytes([d[-1] ^ 1]),
+        lambda d: b"\x7f" + d[1:],
+        lambda d: b"junk",
+    ],
 )
 def test_a_corrupt_entry_is_a_counted_miss_and_is_replaced(rig, process, damage):
     cache = process(local_memory=0)

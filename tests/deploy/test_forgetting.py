@@ -113,7 +113,8 @@ def test_no_eviction_policy_gives_a_stale_value(own_rig, connect, source, policy
     client.config_set("maxmemory", client.info("memory")["used_memory"] + 800_000)
     for version in range(3):
         source.rows = dict.fromkeys(range(150), (version, "x" * 7500))
-        assert writer.invalidate(*(f"group:{id}" for id in source.rows), wait=False).sent
+        # Redis may evict the directory as fast as it is made, and the names are then only queued.
+        eventually(lambda: writer.invalidate(*(f"group:{id}" for id in source.rows), wait=False).sent)
         for _ in range(2):
             assert list(map(product, source.rows)) == list(source.rows.values())
     assert client.info("stats")["evicted_keys"] or reader.stats().total.redis_errors
