@@ -30,7 +30,7 @@ def run(app, *statements):
 def reloads(monkeypatch):
     """`reloads(app, read, *statements)` is whether they invalidate that read. They must leave the products alone."""
     readings, real, functions = [], catalog.read, {}
-    monkeypatch.setattr(catalog, "read", lambda *given: readings.append(1) or real(*given))
+    monkeypatch.setattr(catalog, "read", lambda *given, **how: readings.append(1) or real(*given, **how))
 
     def check(app, read, *statements):
         for each in read, price:

@@ -113,7 +113,7 @@ def test_a_temporary_table_is_its_connections_own_affair(app, monkeypatch, caplo
             connection.invalidate()
 
     readings, read = [], catalog.read
-    monkeypatch.setattr(catalog, "read", lambda *given: readings.append(1) or read(*given))
+    monkeypatch.setattr(catalog, "read", lambda *given, **how: readings.append(1) or read(*given, **how))
     app.run(work, 1)
     assert not readings
     app.run(work, 2)
@@ -127,10 +127,10 @@ def test_connections_share_one_reading_of_the_catalog(app, monkeypatch):
     app.cache.clear()
     readings, asking, read = [], [], catalog.read
 
-    def slowly(*given):
+    def slowly(*given, **how):
         readings.append(1)
         eventually(lambda: len(asking) == len(connections))
-        return read(*given)
+        return read(*given, **how)
 
     def ask(connection):
         with connection:

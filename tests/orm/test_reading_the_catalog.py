@@ -19,7 +19,7 @@ ENTER = "SET LOCAL search_path = {}, public"
 
 @pytest.fixture
 def parts(monkeypatch):
-    """The schemas whose columns were read, in order."""
+    """The schemas whose tables were read, in order."""
     found, read = [], catalog.read_part
     monkeypatch.setattr(catalog, "read_part", lambda link, home: found.append(home) or read(link, home))
     return found

@@ -323,7 +323,7 @@ def test_tenants_do_not_invalidate_each_other(apps, tenants, style, kind, monkey
     count = "UPDATE invoice SET n = n + 1 WHERE id = 1"
     write("acme", count), write("globex", count), reloads()
     readings, read = [], catalog.read
-    monkeypatch.setattr(catalog, "read", lambda *given: readings.append(1) or read(*given))
+    monkeypatch.setattr(catalog, "read", lambda *given, **how: readings.append(1) or read(*given, **how))
     write("acme", count)
     assert reloads() == ["acme row"]
     write("globex", count, enter=on_the_drivers_cursor(ENTER[kind]))

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from seawall.ext.toolkit import digest
-from seawall.orm import columns, policies
+from seawall.orm import columns, dialects, policies, postgresql
 from seawall.orm.columns import Part
-from seawall.orm.dialects import Facts, details_of, facts_of
 from seawall.orm.effects import NONE, StoredCode
+from seawall.orm.facts import Facts
 from seawall.orm.link import Link
 from seawall.orm.schema import Schema, Table
 from seawall.orm.targets import ANY_TABLE, Path
@@ -28,52 +29,52 @@ _ASSIGNED = r"""\bnew["`]?\s*\.\s*["`]?{}["`]?\s*(?:[\[.][^;]*?)?:?="""  # a col
 class Catalog(Schema):
     """A schema, with the facts that the planners have no use for."""
 
-    places: dict[str, frozenset[str]] = field(default_factory=dict)  # the schemas that have a table of each name
     facts: Facts = field(kw_only=True)
     depends_on_user: bool = False  # two users who may read a table can see different rows of it
-    is_outline: bool = False  # it has several schemas, whose columns are read only once a statement uses them
+    is_outline: bool = False  # it has several schemas, whose tables are read only once a statement uses them
     writing_defaults: set[str] = field(default_factory=set)  # the tables with a default that calls a writing function
 
 
-def read(link: Link, database: str = "") -> Catalog:
-    """`database` is one of MySQL's other than the connection's own."""
-    facts = facts_of(link, database)
+def read(link: Link, database: str = "", *, with_names: bool = False) -> Catalog:
+    """`database` is one of MySQL's other than the connection's own. With `with_names`, an outline has `Facts.names`."""
+    if link.dialect == "postgresql":
+        facts = postgresql.read(link, with_names=with_names)
+    else:
+        facts = dialects.read_sqlite(link) if link.dialect == "sqlite" else dialects.read_mysql(link, database)
     parts = [] if facts.details is None else [Part.of(facts.details)]
-    schema = _build(facts, _stored_code(facts), parts)
+    schema = with_parts(_outline(facts), parts)
     schema.is_outline = facts.details is None
     # Tenants' databases of MySQL that are alike get one fingerprint, and so share their plans.
-    tables = [row[1:] for row in facts.tables] if facts.dialect == "mysql" else facts.tables
+    schemas = () if facts.dialect == "mysql" else facts.schemas
     confined = [(name, column, settings) for name, _, column, _, settings in facts.policies]
-    code = facts.triggers, facts.routines, facts.defaults, facts.views, facts.policed, confined
-    rows = tables, facts.references, facts.passes_on, facts.partitions, *code
+    rows = schemas, facts.routines, facts.defaults, facts.views, facts.opaque, facts.policed, confined
     described = [sorted(repr(tuple(row)) for row in each) for each in rows]
-    schema.fingerprint = digest(repr([described, [part.fingerprint for part in parts]]), 9)
+    schema.fingerprint = digest(repr([described, schema.expects_triggers, [part.fingerprint for part in parts]]), 9)
     return schema
 
 
 def read_part(link: Link, home: str) -> Part:
-    """The columns of one of PostgreSQL's schemas."""
-    return Part.of(details_of(link, home))
+    """The tables of one of PostgreSQL's schemas."""
+    return Part.of(postgresql.read_schema(link, home))
 
 
-def with_columns(outline: Catalog, parts: Collection[Part]) -> Catalog:
-    schema = _build(outline.facts, outline.code, parts)
-    schema.fingerprint = outline.fingerprint
-    return schema
+def read_namesakes(link: Link, name: str) -> Part:
+    """What a write to a table of this name sets off, in whichever schema."""
+    return Part.of(postgresql.read_namesakes(link, name))
 
 
-def _build(facts: Facts, code: StoredCode, parts: Collection[Part]) -> Catalog:
-    schema = Catalog({}, set(), code, facts.exact, digest(facts.database, 6), facts=facts)
-    schema.extensions = {name.lower() for (name,) in facts.extensions}
-    copies = _add_tables(schema, facts)
-    schema.has_tenants = bool(schema.tenants or facts.policed or facts.has_neighbours)
-    schema.depends_on_user = bool(facts.policed) or any(_ASKS_FOR_USER.search(text) for _, text in code.texts)
+def with_parts(outline: Catalog, parts: Collection[Part]) -> Catalog:
+    """The outline with these tables, and no others."""
+    schema, facts = replace(outline, tables={}, is_outline=False), outline.facts
+    unclear = _add_tables(schema, parts)
     for table in schema.tables.values():
         columns.add(table, parts)
-    _add_partitions(schema, facts, copies)
-    for child, _, parent, column, on_delete, on_update, crosses in facts.references:
+    _add_partitions(schema, parts)
+    for child, _, parent, column, on_delete, on_update, crosses in _rows(parts, "references"):
         if (found := schema.tables.get(parent.lower())) is not None:
-            found.reaches_out |= bool(crosses and (on_delete or on_update))
+            if crosses and (on_delete or on_update):
+                found.reaches_out = True
+                found.elsewhere.add(child.lower())
             if on_delete:
                 found.on_delete.add(child.lower())
             if on_update:
@@ -82,76 +83,98 @@ def _build(facts: Facts, code: StoredCode, parts: Collection[Part]) -> Catalog:
                 if not found.columns.keys() >= set(followed):  # a write to all its columns must still set this off
                     found.on_delete.add(child.lower())
     for name, function in facts.defaults:
-        if name.lower() in schema.tables and (paths := schema.code.routines.get(function.lower(), NONE).writes):
-            schema.writing_defaults.add(name.lower())
-            _add_targets(schema, schema.tables[name.lower()], paths)
-    _add_indirect_targets(schema, facts)
-    for name, body, title in facts.triggers:
+        if name.lower() in schema.tables:
+            _add_targets(schema, schema.tables[name.lower()], schema.code.routines.get(function.lower(), NONE).writes)
+    _add_indirect_targets(schema, parts)
+    for name, body, title in _rows(parts, "triggers"):
         if name.lower() in schema.tables and not _OURS.match(title):
             _add_trigger(schema, schema.tables[name.lower()], body)
     for name, oid, column, tree, settings in facts.policies:
-        if copies[name.lower()] == 1:
-            table = schema.tables[name.lower()]
-            table.confinement = policies.confinement(table, oid, column, tree, settings)
-    _mark_unreported(schema, facts)
+        if (found := schema.tables.get(name.lower())) is not None and found not in unclear and found.written == name:
+            found.confinement = policies.confinement(found, oid, column, tree, settings)
+    if schema.expects_triggers:
+        _mark_unreported(schema, parts)
     return schema
 
 
-def _mark_unreported(schema: Schema, facts: Facts) -> None:
-    """Where every table is meant to have the outbox's triggers, one that was created since has none."""
-    ours = [(name.lower(), title) for name, _, title in facts.triggers if _OURS.match(title)]
-    schema.expects_triggers = any(title.endswith(FOR_ALL) for _, title in ours)
-    if schema.expects_triggers:
-        exempt = {name for name, _ in ours} | {name.lower() for (name,) in facts.of_extensions}
-        for table in schema.tables.values():
-            table.lacks_triggers = table.name not in exempt
-
-
-def _stored_code(facts: Facts) -> StoredCode:
+def _outline(facts: Facts) -> Catalog:
     routines = [(name.lower(), body, bool(may_write)) for name, body, may_write, _ in facts.routines]
     fields = [name.lower() for name, _, _, is_field in facts.routines if is_field]
-    return StoredCode(facts.dialect, routines, [(name.lower(), text or "") for name, text in facts.views], fields)
+    code = StoredCode(facts.dialect, routines, [(name.lower(), text or "") for name, text in facts.views], fields)
+    qualifiers = {name.lower() for name, _ in facts.schemas}
+    schema = Catalog({}, qualifiers, code, facts.exact, digest(facts.database, 6), facts=facts)
+    schema.extensions = {name.lower() for (name,) in facts.extensions}
+    schema.tenants = {name.lower() for name, is_tenant in facts.schemas if is_tenant}
+    schema.has_tenants = bool(schema.tenants or facts.policed or facts.has_neighbours)
+    schema.depends_on_user = bool(facts.policed) or any(_ASKS_FOR_USER.search(text) for _, text in code.texts)
+    schema.writing_defaults = {
+        name.lower() for name, function in facts.defaults if code.routines.get(function.lower(), NONE).writes
+    }
+    titles = (row[-1] for row in (facts.own_triggers if facts.details is None else facts.details.triggers))
+    schema.expects_triggers = any(_OURS.match(title) and title.endswith(FOR_ALL) for title in titles)
+    return schema
 
 
-def _add_tables(schema: Catalog, facts: Facts) -> Counter[str]:
-    """Returns how many tables have each name."""
-    copies = Counter[str]()
-    for qualifiers, written, opaque, transactional in facts.tables:
-        name, homes = written.lower(), frozenset(map(str.lower, qualifiers))
-        table = schema.tables.setdefault(name, Table(name, written))
+def _rows(parts: Collection[Part], kind: str) -> Iterator[Sequence[Any]]:
+    return (row for part in parts for row in getattr(part.details, kind))
+
+
+def _mark_unreported(schema: Schema, parts: Collection[Part]) -> None:
+    """Where every table is meant to have the outbox's triggers, one that was created since has none."""
+    for part in parts:
+        exempt = {name for name, _, title in part.details.triggers if _OURS.match(title)}
+        exempt.update(name for name, *_, is_of_extension in part.details.tables if is_of_extension)
+        for name in part.written - exempt:
+            if (table := schema.tables[name.lower()]).name == name.lower():
+                table.lacks_triggers = True
+
+
+def _add_tables(schema: Catalog, parts: Collection[Part]) -> set[Table]:
+    """Returns those that stand for names which differ only in case."""
+    unclear = set()
+    for written, opaque, transactional, has_namesakes, is_partitioned, _ in _rows(parts, "tables"):
+        table = schema.tables.setdefault(written.lower(), Table(written.lower(), written))
         table.opaque |= bool(opaque)
         table.transactional &= bool(transactional)
-        # Names that differ only in case are one to us, and there is no telling which of them a schema has.
-        table.homes = homes if name not in copies and len(homes) == len(qualifiers) > 1 else frozenset()
-        copies[name] += len(qualifiers)
-        schema.places[name] = schema.places.get(name, frozenset()) | homes
-        schema.qualifiers |= homes
-        schema.tenants |= table.homes
-    for (name,) in facts.unreadable:
-        if name.lower() in schema.tables:
-            schema.tables[name.lower()].readable = False
-    for (name,) in facts.partitioned:
-        if name.lower() in schema.tables:
-            schema.tables[name.lower()].is_partitioned = True
-    for (name,) in facts.policed:
-        if name.lower() in schema.tables:
-            schema.tables[name.lower()].policed = True
-    return copies
+        table.has_namesakes |= bool(has_namesakes)
+        table.is_partitioned |= bool(is_partitioned)
+        if table.written != written:
+            unclear.add(table)
+    for table in unclear:  # there is no telling which of the names a schema has
+        table.has_namesakes = False
+    for table in _named(schema, _rows(parts, "unreadable")):
+        table.readable = False
+    for table in _named(schema, schema.facts.opaque):
+        table.opaque = True
+    for table in _named(schema, schema.facts.policed):
+        table.policed = True
+    return unclear
 
 
-def _add_partitions(schema: Catalog, facts: Facts, copies: Counter[str]) -> None:
+def _named(schema: Schema, rows: Iterable[Sequence[Any]]) -> list[Table]:
+    return [schema.tables[name.lower()] for (name,) in rows if name.lower() in schema.tables]
+
+
+def _add_partitions(schema: Catalog, parts: Collection[Part]) -> None:
     """A partition's rows are its root's, so its name stands for the root's table."""
-    roots = Counter(name.lower() for name, _, _ in facts.partitions)
-    for name, root, is_beside_it in facts.partitions:
-        table = schema.tables.get(root.lower())
+    roots: dict[str, set[tuple[str, str]]] = {}
+    for part in parts if any(part.details.partitions for part in parts) else ():
+        found = [(name, (root.lower(), home)) for name, root, home in part.details.partitions]
+        for name, root in found:
+            roots.setdefault(name.lower(), set()).add(root)
+        others = Counter(name for name, *_ in part.details.tables) - Counter(name for name, _ in found)
+        for name in others:
+            roots.setdefault(name.lower(), set()).add(("", ""))
+    for name, ((root_name, home), *more) in roots.items():
+        table = schema.tables.get(root_name)
         # A statement's schema tells which copy of the root is meant only if the partition is in the same one.
-        if table is not None and roots[name.lower()] == 1 and (is_beside_it or copies[table.name] == 1):
-            schema.tables[name.lower()] = table
+        if table is not None and not more and not (home and table.has_namesakes):
+            schema.tables[name] = table
 
 
-def _add_indirect_targets(schema: Catalog, facts: Facts) -> None:
+def _add_indirect_targets(schema: Catalog, parts: Collection[Part]) -> None:
     """A write to a view, or to a table with rules or children, changes other tables."""
-    for name, other in facts.passes_on:
+    for name, other in _rows(parts, "passes_on"):
         if (table := schema.tables.get(name.lower())) is not None and table.name == name.lower():
             _add_targets(schema, table, [(other.lower(),) if other else ANY_TABLE])
     for name, effects in schema.code.relations.items():
@@ -167,6 +190,7 @@ def _add_targets(schema: Catalog, table: Table, paths: Iterable[Path]) -> None:
             schema.tables.setdefault(name, Table(name, name, opaque=True))
         target = schema.tables.get(path[-1]) if path else None
         table.triggers.add("" if target is None else target.name)
+        table.elsewhere.update(path[-1:], [] if target is None else [target.name])
 
 
 def _add_trigger(schema: Catalog, table: Table, body: str | None) -> None:

@@ -1,13 +1,13 @@
-"""The columns of one schema's tables, and what holds for a table that several schemas define differently."""
+"""A part of the catalog with its tables' columns, and what holds for a table that schemas define differently."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from seawall.ext.toolkit import digest
-from seawall.orm.dialects import Details
+from seawall.orm.facts import Details
 from seawall.orm.schema import Column, Rank, Table
 
 _KINDS = {"flag": "integer", "string": "text", "prose": "text"}  # the other sorts are kinds themselves
@@ -22,9 +22,11 @@ class Definition(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """What one schema's tables are made of. Tenants' schemas that are alike have equal parts."""
+    """The tables of one schema, or all those of one name. Tenants' schemas that are alike have equal parts."""
 
     fingerprint: str
+    details: Details = field(compare=False)
+    written: frozenset[str] = field(compare=False)  # the tables' names as the catalog has them
     definitions: dict[str, set[Definition]] = field(compare=False)  # several if names differ only in case
     granted_by_column: frozenset[str] = field(compare=False)
 
@@ -38,9 +40,10 @@ class Part:
         definitions: dict[str, set[Definition]] = {}
         for name, (columns, indexes) in rows.items():
             definitions.setdefault(name.lower(), set()).add(Definition(frozenset(columns), frozenset(indexes)))
-        facts = details.columns, details.indexes, details.granted_by_column
+        facts = (getattr(details, each.name) for each in fields(details) if each.name != "unreadable")  # by the user
         fingerprint = digest(repr([sorted({repr(tuple(row)) for row in each}) for each in facts]), 9)
-        return cls(fingerprint, definitions, frozenset(name.lower() for (name,) in details.granted_by_column))
+        granted = frozenset(name.lower() for (name,) in details.granted_by_column)
+        return cls(fingerprint, details, frozenset(name for name, *_ in details.tables), definitions, granted)
 
 
 def add(table: Table, parts: Collection[Part]) -> None:

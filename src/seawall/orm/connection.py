@@ -13,6 +13,7 @@ from seawall.orm.effects import NONE, Effects, own_effects
 from seawall.orm.exclusions import refuse
 from seawall.orm.link import Link
 from seawall.orm.locks import TAKES_LOCK, SessionLocks
+from seawall.orm.outlines import Outline
 from seawall.orm.reads import UNCLEAR, Read
 from seawall.orm.schema import ANY_WRITE, EVERY_READ
 from seawall.orm.schema_cache import Layout
@@ -21,6 +22,7 @@ from seawall.orm.statements import Control, may_assign, named_database
 from seawall.orm.targets import Path
 from seawall.orm.temporary import Temporary
 from seawall.orm.transaction import Transaction
+from seawall.orm.variants import Choice
 from seawall.orm.watcher import DatabaseWatcher
 from seawall.orm.writes import Sweep, Write
 
@@ -112,8 +114,8 @@ class Connection(Transaction):
     ) -> tuple[Layout, Read | Write | Control, str]:
         """A statement's plan, with the layout that it goes by, and that one's database if it is not the usual one."""
         self._path = search_path
-        if layout.schema.is_outline:
-            layout = self._with_columns(layout, sql, style)
+        if type(layout) is Outline:
+            layout = self._choice(layout).for_statement(sql, style, self._search_path)
         plan = layout.get(sql, style)
         if self._temporary.tables and isinstance(plan, Write) and self._temporary.is_mentioned(sql):
             found = reach.of(sql, self.link.dialect, style)
@@ -130,14 +132,13 @@ class Connection(Transaction):
                 return other, better, named
         return layout, plan, self.settings.database or ""
 
-    def _with_columns(self, outline: Layout, sql: str, style: str) -> Layout:
-        homes: set[str] = set()
-        for table, qualifier in outline.mentions(sql, style):
-            if table.homes:
-                homes.update(tenants.homes(table, qualifier, self._search_path))
-            else:
-                homes.update(outline.schema.places.get(table.name, ()))
-        return self.schemas.with_columns(self.link, self._began, outline, homes)
+    def layout_of(self, sql: str, style: str) -> Layout:
+        """The one that knows the statement's tables. It may run queries."""
+        self._path, layout = None, self._layout()
+        return self._choice(layout).for_statement(sql, style, self._search_path) if type(layout) is Outline else layout
+
+    def _choice(self, outline: Outline) -> Choice:
+        return Choice(self.schemas, self.link, self._began, outline)
 
     def _search_path(self) -> Sequence[str]:
         """That of the statement which was planned last."""
@@ -177,7 +178,7 @@ class Connection(Transaction):
             load.do_not_share()  # there is no telling what they read
             return
         for sql, parameters in past_reads:
-            plan = layout.get(sql, self._style(parameters))
+            plan = (layout.for_past(sql, style := self._style(parameters)) or layout).get(sql, style)
             if name := layout.excluded.read_by(sql, plan if isinstance(plan, Read) else UNCLEAR):
                 refuse(load, name)
 
@@ -222,11 +223,11 @@ class Connection(Transaction):
                 load.do_not_share()
         self.settings.carry()
 
-    def _homes(self, write: Write, database: str) -> list[str]:
+    def _homes(self, layout: Layout, write: Write, database: str) -> list[str]:
         """The schemas that the written table may be in, where it has namesakes. See `tenants`."""
         tables = write.sweep().tables
-        if write.qualifier is None or len(tables) != 1 or not (database or tables[0].homes):
+        if write.qualifier is None or len(tables) != 1 or not (database or tables[0].has_namesakes):
             return []
         if database:
             return [database]
-        return tenants.homes(tables[0], write.qualifier, self._search_path)
+        return tenants.homes(layout, tables[0], write.qualifier, self._search_path)

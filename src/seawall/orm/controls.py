@@ -11,6 +11,7 @@ from seawall.orm import findings, named_rows, reach
 from seawall.orm.changes import Changes
 from seawall.orm.connection import Connection
 from seawall.orm.named_rows import Rows
+from seawall.orm.outlines import Outline
 from seawall.orm.reach import Reach
 from seawall.orm.replay import Finished, Replay
 from seawall.orm.schema import ANY_WRITE, EVERY_READ, SCHEMA
@@ -43,8 +44,10 @@ class Controls(Connection):
         """Invalidate these too when the transaction commits, or now if there is none."""
         self.schemas, self._statement = self.watcher.schema_cache(), None
         names, layout = list(names), None
-        if any(map(named_rows.names_rows, names)) and not self._has_voided_everything():
-            self._go_by(layout := self._layout().widest())
+        if (tables := named_rows.tables_among(names)) and not self._has_voided_everything():
+            if type(layout := self._layout()) is Outline:
+                layout = self._choice(layout).for_names(tables)
+            self._go_by(layout)
         self._record(named_rows.changes_of(names, layout))
         if not self.is_open():
             self.commit()
@@ -157,6 +160,12 @@ class Controls(Connection):
         else:
             layout = self._layout(ask="database" in self.settings.usual.changed)
         reshaped = found.altered | found.dropped | found.dropped_if_there
+        if type(layout) is Outline:
+            # These may end a failed transaction, or have to come before any query of a new one.
+            if verb_of(sql) in ("commit", "end", "rollback") or (self.is_open() and "isolation" in sql.lower()):
+                return None
+            paths = reshaped | found.written | layout.effects_of(sql)[0].writes
+            layout = self._choice(layout).for_script(sql, self.link.style, {path[-1] for path in paths if path})
         if any(not is_local(path) or path[-1] in layout.schema.tables for path in reshaped) or temporary.has_triggers():
             return None
         for path in filter(None, found.created | found.altered):

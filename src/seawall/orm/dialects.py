@@ -1,58 +1,23 @@
-"""The queries for each database's catalog. They all give the same kinds of facts."""
+"""The queries for the catalogs of SQLite and MySQL, where a connection has one schema."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
+from seawall.orm.facts import Details, Facts, Rows
 from seawall.orm.link import Link
 from seawall.orm.tokens import Unclear, split, tokenize, walk
 
-Rows = Sequence[Sequence[Any]]
+
+def _facts(dialect: str, database: str, home: str, details: Details) -> Facts:
+    """A foreign key's column counts as indexed."""
+    details.indexes = [*details.indexes, *((child, column, False, False) for child, column, *_ in details.references)]
+    names = [([home], name, None) for name, *_ in details.tables]
+    return Facts(dialect, database, [(home, False)] if names else [], details, names)
 
 
-@dataclass(slots=True)
-class Details:
-    """The bulk of a catalog."""
-
-    # Table, name, sort (see `columns`), compares exactly, has a default, counts up, ignores case and no more among
-    # letters of ASCII, changes along with other columns, the name of its type.
-    columns: Rows
-    indexes: Rows  # table, a column of an index or a foreign key, is unique by itself, is in the primary key
-    granted_by_column: Rows = ()  # table
-
-
-@dataclass(slots=True)
-class Facts:
-    dialect: str
-    tables: Rows  # the schemas that have it, name, is opaque, is transactional
-    details: Details | None  # None if there are several schemas
-    references: Rows  # child, its column, parent, its column, acts on delete, acts on update, crosses schemas
-    triggers: Rows  # table, body (None if that cannot be seen), name
-    routines: Rows  # name, body (None if that cannot be seen), may write by itself, can be called as a column
-    database: str
-    unreadable: Rows = ()  # table
-    exact: bool = True
-    partitioned: Rows = ()  # table
-    defaults: Rows = ()  # table, a function that one of its columns' defaults calls
-    views: Rows = ()  # a view or a table with policies, and text that mentions what these use
-    policed: Rows = ()  # a table with row-level security
-    policies: Rows = ()  # such a table, its id, the first column in its policies, their parse trees, their settings
-    extensions: Rows = ()  # name
-    of_extensions: Rows = ()  # a table that belongs to one
-    passes_on: Rows = ()  # a table or view, and one that a write to it may change as well, or "" for any
-    partitions: Rows = ()  # a name that only partitions have, their root, whether each is in its root's schema
-    has_neighbours: bool = False  # MySQL's USE could choose another database
-
-
-def _details(columns: Rows, indexes: Rows, references: Rows) -> Details:
-    return Details(columns, [*indexes, *((child, column, False, False) for child, column, *_ in references)])
-
-
-def _sqlite(link: Link) -> Facts:
+def read_sqlite(link: Link) -> Facts:
     objects = link.query("SELECT type, name, tbl_name, coalesce(sql, '') FROM sqlite_master WHERE type <> 'index'")
     ordinary = "m.type = 'table' AND m.sql NOT LIKE 'CREATE VIRTUAL %'"
     tables, triggers, views, replacing, collated = [], [], [], [], {}
@@ -70,7 +35,7 @@ def _sqlite(link: Link) -> Facts:
         owner, _, part = name.rpartition("_")
         # SQLite changes its own tables, such as sqlite_sequence, with no statement that names them.
         is_indirect = name in virtual or (owner in virtual and part in _SHADOWS) or name.startswith("sqlite_")
-        tables.append((["main"], name, kind == "view" or len(tokens) < 2 or is_indirect, True))
+        tables.append((name, kind == "view" or len(tokens) < 2 or is_indirect, True, False, False, False))
         # No pragma shows a column's collation, or that a conflict deletes the other row.
         for definition in split(next((token.inside for token in tokens if token.word == "("), ())):
             words = [token.word for token in definition]
@@ -104,17 +69,10 @@ def _sqlite(link: Link) -> Facts:
         FROM sqlite_master m, pragma_foreign_key_list(m.name) k WHERE {ordinary}"""
     )
     file = link.query("SELECT file FROM pragma_database_list WHERE name = 'main'")[0][0]
-    return Facts(
-        "sqlite",
-        tables,
-        _details(columns, indexes, references),
-        references,
-        triggers,
-        [],
-        os.path.basename(file),
-        views=views,
-        passes_on=replacing,
-    )
+    details = Details(tables, columns, indexes, references, triggers, replacing)
+    facts = _facts("sqlite", os.path.basename(file), "main", details)
+    facts.views = views
+    return facts
 
 
 _ACTS = "NOT IN ('NO ACTION', 'RESTRICT')"
@@ -131,9 +89,10 @@ def _affinity(declared: str) -> str:
 
 
 _MYSQL = (
-    """SELECT table_schema, table_name,
+    """SELECT table_name,
         table_type IN ('VIEW', 'SEQUENCE') OR engine IN ('MRG_MyISAM', 'FEDERATED', 'CONNECT'),
-        table_type = 'VIEW' OR engine IN (SELECT engine FROM information_schema.engines WHERE transactions = 'YES')
+        table_type = 'VIEW' OR engine IN (SELECT engine FROM information_schema.engines WHERE transactions = 'YES'),
+        0, 0, 0
     FROM information_schema.tables WHERE table_schema = DATABASE()""",
     """SELECT table_name, column_name,
         CASE WHEN column_type = 'tinyint(1)' THEN 'flag'
@@ -171,7 +130,7 @@ _MYSQL = (
 )
 
 
-def _mysql(link: Link, named: str = "") -> Facts:
+def read_mysql(link: Link, named: str = "") -> Facts:
     """Those of the named database, or else of the connection's own."""
     literal = f"_utf8mb4 X'{named.encode().hex()}'"
 
@@ -179,8 +138,7 @@ def _mysql(link: Link, named: str = "") -> Facts:
         return link.query(sql.replace("DATABASE()", literal) if named else sql)
 
     tables, columns, indexes, references, triggers, routines, views = map(query, _MYSQL)
-    tables = [([schema], *rest) for schema, *rest in tables]
-    hiding = [(name, "") for _, name, opaque, _ in tables if opaque]  # few users may see what a view is made of
+    hiding = [(name, "") for name, opaque, *_ in tables if opaque]  # few users may see what a view is made of
     unreadable = query(
         "SELECT DISTINCT table_name FROM information_schema.columns "
         "WHERE table_schema = DATABASE() AND locate('select', privileges) = 0"
@@ -190,202 +148,8 @@ def _mysql(link: Link, named: str = "") -> Facts:
         "(coalesce(DATABASE(), ''), 'information_schema', 'mysql', 'performance_schema', 'sys') LIMIT 1"
     )
     database, mode = query("SELECT coalesce(DATABASE(), ''), @@sql_mode")[0]
-    facts = Facts(
-        "mysql",
-        tables,
-        _details(columns, indexes, references),
-        references,
-        triggers,
-        routines,
-        database,
-        unreadable,
-        "STRICT_" in mode,
-    )
-    facts.views, facts.passes_on, facts.has_neighbours = views, hiding, bool(neighbours)
+    details = Details(tables, columns, indexes, references, triggers, hiding, unreadable=unreadable)
+    facts = _facts("mysql", database, database, details)
+    facts.routines, facts.views = routines, views
+    facts.exact, facts.has_neighbours = "STRICT_" in mode, bool(neighbours)
     return facts
-
-
-_OWN = "n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'"
-_FIRST_OWN_OID = 16384  # all below it came with the server
-PG_RELATIONS = (
-    f"pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace AND {_OWN} AND c.relkind IN ('r','p','v','m','f')"
-)
-PG_ROOT = "(SELECT relname::text FROM pg_class WHERE oid = coalesce(pg_partition_root({0}), {0}))"
-# A subquery for each of many rows would make the server spend a second on compiling the statement.
-_JOIN_ROOT = "JOIN pg_class {0} ON {0}.oid = coalesce(pg_partition_root({1}), {1})"
-_FOREIGN_KEYS = f"""pg_constraint k {_JOIN_ROOT.format("child", "k.conrelid")}
-    {_JOIN_ROOT.format("parent", "k.confrelid")} WHERE k.contype = 'f'"""
-# A body that follows RETURN or BEGIN ATOMIC is kept only as a parse tree. This gives words for what it does.
-_PARSED_BODY = """(SELECT concat_ws(' ', 'select', CASE WHEN tree ~ ':relid ' THEN 'from' END,
-        CASE WHEN tree ~ ':commandType [2-9]' THEN 'insert' END,
-        CASE WHEN tree ~ ':hasForUpdate true' THEN 'for update' END,
-        (SELECT string_agg(CASE m[1] WHEN 'relid' THEN m[2]::oid::regclass::text
-            ELSE m[2]::oid::regproc || '()' END, ' ')
-            FROM regexp_matches(tree, ':(funcid|opfuncid|aggfnoid|relid) ([0-9]+)', 'g') m))
-    FROM (SELECT to_jsonb(p) ->> 'prosqlbody') body (tree))"""
-_POSTGRESQL = (
-    # Rows are shared along inheritance. Partitions go by their root.
-    f"""SELECT array_agg(n.nspname::text ORDER BY n.nspname), c.relname::text,
-        bool_or(c.relkind NOT IN ('r', 'p') OR c.relhasrules OR c.relispartition
-            OR c.relkind = 'r' AND c.oid IN (SELECT unnest(ARRAY[inhrelid, inhparent]) FROM pg_inherits)), true
-    FROM {PG_RELATIONS} GROUP BY 2""",
-    # Only the foreign keys that change rows. `Details` has the columns of all.
-    f"""SELECT child.relname::text, '', parent.relname::text, '', true, false, k.connamespace <> parent.relnamespace
-    FROM {_FOREIGN_KEYS} AND k.confdeltype NOT IN ('a', 'r')
-    UNION SELECT child.relname::text, '', parent.relname::text, a.attname::text, false, true,
-        k.connamespace <> parent.relnamespace
-    FROM pg_attribute a, {_FOREIGN_KEYS} AND k.confupdtype NOT IN ('a', 'r')
-        AND a.attrelid = k.confrelid AND a.attnum = ANY (k.confkey)""",
-    # The server's own trigger functions change the new row, and no other table.
-    f"""SELECT DISTINCT r.relname::text, CASE WHEN l.lanname = 'plpgsql' THEN p.prosrc
-        WHEN l.lanname = 'internal' OR p.proname = 'moddatetime' THEN '' END, t.tgname::text
-    FROM pg_trigger t JOIN pg_proc p ON p.oid = t.tgfoid JOIN pg_language l ON l.oid = p.prolang
-        {_JOIN_ROOT.format("r", "t.tgrelid")}
-    WHERE NOT t.tgisinternal""",
-    # A function that is not volatile cannot write by itself, but it may read, and call one that writes. An aggregate
-    # or an operator stands for a call of its functions.
-    f"""SELECT p.proname::text,
-        CASE WHEN l.lanname IN ('sql', 'plpgsql') THEN coalesce(nullif(p.prosrc, ''), {_PARSED_BODY}) END,
-        p.provolatile = 'v',
-        p.pronargs - p.pronargdefaults <= 1 AND EXISTS (SELECT FROM pg_type WHERE oid = p.proargtypes[0]
-            AND typtype IN ('c', 'd', 'p'))
-    FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace JOIN pg_language l ON l.oid = p.prolang
-    WHERE p.oid >= {_FIRST_OWN_OID} AND {_OWN} AND l.lanname NOT IN ('c', 'internal')
-        AND p.prorettype <> 'trigger'::regtype
-    UNION SELECT p.proname::text, f.proname || '()', false, false
-    FROM pg_aggregate a JOIN pg_proc p ON p.oid = a.aggfnoid JOIN pg_proc f ON f.oid IN (a.aggtransfn, a.aggfinalfn)
-    WHERE p.oid >= {_FIRST_OWN_OID}
-    UNION SELECT o.oprname::text, f.proname || '()', false, false
-    FROM pg_operator o JOIN pg_proc f ON f.oid = o.oprcode WHERE o.oid >= {_FIRST_OWN_OID}""",
-)
-
-# No index of pg_class starts with the schema, but pg_depend has one. OFFSET keeps the server from scanning instead.
-_IN_SCHEMA = """pg_namespace n,
-    LATERAL (SELECT objid FROM pg_depend WHERE refclassid = 'pg_namespace'::regclass AND refobjid = n.oid
-        AND classid = 'pg_class'::regclass OFFSET 0) d,
-    LATERAL (SELECT oid, relname, relispartition FROM pg_class
-        WHERE oid = objid AND relkind IN ('r','p','v','m','f') OFFSET 0) c"""
-_DETAILS = (
-    f"""SELECT c.relname::text, a.attname::text,
-        CASE WHEN a.atttypid IN ('int2'::regtype, 'int4'::regtype, 'int8'::regtype) THEN 'integer'
-            WHEN a.atttypid IN ('varchar'::regtype, 'bpchar'::regtype) THEN 'string'
-            WHEN a.atttypid = 'text'::regtype THEN 'prose' WHEN a.atttypid = 'bool'::regtype THEN 'flag'
-            WHEN a.atttypid = 'uuid'::regtype THEN 'uuid' WHEN a.atttypid = 'date'::regtype THEN 'date'
-            WHEN y.typtype = 'e' THEN 'enum' WHEN y.typname = 'citext' THEN 'string' ELSE '' END,
-        is_exact AND a.attgenerated = '' AND y.typname <> 'citext', a.atthasdef OR a.attidentity <> '', false,
-        is_exact AND y.typname = 'citext', a.attgenerated <> '', y.typname::text
-    FROM {_IN_SCHEMA},
-        LATERAL (SELECT * FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped OFFSET 0) a,
-        LATERAL (SELECT typtype, typname FROM pg_type WHERE oid = a.atttypid OFFSET 0) y,
-        LATERAL (SELECT coalesce((SELECT collisdeterministic FROM pg_collation WHERE oid = a.attcollation), true))
-            o (is_exact)
-    WHERE NOT c.relispartition AND""",
-    f"""SELECT c.relname::text, (SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attnum = number),
-        is_unique, is_primary
-    FROM {_IN_SCHEMA}, LATERAL (
-        SELECT unnest(indkey), indisunique AND indisvalid AND indnatts = 1 AND indpred IS NULL
-                AND (SELECT opcdefault FROM pg_opclass WHERE oid = indclass[0]), indisprimary
-            FROM pg_index WHERE indrelid = c.oid
-        UNION SELECT unnest(conkey), false, false FROM pg_constraint WHERE conrelid = c.oid AND contype = 'f'
-    ) k (number, is_unique, is_primary) WHERE number > 0 AND NOT c.relispartition AND""",
-    f"""SELECT {PG_ROOT.format("c.oid")} FROM {_IN_SCHEMA}
-    WHERE EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attacl IS NOT NULL OFFSET 0) AND""",
-)
-
-# Asking for the text of a view or a policy would lock its tables, and so wait for any migration. What they use is
-# in pg_depend, except for the server's own functions, and those are in the stored parse tree.
-_TREES = f"""(SELECT 'pg_rewrite'::regclass, r.oid, ev_class, ev_action::text FROM pg_rewrite r
-        JOIN pg_class v ON v.oid = ev_class AND v.relkind <> 'm' WHERE r.oid >= {_FIRST_OWN_OID}
-    UNION ALL SELECT 'pg_policy'::regclass, oid, polrelid, polqual::text FROM pg_policy
-) code (class, id, owner, tree) JOIN pg_class c ON c.oid = owner"""
-_USES = f"""SELECT c.relname::text, coalesce(p.proname || '()', r.relname::text) FROM {_TREES}
-    JOIN pg_depend d ON d.classid = class AND d.objid = id AND d.refobjid <> owner
-    LEFT JOIN pg_proc p ON d.refclassid = 'pg_proc'::regclass AND p.oid = d.refobjid
-    LEFT JOIN pg_class r ON d.refclassid = 'pg_class'::regclass AND r.oid = d.refobjid
-    WHERE coalesce(p.oid, r.oid) IS NOT NULL
-UNION SELECT c.relname::text, 'from' FROM {_TREES} WHERE class = 'pg_policy'::regclass AND strpos(tree, ':relid ') > 0
-UNION SELECT c.relname::text, 'for update' FROM {_TREES} WHERE strpos(tree, ':hasForUpdate true') > 0"""
-_CONSTANT = r":constvalue [0-9]+ . ([-0-9 ]+) ]"
-_SETTINGS_SEEN = f"""SELECT DISTINCT c.relname::text, ARRAY(SELECT m[1]
-        FROM regexp_matches(tree, '{_CONSTANT}', 'g') m)
-    FROM {_TREES} WHERE strpos(tree, ':funcid ' || 'current_setting(text)'::regprocedure::oid || ' ') > 0
-        OR strpos(tree, ':funcid ' || 'current_setting(text, bool)'::regprocedure::oid || ' ') > 0"""
-
-
-_POLICIES = """SELECT c.relname::text, c.oid::bigint, a.attname::text, tree FROM pg_class c,
-    LATERAL (SELECT string_agg(polqual::text, ' ') FROM pg_policy
-        WHERE polrelid = c.oid AND polpermissive AND polcmd IN ('r', '*')) policies (tree), pg_attribute a
-    WHERE c.relrowsecurity AND a.attrelid = c.oid AND a.attnum = substring(tree FROM ':varattno ([0-9]+)')::int
-        AND length(tree) < 4000 AND c.relname IN (SELECT relname FROM pg_class GROUP BY 1 HAVING count(*) = 1)"""
-
-
-# What a view or a rule uses, the children of a table, the root of a partition, and anything for a foreign table.
-_PASSES_ON = f"""SELECT c.relname::text, r.relname::text FROM pg_rewrite w
-        JOIN pg_class c ON c.oid = w.ev_class AND c.relkind <> 'm'
-        JOIN pg_depend d ON d.classid = 'pg_rewrite'::regclass AND d.objid = w.oid AND d.refobjid <> c.oid
-        JOIN pg_class r ON d.refclassid = 'pg_class'::regclass AND r.oid = d.refobjid AND r.relkind <> 'S'
-    WHERE w.oid >= {_FIRST_OWN_OID}
-UNION SELECT p.relname::text, c.relname::text FROM pg_inherits
-    JOIN pg_class p ON p.oid = inhparent AND p.relkind = 'r'
-    JOIN pg_class c ON c.oid = inhrelid AND c.relpersistence <> 't'
-UNION SELECT c.relname::text, {PG_ROOT.format("c.oid")} FROM pg_inherits
-    JOIN pg_class c ON c.oid = inhrelid AND c.relispartition AND c.relkind IN ('r', 'p')
-UNION SELECT relname::text, '' FROM pg_foreign_table JOIN pg_class c ON c.oid = ftrelid"""
-# One with a default or a rule of its own does not behave as its root does.
-_PARTITIONS = """SELECT c.relname::text, r.relname::text, bool_and(c.relnamespace = r.relnamespace)
-    FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid AND c.relkind IN ('r', 'p')
-        JOIN pg_class r ON r.oid = pg_partition_root(c.oid)
-    WHERE NOT EXISTS (SELECT FROM pg_class o WHERE o.relname = c.relname AND o.relkind IN ('r','p','v','m','f')
-        AND (NOT o.relispartition OR o.relhasrules OR o.relrowsecurity OR r.relrowsecurity))
-    GROUP BY 1, 2 HAVING NOT bool_or(EXISTS (SELECT FROM pg_attribute a JOIN pg_attribute b USING (attname)
-        WHERE a.attrelid = c.oid AND b.attrelid = r.oid
-            AND (a.atthasdef, a.attgenerated) <> (b.atthasdef, b.attgenerated)))"""
-
-
-def _setting_names(constants: list[str]) -> list[str]:
-    """A parse tree gives each constant as its bytes, and a text starts with four that hold its length."""
-    texts = (bytes(int(byte) % 256 for byte in constant.split()[4:]).decode("latin-1") for constant in constants)
-    return [text for text in texts if re.fullmatch(r"[\w$]+(\.[\w$]+)+", text)]
-
-
-def _setting_calls(constants: list[str]) -> str:
-    return " ".join(f"current_setting('{name}')" for name in _setting_names(constants)) or "current_setting()"
-
-
-def details_of(link: Link, home: str) -> Details:
-    """Those of one of PostgreSQL's schemas, whose name is given in lower case."""
-    names = [name for (name,) in link.query("SELECT nspname::text FROM pg_namespace") if name.lower() == home]
-    columns, indexes, granted = (
-        [row for name in names for row in link.query(f"{sql} n.nspname = {link.mark(1)}", [name])] for sql in _DETAILS
-    )
-    return Details(columns, indexes, granted)
-
-
-def _postgresql(link: Link) -> Facts:
-    tables, references, triggers, routines = map(link.query, _POSTGRESQL)
-    homes = {home for names, *_ in tables for home in names}
-    details = None if len(homes) > 1 else details_of(link, min(homes, default="").lower())
-    defaults = link.query(
-        f"SELECT DISTINCT r.relname::text, p.proname::text FROM pg_attrdef d {_JOIN_ROOT.format('r', 'd.adrelid')} "
-        "JOIN pg_depend e ON e.classid = 'pg_attrdef'::regclass AND e.objid = d.oid "
-        "JOIN pg_proc p ON e.refclassid = 'pg_proc'::regclass AND p.oid = e.refobjid"
-    )
-    database = link.query("SELECT current_database()::text")[0][0]
-    facts = Facts("postgresql", tables, details, references, triggers, routines, database, defaults=defaults)
-    facts.views = [*link.query(_USES), *((name, _setting_calls(found)) for name, found in link.query(_SETTINGS_SEEN))]
-    facts.partitioned = link.query("SELECT DISTINCT relname::text FROM pg_class WHERE relkind = 'p'")
-    facts.policed = link.query("SELECT DISTINCT relname::text FROM pg_class WHERE relrowsecurity")
-    facts.policies = [(*row, _setting_names(re.findall(_CONSTANT, row[3]))) for row in link.query(_POLICIES)]
-    facts.of_extensions = link.query(
-        "SELECT relname::text FROM pg_depend JOIN pg_class c ON c.oid = objid "
-        "WHERE classid = 'pg_class'::regclass AND refclassid = 'pg_extension'::regclass AND deptype = 'e'"
-    )
-    facts.passes_on, facts.partitions = link.query(_PASSES_ON), link.query(_PARTITIONS)
-    facts.extensions = link.query("SELECT extname::text FROM pg_extension")
-    return facts
-
-
-def facts_of(link: Link, database: str) -> Facts:
-    if link.dialect == "mysql":
-        return _mysql(link, database)
-    return _sqlite(link) if link.dialect == "sqlite" else _postgresql(link)

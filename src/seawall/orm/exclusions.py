@@ -48,16 +48,25 @@ class Excluded:
     def __init__(self, patterns: Sequence[str], schema: Catalog) -> None:
         self.patterns = patterns
         self._schema = schema
-        unread, untracked = set(), set()
-        for name, homes in schema.places.items() if patterns else ():
-            matching = [matches(patterns, home, name) for home in homes]
+        homes: dict[str, set[str]] = {}
+        roots: dict[str, set[str]] = {}  # of the partitions
+        for schemas, name, root in schema.facts.names if patterns else ():
+            homes.setdefault(name.lower(), set()).update(map(str.lower, schemas))
+            roots.setdefault(name.lower(), set()).update([root.lower()] if root else ())
+        self._known = homes.keys()
+        unread, untracked, goes_by_schema = set(), set(), any("." in pattern for pattern in patterns)
+        for name, places in homes.items():
+            matching = [matches(patterns, home, name) for home in (places if goes_by_schema else [""])]
             if any(matching):
-                unread.add(schema.tables[name].name)
+                unread |= {name, *roots[name]}
             if all(matching):
                 untracked.add(name)
+        for name in schema.tables.keys() - homes.keys() if patterns else ():  # these are newer than the names
+            if matches([pattern.rpartition(".")[2] for pattern in patterns], "", name):
+                unread.add(name)
+        unread.update([name for name in roots if not unread.isdisjoint(roots[name])])
         self.names = frozenset(unread), frozenset(untracked)
-        # The tables, with the views, policies and functions that may read one.
-        self._reaching = {name for name, table in schema.tables.items() if table.name in unread}
+        self._reaching = unread  # the tables, with the views, policies and functions that may read one
         while self._reaching and (
             more := {
                 name
@@ -76,7 +85,7 @@ class Excluded:
             return next((table.name for table, _ in read.tables if table.name in self.names[0]), "")
         text = sql.lower()  # it was not understood, so any mention counts
         for home, name in _SOURCE.findall(text):
-            if name not in self._schema.tables and matches(self.patterns, home, name):  # it is new
+            if name not in self._known and matches(self.patterns, home, name):  # it is new
                 return str(name)
         return _mentioned(text, self._reaching)
 

@@ -12,7 +12,7 @@ from uuid import UUID
 from seawall.errors import ConfigError
 from seawall.ext.guards import reset_name
 from seawall.ext.toolkit import Template, parse_template
-from seawall.orm.schema import SPELLINGS, Column, Schema, Table
+from seawall.orm.schema import SPELLINGS, Column, Table
 
 _HEX = re.compile(r"[0-9a-fA-F]{32}")
 _KINDS = ("integer", "text", "uuid")  # a caller may spell a date or an enum in a way that we cannot know
@@ -49,22 +49,20 @@ def checked_guards(guards: Mapping[str, Any] | None) -> dict[str, str]:
     return dict(guards or {})
 
 
-def bind(pattern: str, place: str | None, schema: Schema) -> list[tuple[Table, Guard]]:
+def bind(pattern: str, place: str | None, known: Mapping[str, Table]) -> list[tuple[Table, Guard]]:
     """With no `place`, the tables are those that the pattern's first word names: product, products, shop_product."""
     written = parse_template(pattern)[1]
     fields = [field.lower() for field in written]
     if not place:
         word = _plain(re.split(r"[^\w-]", pattern)[0])
         forms = {word, f"{word}s", f"{word}es", f"{word[:-1]}ies"}
-        tables = [
-            t for t in schema.tables.values() if {_plain(t.name), _plain(t.name.partition("_")[2])} & forms - {""}
-        ]
+        tables = [t for t in known.values() if {_plain(t.name), _plain(t.name.partition("_")[2])} & forms - {""}]
     else:
         name = place.lower()
-        if name not in schema.tables:
+        if name not in known:
             name, _, listed = name.rpartition(".")
             fields = listed.split(",")
-        tables = [schema.tables[name]] if name in schema.tables else []
+        tables = [known[name]] if name in known else []
     template = Template(pattern, list(dict.fromkeys(f.partition(".")[0] for f in written)), "the guard")
     bound = []
     for table in tables:

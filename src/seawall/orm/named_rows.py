@@ -15,7 +15,6 @@ from seawall.ext.guards import declared_patterns, shared_patterns
 from seawall.ext.toolkit import Steps, checked_names
 from seawall.orm import guards
 from seawall.orm.changes import Changes
-from seawall.orm.effects import StoredCode
 from seawall.orm.layouts import Layout
 from seawall.orm.schema import (
     ANY_WRITE,
@@ -25,7 +24,6 @@ from seawall.orm.schema import (
     SPELLINGS,
     Column,
     Rank,
-    Schema,
     Table,
     all_reads,
     is_plain_text,
@@ -130,9 +128,8 @@ class Rows:
         table = Table(self._table, self._table)
         if self._values and (kind := _KINDS.get(type(self._values[0]))):
             table.columns[self._column] = Column(self._column, self._column, kind, True, False, False, Rank.PLAIN)
-        schema = Schema({table.name: table}, set(), StoredCode(""), True, "")
         for pattern in patterns:
-            for _, guard in guards.bind(pattern, None, schema):
+            for _, guard in guards.bind(pattern, None, {table.name: table}):
                 for value in self._values if self._column else [None]:
                     yield from guard.names([value]) or [guard.reset]
 
@@ -154,14 +151,18 @@ def checked(names: Iterable[str | Rows], where: str) -> list[str | Rows]:
 
 
 def changes_of(names: Sequence[str | Rows], layout: Layout | None) -> Changes:
-    """For names of the user's. The name of a table, such as `sql:product`, stands for all its rows."""
-    texts = [name for name in names if isinstance(name, str)]
-    changes = Changes.from_json({"names": texts})
-    tables = [Rows(text[len(ANY_WRITE) :]) for text in texts if _TABLE.fullmatch(text)]
-    for rows in (*tables, *(name for name in names if isinstance(name, Rows))):
+    """For names of the user's."""
+    changes = Changes.from_json({"names": [name for name in names if isinstance(name, str)]})
+    for rows in _rows_among(names):
         changes.merge(rows.changes(layout))
     return changes
 
 
-def names_rows(name: str | Rows) -> bool:
-    return isinstance(name, Rows) or _TABLE.fullmatch(name) is not None
+def tables_among(names: Sequence[str | Rows]) -> set[str]:
+    return {rows._table for rows in _rows_among(names)}
+
+
+def _rows_among(names: Sequence[str | Rows]) -> list[Rows]:
+    """The name of a table, such as `sql:product`, stands for all its rows."""
+    tables = [Rows(name[len(ANY_WRITE) :]) for name in names if isinstance(name, str) and _TABLE.fullmatch(name)]
+    return [*tables, *(name for name in names if isinstance(name, Rows))]

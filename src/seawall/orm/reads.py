@@ -66,7 +66,7 @@ def plan(tokens: Tokens, schema: Schema, sql: str) -> Read:
         frozenset({EVERY_READ, *(all_reads(table.name) for table, _ in planner.tables)}),
         sources,
         tuple(planner.tables),
-        any(table.homes for table, _ in planner.tables),
+        any(table.has_namesakes for table, _ in planner.tables),
         planner.lacks_triggers,
         any(way.join for source in sources if source.shown is None for way in source.ways),
         any(source.shown is not None or source.key_place is not None for source in sources),

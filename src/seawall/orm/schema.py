@@ -149,7 +149,7 @@ class Table:
     columns: dict[str, Column] = field(default_factory=dict)
     primary: list[Column] = field(default_factory=list)
     opaque: bool = False  # a view or the like: its rows are really somewhere else
-    homes: frozenset[str] = frozenset()  # if several schemas have a table of this name, those schemas
+    has_namesakes: bool = False  # several schemas have a table of this name
     reaches_out: bool = False  # a foreign key changes a table of another schema along with it
     lacks_triggers: bool = False  # the other tables report to the outbox
     policed: bool = False  # it has row-level security
@@ -162,6 +162,7 @@ class Table:
     on_update: set[tuple[str, str]] = field(default_factory=set)  # the same, each with the column that it follows
     triggers: set[str] = field(default_factory=set)  # tables that its triggers may write; "" for any
     rewritten: set[str] = field(default_factory=set)  # columns that its triggers set
+    elsewhere: set[str] = field(default_factory=set)  # those of all these tables that may be in any schema
 
     def changing(self, assigned: Collection[str]) -> frozenset[str]:
         """The columns that may change when these do."""
@@ -230,6 +231,24 @@ class Schema:
                 reached[name] = adds
                 pending += _next(other, True, other.columns, adds=adds)
         return reached
+
+    def reached_elsewhere(self, written: Iterable[str], anywhere: Iterable[str], verb: str) -> set[str]:
+        """The names whose tables `side_effects` has to know in every schema, as far as the known ones tell.
+
+        A statement with this verb goes to the tables `written`, and its functions to those that may be `anywhere`.
+        """
+        seen, pending = set(), [*((name, True, "") for name in anywhere), *((name, False, verb) for name in written)]
+        while pending:
+            name, is_far, verb = step = pending.pop()
+            if step not in seen and (table := self.tables.get(name)) is not None:
+                children = table.on_delete | {child for child, _ in table.on_update}
+                updates = () if verb == "insert" else table.columns
+                others = {other for other, _ in _next(table, verb not in ("insert", "update"), updates, adds=True)}
+                others |= table.elsewhere - children  # the unknown targets of its triggers
+                pending += ((other, is_far or other in table.elsewhere, "") for other in others)
+                pending.append((table.name, is_far, verb))  # the root, if the name is a partition's
+            seen.add(step)
+        return {name for name, is_far, _ in seen if is_far and name}
 
 
 def _next(table: Table, deletes: bool, updates: Collection[str], *, adds: bool) -> Iterable[tuple[str, bool]]:

@@ -6,6 +6,7 @@ whose changes it worked out from the old one invalidates every read.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -25,6 +26,7 @@ from seawall.orm.layouts import SOON
 from seawall.orm.layouts import Layout as Layout
 from seawall.orm.link import Link
 from seawall.orm.moments import Moments
+from seawall.orm.outlines import Outline, Scope
 from seawall.orm.schema import EVERY_READ, SCHEMA
 
 T = TypeVar("T")
@@ -47,6 +49,8 @@ class SchemaCache:
         self.filters = Filters(process, places)
         self._reading: dict[object, Signal] = {}
         self._alike: dict[object, Layout] = {}  # one for all the tenants' databases with a fingerprint
+        self._written: set[Scope] = set()
+        self._unreviewed: set[Scope] = set()
         self._forgot_at: Moment | None = None
         self._announcements = Announcements(process, self.forget)
         self._options = places, exclude
@@ -76,6 +80,7 @@ class SchemaCache:
         """Its database may be another one."""
         self.forget()
         self._announcements.forget()
+        self._written, self._unreviewed = set(), set()
         self._owner = weakref.ref(owner)
 
     def run(self, link: Link, job: Steps[T]) -> T:
@@ -121,27 +126,30 @@ class SchemaCache:
 
         return self._alone(link, database, find, lambda: self._read(link, began, database))
 
-    def with_columns(self, link: Link, began: Moment | None, outline: Layout, homes: Iterable[str]) -> Layout:
-        """The variant of an outline that has the columns of these schemas."""
-        parts, is_sure = set(), True
-        for home in homes:
-            if (part := outline.part(home, self.process.now())) is None:
-                part = self._part(link, began, outline, home)
-                is_sure &= outline.part(home, self.process.now()) is not None
-            parts.add(part)
-        return outline.variant(parts) if is_sure else outline.new_variant(parts, -1)
+    def part(self, link: Link, began: Moment | None, outline: Outline, scope: Scope) -> Part:
+        """The outline keeps it, unless the transaction may have an old view of the catalog."""
 
-    def _part(self, link: Link, began: Moment | None, outline: Layout, home: str) -> Part:
         def read() -> Part:
-            self._announcements.expect(subject := f"{outline.schema.database}/{digest(home, 6)}")
-            part = catalog.read_part(link, home)
-            if not self._may_predate_change(link, began):
-                # A change matters to our own transactions only if they may have gone by the earlier columns.
-                self._announce(link, subject, part.fingerprint, outline.generation if outline.had(home) else -1)
-                outline.keep(home, part, self.process.now())
-            return part
+            self._announcements.expect(subject := f"{outline.schema.database}/{digest(repr(tuple(scope)), 6)}")
+            part = catalog.read_namesakes(link, scope.name) if scope.name else catalog.read_part(link, scope.home)
+            if self.may_predate_change(link, began):
+                return part
+            # A change matters to our own transactions only if they may have gone by the earlier part.
+            self._announce(link, subject, part.fingerprint, outline.generation if outline.had(scope) else -1)
+            return outline.keep(scope, part)
 
-        return self._alone(link, (home,), lambda: outline.part(home, self.process.now()), read)
+        return self._alone(link, scope, lambda: outline.part(scope), read)
+
+    def note_written(self, scopes: Iterable[Scope]) -> None:
+        """A write goes by these parts. It may miss a cascade if one is out of date, so they get a review."""
+        self._written.update(scopes)
+
+    def take_unreviewed(self) -> Scope | None:
+        """One of those, from before the last reading of the outline."""
+        if self._unreviewed:
+            with contextlib.suppress(KeyError):  # another thread was quicker
+                return self._unreviewed.pop()
+        return None
 
     def _alone(self, link: Link, key: object, find: Callable[[], T | None], read: Callable[[], T]) -> T:
         """Single-flight: one connection reads the catalog, and the others wait and then `find` what it has read."""
@@ -159,7 +167,7 @@ class SchemaCache:
             self.run(link, _wait_for(reading, deadline))
         return found
 
-    def _may_predate_change(self, link: Link, began: Moment | None) -> bool:
+    def may_predate_change(self, link: Link, began: Moment | None) -> bool:
         """Whether the transaction's snapshot of the catalog may be from before the last change that we heard of."""
         forgot_at = self._forgot_at
         return bool(began and forgot_at and began.serial < forgot_at.serial and link.dialect != "mysql")
@@ -170,23 +178,28 @@ class SchemaCache:
         if database:
             self._announcements.expect(digest(database, 6))
         generation = self.generation
-        places, schema = self.all_filters(link), catalog.read(link, database)
+        places = self.all_filters(link)
+        schema = catalog.read(link, database, with_names=bool(places or self._exclude))  # which their patterns match
         if (
             layout is not None
             and layout.generation == generation
             and (layout.places, layout.schema.fingerprint) == (places, schema.fingerprint)
+            and (not schema.is_outline or layout.schema.facts.names == schema.facts.names)
         ):
             layout.confirm(process.now())
             layout.schema.has_tenants = schema.has_tenants
         else:
             layout = self._lay_out(schema, link.dialect, places, generation, is_shared=bool(database))
-            if self._may_predate_change(link, began):
+            if self.may_predate_change(link, began):
                 layout.generation, layout.until = -1, process.now() + SOON  # no write may rely on it
             else:
                 generation = layout.generation = self._announce(link, schema.database, schema.fingerprint, generation)
-                if schema.is_outline:  # for the objects that loaders are given, which can make no query
-                    self.with_columns(link, began, layout, map(str.lower, probes.search_path(link)))
+                if isinstance(layout, Outline):  # for the objects that loaders are given, which can make no query
+                    for home in probes.search_path(link):
+                        self.part(link, began, layout, Scope(home))
         with process.lock:
+            written, self._written = self._written, set()
+            self._unreviewed |= written
             if generation == self.generation:
                 self.layouts[database] = layout
         return layout
@@ -195,7 +208,8 @@ class SchemaCache:
         self, schema: catalog.Catalog, dialect: str, places: dict[str, str | None], generation: int, *, is_shared: bool
     ) -> Layout:
         if not is_shared:
-            return Layout(schema, dialect, places, generation, self.process.now(), self._exclude)
+            kind = Outline if schema.is_outline else Layout
+            return kind(schema, dialect, places, generation, self.process.now(), self._exclude)
         likeness = schema.fingerprint, schema.exact, Excluded(self._exclude, schema).names
         alike = self._alike.get(likeness)
         if alike is None or alike.places != places:

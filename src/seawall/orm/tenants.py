@@ -15,24 +15,25 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from seawall.orm.layouts import Layout
 from seawall.orm.reads import Read
 from seawall.orm.schema import Table
 
 
-def homes(table: Table, qualifier: str, search_path: Callable[[], Sequence[str]]) -> list[str]:
+def homes(layout: Layout, table: Table, qualifier: str, search_path: Callable[[], Sequence[str]]) -> list[str]:
     """Where the table of this name may be. A schema early in the path may have got one since the catalog was read."""
     if qualifier:
         return [qualifier]
-    path = [name.lower() for name in search_path()]
-    last = next((index for index, name in enumerate(path) if name in table.homes), len(path))
-    return path[: last + 1]
+    path = search_path()
+    last = next((index for index, name in enumerate(path) if layout.is_home(name, table)), len(path))
+    return [name.lower() for name in path[: last + 1]]
 
 
-def placed(read: Read, database: str, search_path: Sequence[str]) -> Read:
+def placed(layout: Layout, read: Read, database: str, search_path: Sequence[str]) -> Read:
     """The plan of a read, for a connection with this database or path. Both are empty if they are not known."""
     places: dict[Table, list[list[str]]] = {}
     for table, qualifier in read.tables:
-        if database or table.homes:
-            found = [database] if database else homes(table, qualifier, lambda: search_path)
+        if database or table.has_namesakes:
+            found = [database] if database else homes(layout, table, qualifier, lambda: search_path)
             places.setdefault(table, []).append(found)
     return replace(read, homes={table: sorted(set().union(*found)) for table, found in places.items() if all(found)})

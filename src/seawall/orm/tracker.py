@@ -126,7 +126,7 @@ class Tracker(Controls):
         if ANY_WRITE in plan.fixed:  # it was not understood
             layout.review_soon()
         elif plan.is_shared or database:
-            plan = tenants.placed(plan, database, (values or {}).get("search_path", ()))
+            plan = tenants.placed(layout, plan, database, (values or {}).get("search_path", ()))
         if self._locks.bypass is not None:
             self._locks.verify(self.link, self.schemas.process.now())
         if self._began is not None:
@@ -169,15 +169,17 @@ class Tracker(Controls):
         else:
             sees, shapes = frozenset(), Shapes.of(self.schemas.process)
             for sql, parameters in past_reads:
-                plan = layout.widest().get(sql, self._style(parameters))
+                if (known := layout.for_past(sql, style := self._style(parameters))) is None and layout.schema.tenants:
+                    self.settings.check_origin(load, layout.schema.tenants)
+                plan = UNCLEAR if known is None else known.get(sql, style)
                 read = plan if isinstance(plan, Read) else UNCLEAR
                 # The search path may have been another one then.
-                loads.depend(load, shapes, tenants.placed(read, "", ()) if read.is_shared else read, parameters)
+                loads.depend(load, shapes, tenants.placed(layout, read, "", ()) if read.is_shared else read, parameters)
                 sees |= layout.effects_of(sql)[0].sees
                 self.settings.check_engine(load, self.settings.usual.values or {}, layout.schema, read)
                 for table, qualifier in read.tables if read.is_shared else ():
-                    if table.homes and (not qualifier or TRANSLATION in self.settings.usual.changed):
-                        self.settings.check_origin(load, [qualifier] if qualifier else table.homes)
+                    if table.has_namesakes and (not qualifier or TRANSLATION in self.settings.usual.changed):
+                        self.settings.check_origin(load, [qualifier] if qualifier else layout.schema.tenants)
         if self.settings.changes:
             self.settings.check(load, self.settings.noted(sees), self._schema())
 
@@ -210,7 +212,7 @@ class Tracker(Controls):
                 write = Sweep() if self._temporary.has_triggers() else plan
                 with self._committing(layout, write) if self._commits_itself(sql) else contextlib.nullcontext():
                     is_covered = StandingChanges.of(self.schemas).would_cover(layout, write)
-                    homes = None if is_covered else self._homes(write, database)
+                    homes = None if is_covered else self._homes(layout, write, database)
                     follow = functools.partial(self._write, layout, write, homes)
                     count = layout.preamble_of(sql, style)
                     return preambles.follow(self.link, statement, count, follow) if count else follow(statement)

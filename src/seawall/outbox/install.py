@@ -26,7 +26,7 @@ def statements(
     creation = [] if is_there else [outbox.definition(link.dialect)]
     if tables is None or namespace is None:
         return creation
-    triggers = Triggers(link, namespace, schema := catalog.read(link), for_all=not tables)
+    triggers = Triggers(link, namespace, schema := catalog.read(link, with_names=True), for_all=not tables)
     able = triggers.able()
     for name in tables:
         if name.lower() not in able:

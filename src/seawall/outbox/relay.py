@@ -19,8 +19,10 @@ from seawall.orm.catalog import OUTBOX
 from seawall.orm.changes import Changes
 from seawall.orm.isolation import read_committed
 from seawall.orm.link import Link
+from seawall.orm.outlines import Outline
 from seawall.orm.schema import ANY_WRITE, Table
 from seawall.orm.schema_cache import Layout, SchemaCache
+from seawall.orm.variants import Choice
 from seawall.orm.writes import Sweep
 from seawall.outbox import table as outbox
 from seawall.outbox.refreshes import Refreshes
@@ -132,17 +134,16 @@ class Relay:
             return Changes([EVERYTHING])
 
     def _of_trigger(self, link: Link, layout: Layout, message: dict[str, Any]) -> Changes:
-        table = layout.schema.tables.get(message["table"].lower())
-        homes = [message["schema"].lower()] if table and table.homes and "schema" in message else []
-        changes = Changes(homes=homes)
+        name, home = message["table"].lower(), message.get("schema")
+        if isinstance(layout, Outline):
+            choice = Choice(self.schemas, link, None, layout)
+            layout = choice.for_names([name]) if home is None else choice.for_table(home, name)
+        table = layout.schema.tables.get(name)
+        changes = Changes(homes=[home.lower()] if table and table.has_namesakes and home is not None else [])
         if table is None:
             layout.review_soon()
             changes.sweep(layout, Sweep())
             return changes
-        if layout.schema.is_outline:
-            places = set(homes) or layout.schema.places[table.name]
-            layout = self.schemas.with_columns(link, None, layout, places)
-            table = layout.schema.tables[table.name]
         for row in message.get("rows", [message]):
             old, new = ({k.lower(): v for k, v in row[key].items()} if key in row else None for key in ("old", "new"))
             if table.opaque or (old is None and new is None):

@@ -14,8 +14,8 @@ from hashlib import blake2b
 
 from seawall.orm import catalog
 from seawall.orm.catalog import FOR_ALL, OUTBOX, Catalog
-from seawall.orm.dialects import PG_RELATIONS, PG_ROOT
 from seawall.orm.link import Link, quoted
+from seawall.orm.postgresql import PG_RELATIONS, PG_ROOT
 from seawall.orm.schema import Column, Table
 from seawall.outbox import function
 from seawall.outbox.table import COLUMNS, LONGEST_PAYLOAD, VERSION, home
@@ -33,7 +33,9 @@ _LISTS = {
     "JOIN pg_class c ON c.oid = t.tgrelid JOIN pg_namespace n ON n.oid = c.relnamespace WHERE t.tgparentid = 0",
 }
 # An extension's tables are not the user's to alter.
-_PLACES = f"""SELECT n.nspname::text, c.relname::text, {_ROOT}, c.relispartition,
+_PLACES = f"""SELECT n.nspname::text, c.relname::text, {_ROOT},
+        (SELECT nspname::text FROM pg_class r JOIN pg_namespace ON pg_namespace.oid = r.relnamespace
+            WHERE r.oid = coalesce(pg_partition_root(c.oid), c.oid)), c.relispartition,
         c.relkind = 'r' AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid)
             AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)
     FROM {PG_RELATIONS} WHERE c.relkind IN ('r', 'p') AND NOT EXISTS
@@ -89,10 +91,13 @@ class Triggers:
         """The tables that can have triggers."""
         schema = self._schema
         if self._dialect == "postgresql":
-            names = {root.lower() for _, _, root, *_ in self._link.query(_PLACES)} & schema.tables.keys()
+            # Each schema's copy has columns of its own, which `_postgresql` looks up.
+            tables = {root.lower(): Table(root.lower(), root) for _, _, root, *_ in self._link.query(_PLACES)}
         else:
-            names = {name for name in schema.tables if schema.find([name]) and not name.startswith("sqlite_")}
-        return {name: schema.tables[name] for name in sorted(names - {OUTBOX})}
+            tables = {
+                n: table for n, table in schema.tables.items() if schema.find([n]) and not n.startswith("sqlite_")
+            }
+        return {name: tables[name] for name in sorted(tables.keys() - {OUTBOX})}
 
     def change(self, tables: list[Table], among: set[str] | None) -> list[str]:
         """Give these tables their triggers, and drop the other ones of the tables in `among`, or of all."""
@@ -195,14 +200,13 @@ class Triggers:
         return " OR ".join(clashes)
 
     def _postgresql(self, tables: list[Table], place: str) -> Iterator[tuple[Key, str]]:
-        wanted = {table.name: table for table in tables}
+        wanted = {table.name for table in tables}
         part_of = functools.cache(functools.partial(catalog.read_part, self._link))
-        variant = functools.cache(lambda part: catalog.with_columns(self._schema, [part]))
-        for schema, written, root, is_partition, stands_alone in self._link.query(_PLACES):
-            if (table := wanted.get(root.lower())) is None:
+        variant = functools.cache(lambda part: catalog.with_parts(self._schema, [part]))
+        for schema, written, root, root_schema, is_partition, stands_alone in self._link.query(_PLACES):
+            if root.lower() not in wanted:
                 continue
-            if self._schema.is_outline:
-                table = variant(part_of(schema.lower())).tables[table.name]
+            table = variant(part_of(root_schema)).tables[root.lower()]
             arguments = map(self._text, [self._namespace, root, *(c.written for c in _carried(table))])
             on = f"ON {self._name(schema, written)}"
             action = f"EXECUTE FUNCTION {place}.{function.NAME}({', '.join(arguments)})"

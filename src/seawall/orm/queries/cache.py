@@ -177,7 +177,9 @@ class QueryCache:
             self._report(QUERIES, reasons.SNAPSHOT)
             return None
         if statement.schema is not screen.schema:
-            statement.reason = screen.reason_against(statement.sql, style, tracker.link)
+            layout = tracker.layout_of(statement.sql, style)
+            statement.reason = screen.reason_against(statement.sql, style, tracker.link, layout)
+            statement.may_search, statement.tables = layout.may_search(statement.sql, style), None
             statement.schema = screen.schema
         if statement.reason is not None:
             self._decline(statement, statement.reason)
@@ -252,11 +254,11 @@ class QueryCache:
     def _tables(self, statement: Statement) -> list[str]:
         if statement.tables is None:
             text = statement.sql.lower()
-            words, schemas = set(_WORD.findall(text)), [screen.schema for screen, _ in list(self._catalogs.values())]
+            words, layouts = set(_WORD.findall(text)), [screen.layout for screen, _ in list(self._catalogs.values())]
             statement.tables = [
                 table.name
-                for schema in schemas[-1:]
-                for name, table in schema.tables.items()
+                for layout in layouts[-1:]
+                for name, table in layout.widest().schema.tables.items()
                 if name in words or (not name.isidentifier() and name in text)
             ]
         return statement.tables

@@ -77,8 +77,8 @@ class Screen:
         self._not_immutable: dict[str, bool] | None = None  # on PostgreSQL, each with whether it is the user's own
         self._policies: dict[str, Reason | None] = {}
 
-    def reason_against(self, sql: str, style: str, link: Link) -> Reason | None:
-        layout = self.layout
+    def reason_against(self, sql: str, style: str, link: Link, layout: Layout) -> Reason | None:
+        """`layout` is ours, or its variant for this statement."""
         effects, plan = layout.effects_of(sql)[0], layout.get(sql, style)
         if effects.locks or effects.changes_session_locks():
             return reasons.LOCK
