@@ -8,11 +8,10 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession
 
-from seawall._core.notifications import Confirmation
 from seawall.orm.commits import Commit
 from tests.orm.marks import blocking, on_mariadb, on_sqlite
 from tests.orm.test_sqlalchemy import guarded
-from tests.support.staging import engine_of, results, start
+from tests.support.staging import engine_of
 from verify.orm.crasher import Crasher
 from verify.orm.store import Product, price
 from verify.servers.rigs import eventually
@@ -133,31 +132,37 @@ def in_block(app):
             connection.execute(CHANGE)
 
 
-@pytest.fixture
-def stuck(monkeypatch):
-    """Once it is called, each wait for readers goes on until the test acknowledges for one more reader."""
+def on_connection(app):
+    with app.engine.connect() as connection:
+        connection.execute(CHANGE)
+        connection.commit()
 
-    def wait(confirmation, now, slow_from, plain=Confirmation.wait):
-        confirmation.expect({"stuck": 20}, 0, now())
-        waits.append(confirmation)
-        return plain(confirmation, now, slow_from)
 
-    waits = []
-    return lambda: monkeypatch.setattr(Confirmation, "wait", wait) or waits
+def in_block_of_connection(app):
+    with app.engine.connect() as connection, connection.begin():
+        connection.execute(CHANGE)
+
+
+def by_itself(app):
+    with app.engine.connect() as connection:
+        connection.execution_options(isolation_level="AUTOCOMMIT").execute(CHANGE)
+
+
+def in_session_on_connection(app):
+    with app.engine.connect() as connection, sa.orm.Session(connection) as session:
+        session.get(Product, 1).price = 0
+        session.commit()
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
-@pytest.mark.parametrize("commit", [in_session, with_hook, in_block])
+@pytest.mark.parametrize(
+    "commit",
+    [in_session, with_hook, in_block, on_connection, in_block_of_connection, by_itself, in_session_on_connection],
+)
 def test_a_commit_waits_for_readers_with_no_lock_and_no_connection(app, plain, commit, stuck):
-    waits, writing = stuck(), start(app.run, commit, app)
-    eventually(lambda: waits)
-    try:
+    with stuck.during(app.run, commit, app):
         assert app.engine.pool.checkedout() == 0
         assert plain.sql("UPDATE product SET price = price WHERE id = 1 RETURNING price") == [(0,)]
-        assert not writing.done()
-    finally:
-        waits[0].acknowledge("stuck")
-        results([writing])
     assert app.engine.pool.checkedout() == 0 and not engine_of(app.cache).notifications._confirmations
 
 
@@ -196,6 +201,6 @@ def test_a_task_that_is_cancelled_while_it_waits_leaves_its_session_usable(apps,
             return await session.scalar(sa.select(Product.price).filter_by(id=1))
 
     app = apps(plain, "async")
-    waits = stuck()
+    waits = stuck.begin()
     assert app.run(lambda: app.wait(work())) == 0
     assert not engine_of(app.cache).notifications._confirmations

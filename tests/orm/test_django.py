@@ -28,6 +28,11 @@ def test_the_cases(servers, kind, rig, namespace):
     run_cases("django_cases.py", servers(kind).create().django, rig, namespace)
 
 
+def test_the_cases_with_a_pool(servers, rig, namespace):
+    database = servers("postgresql").create().django | {"OPTIONS": {"pool": {"min_size": 2, "max_size": 2}}}
+    run_cases("django_pool_cases.py", database, rig, namespace, QUERIES="1h")
+
+
 @pytest.mark.parametrize(
     ("seawall", "message"),
     [

@@ -138,11 +138,18 @@ class Invalidation:
             raise
         return receipt
 
+    def is_prompt(self) -> Steps[bool]:
+        """Wait only as long as healthy readers take. If that is enough, `confirm` has nothing left to wait for."""
+        for confirmation in self._confirmations:
+            if not (yield from confirmation.comes_by(self._engine.now, self._slow_from())):
+                return False
+        return True
+
     def confirm(self) -> Steps[Receipt]:
         """The wait of promise 1."""
         engine, slow = self._engine, list[str]()
         for confirmation in self._confirmations:
-            slow += yield from confirmation.wait(engine.now, self._waiting_since + _SLOW + 2 * engine.reader.round_trip)
+            slow += yield from confirmation.wait(engine.now, self._slow_from())
         if not self._is_sent:
             return _QUEUED
         if self.names and engine.listeners.wanted and not self.names[0].startswith((NOTICE, UNSTORED)):
@@ -168,6 +175,9 @@ class Invalidation:
     def end(self) -> None:
         for confirmation in self._confirmations:
             self._engine.notifications.forget_confirmation(confirmation.token, None)
+
+    def _slow_from(self) -> float:
+        return self._waiting_since + _SLOW + 2 * self._engine.reader.round_trip
 
     def _tell(self, names: Sequence[str], patience: float = 0.0) -> Steps[dict[str, RedisError]]:
         """Returns the names whose shard has failed. Raises `RedisError` if the directory's has."""

@@ -32,6 +32,14 @@ class Confirmation:
         if (deadlines := self._deadlines) is not None and deadlines.pop(reader, None) is not None and not deadlines:
             self._done.fire()
 
+    def comes_by(self, now: Callable[[], float], deadline: float) -> Steps[bool]:
+        """Whether `wait` would be over by then. It waits no longer than it takes to tell."""
+        if self._settled > max(deadline, now()):
+            return False
+        if self._deadlines:
+            yield Wait([self._done], deadline)
+        return not self._deadlines
+
     def wait(self, now: Callable[[], float], slow_from: float) -> Steps[list[str]]:
         """Until every reader has acknowledged or lost its lease. Returns those that had not by the time `slow_from`."""
         deadlines, slow = self._deadlines or {}, None

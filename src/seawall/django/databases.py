@@ -9,7 +9,7 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from seawall.django import hooks
+from seawall.django import hooks, pools
 from seawall.django.options import configured, is_replica
 from seawall.django.runners import is_testing
 from seawall.errors import ConfigError
@@ -42,6 +42,8 @@ def watcher_of(alias: str) -> DatabaseWatcher | None:
     watcher = DatabaseWatcher(setting.cache, opener(alias), options)
     if _watchers.setdefault(alias, watcher) is watcher:
         hooks.follow_connects()
+        if pools.is_pooled(connection):
+            pools.follow()
         watcher.activate()
     return _watchers[alias]
 
@@ -66,7 +68,7 @@ def invalidate_on_commit(*names: str | Rows, using: str = DEFAULT_DB_ALIAS) -> N
     if watcher_of(using) is None:
         raise ImproperlyConfigured(f'The database {using!r} is not watched. Add it to SEAWALL["DATABASES"].')
     connection.ensure_connection()
-    with connection.wrap_database_errors:
+    with connection.wrap_database_errors, pools.confirming(connection):
         connection._seawall.add(ready)
 
 

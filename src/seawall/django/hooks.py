@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from django.conf import settings
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from seawall.django import pools
 from seawall.ext import running_load
 from seawall.orm.link import Link, dialect_of, quoted
 from seawall.orm.probes import PATH_AS_SET
@@ -60,6 +61,8 @@ def follow_connects() -> None:
         if (tracker := vars(connection).get("_seawall")) is not None:
             with connection.wrap_database_errors:
                 tracker.connected(str(connection.settings_dict["NAME"]), unseen=False)  # tests switch to another
+            if isinstance(connection, pools.Pooled):
+                connection._seawall_connected()
 
     BaseDatabaseWrapper.connect = connect_and_note
 
@@ -82,7 +85,8 @@ def _unwatched(execute: Callable[..., Any], sql: Any, params: Any, many: bool, c
 def _hook(connection: Any) -> None:
     commit, switch, prepare = connection._commit, connection._set_autocommit, connection._prepare_cursor
     initialise = connection.init_connection_state
-    mixin = _SQLiteCursor if connection.vendor == "sqlite" else _Cursor
+    is_pooled = pools.is_pooled(connection)
+    mixin = _PooledCursor if is_pooled else _SQLiteCursor if connection.vendor == "sqlite" else _Cursor
 
     def ending(action: Callable[[], None], *, closes: bool = False) -> None:
         try:
@@ -100,6 +104,8 @@ def _hook(connection: Any) -> None:
     def prepare_cursor(cursor: Any) -> Any:
         wrapper = prepare(cursor)
         wrapper.__class__ = _mixed(mixin, wrapper.__class__)
+        if is_pooled:
+            wrapper._seawall_opened()
         return wrapper
 
     def init_connection_state() -> None:
@@ -116,6 +122,8 @@ def _hook(connection: Any) -> None:
 
     if connection.vendor == "postgresql":
         last, connection.ops.last_executed_query = connection.ops.last_executed_query, last_executed_query
+    if is_pooled and not isinstance(connection, pools.Pooled):  # a copy of a connection has its class
+        connection.__class__ = _mixed(pools.Pooled, connection.__class__)
     connection.init_connection_state = init_connection_state
     connection._commit = lambda: connection._seawall.commit(commit)  # `atomic` runs the on_commit hooks after this
     connection._rollback = functools.partial(ending, connection._rollback)
@@ -126,7 +134,7 @@ def _hook(connection: Any) -> None:
 
 @functools.lru_cache(64)
 def _mixed(mixin: type, kind: type) -> type:
-    return type(kind.__name__, (mixin, kind), {})
+    return type(kind.__name__, (mixin, kind), {"__module__": kind.__module__})
 
 
 def _driver_method(name: str, passing: Callable[..., Any]) -> property:
@@ -199,7 +207,7 @@ class _Cursor(_Wrapper):  # type: ignore[misc,unused-ignore]
         return self._track(super()._executemany, sql, param_list, many=True)
 
     def _track(self, execute: Callable[[Any, Any], Any], sql: Any, parameters: Any, *, many: bool) -> Any:
-        database, tracker = self.db, self._begin_statement()
+        database, tracker = self.db, self._begin_statement(sql)
         if database.needs_rollback:
             return execute(sql, parameters)  # which refuses it
         try:
@@ -228,13 +236,17 @@ class _Cursor(_Wrapper):  # type: ignore[misc,unused-ignore]
         self.cursor = replay
         return replay if results[0] is replay.spent else results[0]
 
-    def _begin_statement(self) -> Tracker:
+    def _begin_statement(self, sql: object = None) -> Tracker:
         """Forget the last statement's results."""
         self.cursor = unwrapped(self.cursor)
         return self.db._seawall  # type: ignore[no-any-return]
 
     def _reading(self, tracker: Tracker) -> None:
         pass
+
+
+class _PooledCursor(pools.PooledCursor, _Cursor):
+    pass
 
 
 class _SQLiteCursor(_Cursor):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from seawall.ext import Invalidation
 from seawall.ext.toolkit import Steps
@@ -44,6 +44,10 @@ class Commit:
         self.schemas.moments.note_close()
         return all(invalidation.is_sent for invalidation in self._invalidations)
 
+    def is_prompt(self) -> bool:
+        """Wait only as long as healthy readers take, and say whether that was enough."""
+        return all(self.schemas.run(self._link, each.is_prompt()) for each in self._invalidations)
+
     def confirm(self) -> None:
         """Wait until no process can serve the old values."""
         try:
@@ -81,9 +85,11 @@ def send(schemas: SchemaCache, link: Link, changes: Changes) -> bool:
     return (not more or schemas.invalidate(link, sorted(more))) and is_sent
 
 
-def confirm_all(commits: list[Commit]) -> None:
-    """Confirm those whose wait was put off, and empty the list."""
+def confirm_all(commits: list[Commit], give_back: Callable[[], object] | None = None) -> None:
+    """Confirm those whose wait was put off, and empty the list. `give_back` is called if the wait turns out slow."""
     try:
+        if give_back is not None and not all(commit.is_prompt() for commit in commits):
+            give_back()
         for commit in commits:
             commit.confirm()
     finally:

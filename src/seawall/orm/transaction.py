@@ -54,7 +54,7 @@ class Transaction:
         self.link = link
         self.isolation = Isolation(link)
         self.session: Session | None = None
-        self.confirm_later: list[Commit] | None = None  # set by an owner that is about to commit and disconnect
+        self.confirm_later: list[Commit] | None = None  # set by an owner that may give the connection back first
         self._commit: Commit | None = None  # from the opening of its change to the close
         self._standing: StandingChange | None = None  # one that it has joined in place of that
         self._began: Moment | None = None
@@ -136,7 +136,6 @@ class Transaction:
         """The transaction is over. What was not sent by now was rolled back."""
         bypass = self._bypass
         self._release()
-        self.confirm_later = None
         if self._commit is not None:
             self._commit.end()
             self._commit = None

@@ -224,7 +224,7 @@ class _Holding:
         self._release()
 
 
-def _existing(connection: Any) -> Tracker | None:
+def existing_tracker(connection: Any) -> Tracker | None:
     try:
         tracker: Tracker | None = connection.info.get(_KEY)
     except (AttributeError, NotImplementedError):  # the driver's own connection, or one that is in no pool yet
@@ -236,7 +236,7 @@ def _committing(commit: Callable[..., None]) -> Callable[..., None]:
     def do_commit(connection: Any, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("recover") and (tracker := tracker_of(connection)) is not None:
             tracker.recover()
-        if (tracker := _existing(connection)) is None:
+        if (tracker := existing_tracker(connection)) is None:
             commit(connection, *args, **kwargs)
         else:
             tracker.commit(lambda: commit(connection, *args, **kwargs))
@@ -246,7 +246,7 @@ def _committing(commit: Callable[..., None]) -> Callable[..., None]:
 
 def _rolling_back(rollback: Callable[..., None]) -> Callable[..., None]:
     def do_rollback(connection: Any, *args: Any, **kwargs: Any) -> None:
-        tracker = _existing(connection)
+        tracker = existing_tracker(connection)
         try:
             rollback(connection, *args, **kwargs)
         finally:

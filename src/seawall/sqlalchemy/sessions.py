@@ -20,7 +20,7 @@ from seawall.orm import arguments
 from seawall.orm.commits import Commit, confirm_all
 from seawall.orm.keys import is_query
 from seawall.orm.tracker import MOST_PAST_READS, Tracker
-from seawall.sqlalchemy import attributes, blocks, objects, requests
+from seawall.sqlalchemy import attributes, blocks, objects, pools, requests
 from seawall.sqlalchemy.engines import tracker_of
 from seawall.sqlalchemy.history import History, Reads, leave_with
 from seawall.sqlalchemy.requests import Writes
@@ -225,6 +225,8 @@ def _began(session: Session, transaction: SessionTransaction, connection: Connec
         tracker.session.saw_uncommitted()
     tracker.session, tracker.past_reads = tracked, reads.statements
     tracked.trackers.append(tracker)
+    if transaction._connections[connection][3]:  # it is not one that the session was given
+        pools.leave_to_session(connection)
 
 
 def _ended(session: Session, transaction: SessionTransaction) -> None:
@@ -241,7 +243,13 @@ def _ended(session: Session, transaction: SessionTransaction) -> None:
             tracked.has_read = False
         tracked.transaction_ended()
         if tracked.commits:
-            confirm_all(tracked.commits)
+            confirm_all(tracked.commits, functools.partial(_give_back, transaction))
+
+
+def _give_back(transaction: SessionTransaction) -> None:
+    """The connections that the session was given are still checked out."""
+    for connection, *_ in set(transaction._connections.values()):
+        pools.give_back(connection)
 
 
 def _committed(session: Any) -> None:
@@ -257,7 +265,7 @@ def _committed(session: Any) -> None:
                 connection._dbapi_connection = None  # not closed: for a hook that has kept it, it connects again
                 pooled.close()
         try:
-            confirm_all(states.tracked.commits)
+            confirm_all(states.tracked.commits, functools.partial(_give_back, transaction))
         except BaseException:  # such as a cancellation. A session that is left half way could not even roll back
             transaction._remove_snapshot()
             with transaction._expect_state(SessionTransactionState.CLOSED):
@@ -317,6 +325,7 @@ def follow() -> None:
     arguments.on_found_again.append(attributes.escaped)
     requests.follow()
     blocks.follow()
+    pools.follow()
 
 
 def _attached(session: Session, _: object) -> None:
