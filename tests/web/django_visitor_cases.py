@@ -680,6 +680,12 @@ def test_a_page_follows_a_key_that_is_missing_there_and_expires_with_one_that_is
     assert 0 < found.copies[0].expires - found.time <= 60
 
 
+def test_a_key_that_one_page_fills_there_reaches_a_page_that_missed_it(site, local):
+    Site.view = lambda r: local.get("banner", "none") if r.path == "/a" else local.get_or_set("banner", "sale")
+    assert banners(site) == ["none", "sale"]
+    assert (banners(site) + banners(site), site.renders) == (["sale"] * 4, 3)
+
+
 def test_a_page_that_counts_there_is_not_stored(site, local):
     local.set("visits", 0)
     Site.view = lambda _: str(local.incr("visits"))

@@ -16,12 +16,14 @@ from django.core.cache.backends.locmem import LocMemCache
 from seawall.cache import Cache
 from seawall.django.backend_base import StandardMethods
 from seawall.django.backend_dependents import name_for
-from seawall.ext import Load, running_load
+from seawall.ext import Load, Moment, running_load
+from seawall.ext.toolkit import Steps
 from seawall.orm.other_caches import notice
 from seawall.orm.watcher import read_unwatched
 
 _READS = ("get", "get_many", "has_key", "add", "incr", "decr")  # their async forms call these
 _ALL_KEYS = "django-cache:local"
+_MISSING = ":missing"
 _ADVICE = (
     "Its loader reads Django's cache through {0}, whose writes do not reach it. In CACHES, set BACKEND to "
     '"seawall.django.backend.SeawallCache".'
@@ -54,6 +56,23 @@ def _own_load(cache: Cache) -> Load | None:
     return load if (load := running_load()) is not None and load.belongs_to(cache) else None
 
 
+class _Absence:
+    """A load has found a key missing. Its value depends on that, unless it goes on to fill the key itself."""
+
+    is_filled = False
+
+    def __call__(self, _: Moment) -> Steps[bool]:
+        yield from ()
+        return self.is_filled
+
+
+def _note_fill(cache: Cache, load: Load, missing: str) -> None:
+    for proof, name in list(load.unproven.items()):
+        if name == missing and isinstance(proof, _Absence):
+            proof.is_filled = True
+    cache.invalidate(missing, wait=False)
+
+
 def _follow_local_memory(cache: Cache) -> None:
     """This is the default backend, and all its writes and lifetimes can be seen. So a load depends on the keys it uses.
 
@@ -74,6 +93,10 @@ def _follow_local_memory(cache: Cache) -> None:
                 load.depend_on_valid([name, _ALL_KEYS])
                 if (expires := backend._expire_info.get(made)) is not None:
                     load.expire_within(expires - time.time())
+            if load is not None and is_fill:
+                _note_fill(cache, load, name + _MISSING)
+            elif load is not None and reads and not had_key:
+                load.depend_unless(name + _MISSING, _Absence())
             if writes and not is_fill and (method.__name__ != "add" or result):
                 cache.invalidate(name, wait=False)
             return result
