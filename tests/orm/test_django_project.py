@@ -86,6 +86,23 @@ def test_a_site_that_keeps_its_mail_in_memory_is_no_test(project):
     assert manage("shell", "print(first('a', 'worker'))") == "site"
 
 
+@pytest.mark.parametrize("inner", ["Product.objects.cache().get(pk=1).price", "cacheops.cache.get('price')"])
+def test_what_is_built_on_a_hit_of_cacheops_is_not_stored(project, rig, tmp_path, namespace, inner):
+    code = f"""
+        import cacheops
+        for price in 5, 6:
+            Product(pk=1, price=price).save()
+            cacheops.cache.set("price", Product.objects.cache().get(pk=1).price)
+            print(cache.get_or_load("outer", lambda: {inner}, ttl="1h"))
+    """
+    manage = project()
+    with (tmp_path / "settings.py").open("a") as settings:
+        settings.write(f"\nINSTALLED_APPS += ['cacheops']\nCACHEOPS_REDIS = {rig.url!r}\n")
+        settings.write(f"CACHEOPS = {{'shop.*': {{'timeout': 60}}}}\nCACHEOPS_PREFIX = lambda _: {namespace!r}")
+    manage("migrate", "--run-syncdb")
+    assert manage("shell", code).split() == ["5", "6"]
+
+
 def test_no_relay_runs_under_the_test_runner(project, servers):
     tests = """
         import threading

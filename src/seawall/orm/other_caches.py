@@ -15,7 +15,11 @@ _ADVICE = "Its loader uses a cache of {}, which no commit reaches. Cache that pa
 
 def watch(cache: BaseCache, refuse: Callable[[str], None]) -> None:
     """A library may be imported at any time, so each load looks for it."""
-    hooks = {"flask_caching": _notice_flask_caching, "dogpile.cache.region": _notice_dogpile}
+    hooks = {
+        "flask_caching": _notice_flask_caching,
+        "dogpile.cache.region": _notice_dogpile,
+        "cacheops": _notice_cacheops,
+    }
 
     def started(_: LoadStarted) -> None:
         for name, hook in hooks.items():
@@ -61,3 +65,15 @@ def _notice_dogpile(refuse: Callable[[str], None]) -> None:
     from dogpile.cache.region import CacheRegion
 
     notice(CacheRegion, _DOGPILE_READS, refuse, _ADVICE.format("dogpile.cache"))
+
+
+@functools.cache
+def _notice_cacheops(refuse: Callable[[str], None]) -> None:
+    """A queryset that it misses runs its query, which is followed like any other."""
+    from cacheops.signals import cache_read
+    from cacheops.simple import FileCache, RedisCache
+
+    advice = _ADVICE.format("django-cacheops")
+    cache_read.connect(lambda hit, **_: refuse(advice) if hit else None, weak=False)
+    for kind in RedisCache, FileCache:
+        notice(kind, ["_get"], refuse, advice)
