@@ -2,7 +2,9 @@
 
 import gc
 import weakref
+from pathlib import Path
 
+import pytest
 import sqlalchemy as sa
 from alembic.operations import Operations
 from alembic.runtime.migration import MigrationContext
@@ -73,6 +75,20 @@ def test_a_migration_on_an_engine_of_its_own_invalidates(app, plain, style):
     engine = engine_for(plain, style)
     assert app.run(cached, 1) == 10
     app.run(migrate)
+    assert app.run(cached, 1) == 77
+
+
+@blocking
+@on_sqlite
+@pytest.mark.parametrize("url", ["sqlite:///./{}", "sqlite:///file:{}?uri=true"])
+def test_so_does_one_that_spells_the_path_another_way(app, plain, monkeypatch, url):
+    cached, path = app.query("price", price), Path(plain.engine.url.database)
+    monkeypatch.chdir(path.parent)
+    assert app.run(cached, 1) == 10
+    engine = sa.create_engine(url.format(path.name))
+    with engine.begin() as connection, Operations.context(MigrationContext.configure(connection)) as operations:
+        operations.execute("UPDATE product SET price = 77 WHERE id = 1")
+    engine.dispose()
     assert app.run(cached, 1) == 77
 
 

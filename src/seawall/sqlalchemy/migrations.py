@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Engine
@@ -44,4 +45,7 @@ def _watch_migration(dialect: object) -> None:
 
 def _database(engine: Engine) -> tuple[object, ...]:
     """Migrations often have another driver, user or host, as past a pooler. Watching one too many does no harm."""
-    return engine.dialect.name.replace("mariadb", "mysql"), engine.url.database
+    name = engine.url.database
+    if name and engine.dialect.name == "sqlite":  # the same file may be reached from another folder
+        name = Path(name.removeprefix("file:")).resolve().name
+    return engine.dialect.name.replace("mariadb", "mysql"), name
