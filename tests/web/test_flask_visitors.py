@@ -143,6 +143,7 @@ def test_a_session_that_the_render_never_needed_shares_the_page(app):
         lambda: {**flask.request.environ}.get("HTTP_COOKIE"),
         lambda: flask.session.get("cart"),
         lambda: dict(flask.session).get("cart"),
+        lambda: flask.jsonify(flask.session._get_current_object()).json.get("cart"),
         lambda: flask.render_template_string("{{ session.cart }}"),
     ],
 )

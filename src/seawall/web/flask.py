@@ -59,6 +59,8 @@ class _Site:
         hooked: Any = copy.copy(self.sessions)
         hooked.open_session, hooked.save_session = self._open_session, self._save_session
         app.session_interface = hooked
+        if (default := getattr(app.json, "default", None)) is not None:  # the encoder takes only a real dict for one
+            app.json.default = lambda value: dict(value) if type(value) is _Session else default(value)  # type: ignore[attr-defined]
         self._opaque: set[str | None] = set()  # the endpoints whose tokens we could not find
 
     @property
