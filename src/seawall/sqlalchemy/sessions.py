@@ -243,13 +243,13 @@ def _ended(session: Session, transaction: SessionTransaction) -> None:
             tracked.has_read = False
         tracked.transaction_ended()
         if tracked.commits:
-            confirm_all(tracked.commits, functools.partial(_give_back, transaction))
+            confirm_all(tracked.commits, _way_to_give_back(transaction))
 
 
-def _give_back(transaction: SessionTransaction) -> None:
-    """The connections that the session was given are still checked out."""
-    for connection, *_ in set(transaction._connections.values()):
-        pools.give_back(connection)
+def _way_to_give_back(transaction: SessionTransaction) -> Callable[[], object] | None:
+    """For the connections that the session was given, which stay checked out."""
+    given = {connection for connection, _, _, is_own in transaction._connections.values() if not is_own}
+    return (lambda: list(map(pools.give_back, given))) if given else None
 
 
 def _committed(session: Any) -> None:
@@ -265,7 +265,7 @@ def _committed(session: Any) -> None:
                 connection._dbapi_connection = None  # not closed: for a hook that has kept it, it connects again
                 pooled.close()
         try:
-            confirm_all(states.tracked.commits, functools.partial(_give_back, transaction))
+            confirm_all(states.tracked.commits, _way_to_give_back(transaction))
         except BaseException:  # such as a cancellation. A session that is left half way could not even roll back
             transaction._remove_snapshot()
             with transaction._expect_state(SessionTransactionState.CLOSED):
