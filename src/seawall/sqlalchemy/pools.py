@@ -110,7 +110,7 @@ def follow() -> None:
             pins.note_statement(str(sql), is_compiled=False)  # a part of it may have run
             raise
         pins.note_statement(result.context.statement, is_compiled=result.context.isinsert)
-        if result.cursor is not None:
+        if result.cursor is not None and result.returns_rows:  # SQLAlchemy 2.0 never closes a savepoint's
             pins.note_cursor(result.cursor)
         return result
 
