@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from seawall import Cache, ConfigError
+from seawall._redis.credentials import Credentials
 from seawall.cli import main
 from tests.core.test_invalidation import product_in
 from tests.storms.test_avalanche import lines
@@ -30,6 +31,9 @@ class Tokens(Single):
     def disconnect(self):
         self.at("").client_kill_filter(user="app")
 
+    def logins(self):
+        return self.at("").info("commandstats").get("cmdstat_auth", {"calls": 0})["calls"]
+
     def current(self):
         return "app", self.token
 
@@ -46,8 +50,10 @@ def tokens():
 
 
 @pytest.mark.parametrize("function", ["current", "awaited"])
-def test_each_new_connection_has_the_present_token(tokens, connect, source, caplog, function):
+def test_each_new_connection_has_the_present_token(tokens, connect, source, caplog, monkeypatch, function):
     tokens.loops.clear()
+    earlier, begun, fetch = tokens.logins(), [], Credentials.fetch
+    monkeypatch.setattr(Credentials, "fetch", lambda self: begun.append(self) or fetch(self))
     cache = connect(tokens, credentials=getattr(tokens, function), local_memory=0)
     product, plain = product_in(cache, source), getattr(cache, "target", cache)
 
@@ -56,6 +62,8 @@ def test_each_new_connection_has_the_present_token(tokens, connect, source, capl
 
     for _ in range(3):
         assert product(1) == "v1" and cache.invalidate("other")
+        # A background thread that is still logging in must not be overtaken by two rotations.
+        eventually(lambda: tokens.logins() - earlier >= len(begun))
         tokens.rotate(tokens.token)  # as with real ones, a thread that has just fetched the last can still log in
         tokens.disconnect()
     assert plain.client().acl_whoami() == asyncio.run(ask()) == "app"
