@@ -167,7 +167,8 @@ class Cluster(Rig):
     def is_whole(self):
         with contextlib.suppress(redis.RedisError):
             return all(
-                b"cluster_state:ok" in self.cluster(server, "INFO")
+                b"cluster_state:ok" in (info := self.cluster(server, "INFO"))
+                and b"cluster_slots_ok:16384" in info  # without full coverage, a node is "ok" before it knows them all
                 and self._nodes(server).count(b" connected") == len(self.servers)
                 and not any(word in self._nodes(server) for word in (b"handshake", b"fail"))
                 for server in self.servers
