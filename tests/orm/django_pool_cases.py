@@ -52,10 +52,7 @@ def sql(statement):
         transaction.atomic(change),
         transaction.atomic(lambda: sql("UPDATE site_product SET price = 0")),
         lambda: Product.objects.get(pk=1).save(),
-        lambda: Product.objects.create(),
-        lambda: Review.objects.create(product_id=1),
         lambda: Review.objects.all().delete(),
-        lambda: Product.objects.get(pk=6).tags.add(1),
         lambda: invalidate_on_commit("price:1"),
     ],
 )
@@ -136,6 +133,9 @@ def is_same(driver):
     [
         (lambda: sql("SET work_mem = '7MB'"), lambda _: sql("SHOW work_mem"), "7MB"),
         (lambda: sql("SELECT pg_advisory_lock(1)"), lambda _: sql("SELECT pg_advisory_unlock(1)"), True),
+        (Product.objects.create, lambda product: sql("SELECT lastval()") == product.pk, True),
+        (lambda: Review.objects.create(product_id=1), lambda review: review.product.pk, 1),
+        (lambda: Product.objects.get(pk=6).tags.add(1), lambda _: sql("SELECT lastval()") > 0, True),
         (take_driver, is_same, True),
         (lambda: take_through_cursor(lambda cursor: cursor.connection), is_same, True),
         (lambda: take_through_cursor(lambda cursor: cursor.cursor.connection), is_same, True),

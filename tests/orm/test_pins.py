@@ -56,6 +56,9 @@ def round_a_commit(app, before, after=lambda *_: None):
         ("postgresql", "DECLARE c CURSOR WITH HOLD FOR SELECT 5", "FETCH c", 5),
         ("postgresql", "SELECT nextval('tag_id_seq')", "SELECT currval('tag_id_seq')", 101),
         ("postgresql", INSERT, "SELECT lastval()", 101),
+        ("postgresql", INSERT + " RETURNING id", "SELECT currval('product_id_seq')", 101),
+        ("postgresql", lambda connection: connection.execute(sa.insert(Product)), "SELECT lastval()", 101),
+        ("postgresql", "UPDATE review SET id = DEFAULT WHERE id = 1", "SELECT lastval()", 101),
         ("mariadb", "SET @user = 'ann'", "SELECT @user", "ann"),
         ("mariadb", "SELECT @n := 5", "SELECT @n", 5),
         ("mariadb", "SET LOCAL max_statement_time = 7", "SELECT @@max_statement_time", 7),
@@ -75,14 +78,24 @@ def test_so_does_a_stored_function(apps, own, style, slow):
     assert round_a_commit(apps(own), "SELECT enter()", "SELECT pg_listening_channels()") == (False, "news")
 
 
+@on_postgresql
+@pytest.mark.parametrize("table", ["line", "invoice"])
+def test_so_does_a_trigger_even_at_the_end_of_a_cascade(apps, own, style, slow, table):
+    own.sql(
+        "CREATE TABLE invoice (id INT PRIMARY KEY); CREATE TABLE line (id INT REFERENCES invoice ON DELETE CASCADE)",
+        "INSERT INTO invoice VALUES (1); INSERT INTO line VALUES (1); CREATE SEQUENCE serial START 7",
+        "CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN PERFORM nextval('serial'); RETURN OLD; END$$",
+        "CREATE TRIGGER t AFTER DELETE ON line FOR EACH ROW EXECUTE FUNCTION f()",
+    )
+    assert round_a_commit(apps(own, style), f"DELETE FROM {table}", "SELECT lastval()") == (False, 7)
+
+
 @pytest.mark.parametrize(
     ("kind", "before"),
     [
         ("postgresql", "SET LOCAL statement_timeout = '7s'"),
         ("postgresql", "SELECT set_config('app.user', 'ann', true)"),
         ("postgresql", "SELECT price FROM product WHERE id = 1 FOR UPDATE"),
-        ("postgresql", INSERT + " RETURNING id"),
-        ("postgresql", lambda connection: connection.execute(sa.insert(Product), [{"id": 50}, {"id": 51}])),
         ("postgresql", lambda connection: connection.begin_nested().commit()),
         ("mariadb", INSERT),
         ("sqlite", "DELETE FROM review"),
@@ -98,14 +111,13 @@ def test_the_last_key_is_carried_over(app, slow):
 
 
 @on_postgresql
-def test_lastval_is_never_another_users_and_its_first_use_is_remembered(app, slow):
+def test_lastval_is_never_another_users(app, slow):
     def insert_twice(connection):
         with app.engine.begin() as other:
             other.execute(sa.text(INSERT))
         connection.execute(sa.text(INSERT + " RETURNING id")).all()
 
-    with pytest.raises(sa.exc.DBAPIError, match="lastval is not yet defined"):
-        round_a_commit(app, insert_twice, "SELECT lastval()")
+    assert round_a_commit(app, insert_twice, "SELECT lastval()") == (False, 102)
     assert round_a_commit(app, insert_twice, "SELECT lastval()") == (False, 104)
 
 

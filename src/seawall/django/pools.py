@@ -33,36 +33,32 @@ class Pooled(_Database):  # type: ignore[misc,unused-ignore]
     """Mixed into the class of a connection that has a pool."""
 
     _seawall_pins = Pins()  # replaced as it connects
-    _seawall_handover: list[str] | None = None  # once it has given its connection back
+    _seawall_is_given_back = False
     _seawall_commits: list[Commit] | None = None  # while waits are put off
-    _seawall_is_compiling = False
     run_on_commit: list[Any]
 
     @property
     def connection(self) -> Any:
-        if (handover := self._seawall_handover) is not None:
-            self._seawall_handover = None
+        if self._seawall_is_given_back:
+            self._seawall_is_given_back = False
             self.ensure_connection()
-            with self.wrap_database_errors:
-                for statement in handover:
-                    self._seawall.link.query(statement)
         self._seawall_pins.note_access(_TRUSTED)
         return vars(self)["connection"]
 
     @connection.setter
     def connection(self, driver: Any) -> None:
-        self.__dict__["connection"], self._seawall_handover = driver, None
+        self.__dict__["connection"], self._seawall_is_given_back = driver, False
 
     def _seawall_connected(self) -> None:
         """What has happened so far happens to each connection."""
         self._seawall_pins = Pins()
 
     def close(self) -> None:
-        self._seawall_handover = None
+        self._seawall_is_given_back = False
         super().close()
 
     def close_if_unusable_or_obsolete(self) -> None:
-        self._seawall_handover = None
+        self._seawall_is_given_back = False
         super().close_if_unusable_or_obsolete()
 
     def run_and_clear_commit_hooks(self) -> None:
@@ -82,9 +78,9 @@ class Pooled(_Database):  # type: ignore[misc,unused-ignore]
     def _seawall_give_back(self) -> None:
         if vars(self)["connection"] is None or not self.settings_dict["AUTOCOMMIT"] or self._seawall.is_open():
             return
-        if (handover := self._seawall_pins.handover(self._seawall)) is not None:
+        if self._seawall_pins.handover(self._seawall) is not None:  # PostgreSQL's has no statements
             self.close()
-            self._seawall_handover = handover
+            self._seawall_is_given_back = True
 
 
 class PooledCursor(_Cursor):  # type: ignore[misc,unused-ignore]
@@ -110,9 +106,7 @@ class PooledCursor(_Cursor):  # type: ignore[misc,unused-ignore]
     def _begin_statement(self, sql: object = None) -> Any:
         database, tracker = self.db, super()._begin_statement(sql)
         tracker.confirm_later = database._seawall_commits  # it is a new one if Django has just connected
-        database._seawall_pins.note_statement(
-            sql if isinstance(sql, str) else "", is_compiled=database._seawall_is_compiling
-        )
+        database._seawall_pins.note_statement(sql if isinstance(sql, str) else "")
         return tracker
 
     def close(self) -> None:
@@ -159,13 +153,7 @@ def _confirming_writes(cls: Any) -> Callable[..., Any]:
         execute = super(cls, compiler).execute_sql if own is None else functools.partial(own, compiler)
         if "_seawall" not in vars(connection := compiler.connection) and is_pooled(connection):
             connection.ensure_connection()  # it is followed from its first connection on
-        if not _is_followed(connection):
-            return execute(*args, **kwargs)
         with confirming(connection):
-            was_compiling, connection._seawall_is_compiling = connection._seawall_is_compiling, True
-            try:
-                return execute(*args, **kwargs)
-            finally:
-                connection._seawall_is_compiling = was_compiling
+            return execute(*args, **kwargs)
 
     return execute_sql

@@ -195,6 +195,7 @@ def _add_targets(schema: Catalog, table: Table, paths: Iterable[Path]) -> None:
 
 def _add_trigger(schema: Catalog, table: Table, body: str | None) -> None:
     text = (body or "").lower()
+    table.runs_code |= body != ""
     _add_targets(schema, table, [ANY_TABLE] if body is None else schema.code.written_by(text))
     if re.search(
         r"\bnew\s*:?=|(?<!insert )\binto\b[^;]*?\bnew\b|\bfor\s+new\b|\breturn\s+(?!(new|old|null)\s*;)", text

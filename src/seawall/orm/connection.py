@@ -53,7 +53,7 @@ class Connection(Transaction):
         """The connection is set up, and no caller has had it. With `unseen`, we may have missed statements."""
         settings, self.schemas = self.settings, self.watcher.schema_cache()
         is_first = settings.usual.origin != origin
-        may_differ = settings.changes or (unseen and ((schema := self.catalog()) is None or schema.has_tenants))
+        may_differ = settings.changes or (unseen and ((schema := self._schema()) is None or schema.has_tenants))
         if not is_first and not may_differ:
             return
         link, was_open = self.link, self.link.in_transaction()
@@ -64,7 +64,7 @@ class Connection(Transaction):
             settings.learn_usual(schema, origin)
             differs = schema is not None and settings.compare_engines(schema)
         else:
-            differs = not settings.confirm_usual(self.catalog())
+            differs = not settings.confirm_usual(self._schema())
         if differs:
             self.schemas.invalidate(link, [EVERY_READ])  # what was stored until now may be one tenant's
         if not was_open and link.in_transaction():
@@ -86,7 +86,7 @@ class Connection(Transaction):
         """The next statement names these schemas in place of its tables' own, by a choice of the caller's."""
         change = self.settings.changes.get((TRANSLATION, False))
         if change is None or change.values != schemas:
-            self.settings.note(Assignment(TRANSLATION, schemas, is_constant=False), self.catalog())
+            self.settings.note(Assignment(TRANSLATION, schemas, is_constant=False), self._schema())
         if (load := running_load()) is not None:
             self.settings.check(load, {TRANSLATION: schemas}, None)
 
@@ -182,10 +182,12 @@ class Connection(Transaction):
             if name := layout.excluded.read_by(sql, plan if isinstance(plan, Read) else UNCLEAR):
                 refuse(load, name)
 
-    def catalog(self) -> Catalog | None:
+    def known_layout(self) -> Layout | None:
         """That of its database, if the process has read it."""
-        layout = self.schemas.layouts.get(self.settings.database or "")
-        return None if layout is None else layout.schema
+        return self.schemas.layouts.get(self.settings.database or "")
+
+    def _schema(self) -> Catalog | None:
+        return None if (layout := self.known_layout()) is None else layout.schema
 
     def _effects(self, sql: str) -> Effects:
         """With no query, since the transaction may have failed."""
@@ -205,12 +207,12 @@ class Connection(Transaction):
         if effects.sets or may_assign(sql):
             for made in assignments(sql, parameters, self.link.dialect, self._style(parameters), effects.sets):
                 if not made.is_local or self.is_open():
-                    self.settings.note(made, self.catalog())
+                    self.settings.note(made, self._schema())
         self._temporary.note_statement(sql, self._is_plain_table)
 
     def _is_plain_table(self, definition: str) -> bool:
         """Whether a temporary table that is created so has no default that calls a function which writes."""
-        schema, text = self.catalog(), definition.lower()
+        schema, text = self._schema(), definition.lower()
         copies_one = schema is None or any(name in text for name in schema.writing_defaults)
         return not self._effects(definition).writes and not ("including" in text and copies_one)
 

@@ -139,7 +139,6 @@ class StoredCode:
         """
         self._dialect = dialect
         self._fields = frozenset(fields)
-        self.has_seen_lastval = False  # or `currval`, in a statement that it was asked about
         self.routines: dict[str, Effects] = {}
         self.relations: dict[str, Effects] = {}
         bodies = []
@@ -177,7 +176,6 @@ class StoredCode:
     def of(self, sql: str) -> Effects:
         """`NONE` itself for a statement that has none."""
         text = sql.lower()
-        self.has_seen_lastval |= "lastval" in text or "currval" in text
         effects = own_effects(text, self._dialect) if any(hint in text for hint in _HINTS) else NONE
         if self.routines or self.relations:
             for owners, name in self._used(text):

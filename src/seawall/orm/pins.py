@@ -11,6 +11,7 @@ import sys
 
 from seawall.ext import lasting_bypasses
 from seawall.orm.assignments import assignments
+from seawall.orm.schema import Schema
 from seawall.orm.statements import is_script, temporary_table, verb_of
 from seawall.orm.tracker import Tracker
 
@@ -19,7 +20,7 @@ _OF_TRANSACTIONS = frozenset({"begin", "start", "savepoint", "release", "rollbac
 _OF_ROWS = frozenset({"select", "with", "values", "insert", "update", "delete", "replace", "merge"})
 _SETS_LOCALLY = re.compile(r"\s*set\s+(?:local|transaction|constraints)\b")
 _LEAVES_STATE = re.compile(r"\b(?:nextval|setval|setseed|dblink\w*|sql_calc_found_rows|next\s+value|load_extension)\b")
-_INSERTS = re.compile(r"\binsert\b|\breplace\s+into\b")
+_MAKES_KEY = re.compile(r"\b(?:insert|default|replace\s+into)\b")
 
 
 class Pins:
@@ -29,16 +30,15 @@ class Pins:
 
     def __init__(self) -> None:
         self.is_pinned = False
-        self._statements: dict[str, bool] = {}
+        self._statements: set[str] = set()
         self._cursors: set[int] = set()
 
     def pin(self) -> None:
         self.is_pinned = True
 
-    def note_statement(self, sql: str, *, is_compiled: bool) -> None:
-        """An ORM hands over the keys that an insert of its own making has generated."""
+    def note_statement(self, sql: str) -> None:
         if len(self._statements) < _MOST_STATEMENTS:
-            self._statements[sql] = is_compiled
+            self._statements.add(sql)
         elif sql not in self._statements:
             self.is_pinned = True
 
@@ -59,7 +59,7 @@ class Pins:
         # Whoever has a lock, even through another connection, must not wait for the pool. Its users may want the lock.
         if self.is_pinned or self._cursors or any(bypass.active for bypass in lasting_bypasses()):
             return None
-        if any(_leaves_state(tracker, sql, is_compiled) for sql, is_compiled in self._statements.items()):
+        if any(_leaves_state(tracker, sql) for sql in self._statements):
             return None
         link = tracker.link
         try:
@@ -69,17 +69,19 @@ class Pins:
                 return [f"DO LAST_INSERT_ID({int(link.query('SELECT LAST_INSERT_ID()')[0][0])})"]
         except Exception:  # the commit has succeeded, and the next statement will meet the fault
             return None
-        return ["DISCARD SEQUENCES"]  # `lastval` cannot be carried over, and must not give another user's
+        return []
 
 
-def _leaves_state(tracker: Tracker, sql: str, is_compiled: bool) -> bool:
+def _leaves_state(tracker: Tracker, sql: str) -> bool:
     text, verb, dialect = sql.lower(), verb_of(sql), tracker.link.dialect
     if is_script(sql):
         return True
     if verb in _OF_TRANSACTIONS or (dialect == "postgresql" and _SETS_LOCALLY.match(text)):
         return False
-    schema = tracker.catalog()
-    if verb not in _OF_ROWS or schema is None or schema.code.is_used_by(text):
+    if verb not in _OF_ROWS or (layout := tracker.known_layout()) is None:
+        return True
+    schema = layout.widest().schema
+    if schema.code.is_used_by(text) or (verb != "select" and _may_fire_trigger(schema, text)):
         return True
     if temporary_table(sql) or _LEAVES_STATE.search(text):
         return True
@@ -87,6 +89,13 @@ def _leaves_state(tracker: Tracker, sql: str, is_compiled: bool) -> bool:
         made.is_local for made in assignments(sql, None, dialect, tracker.link.style, sets)
     ):
         return True
-    # The next statement may ask for the key that it generated.
-    has_key = dialect == "postgresql" and (is_compiled or "returning" in text) and not schema.code.has_seen_lastval
-    return not has_key and dialect != "mysql" and _INSERTS.search(text) is not None
+    # The next statement may ask for the key that it generated, and only MySQL's can be carried over.
+    return dialect != "mysql" and _MAKES_KEY.search(text) is not None
+
+
+def _may_fire_trigger(schema: Schema, text: str) -> bool:
+    for table in (table for name, table in schema.tables.items() if name in text):
+        reached = schema.side_effects(table, deletes=True, updates=table.columns)
+        if reached is None or table.runs_code or any(schema.tables[name].runs_code for name in reached):
+            return True
+    return False

@@ -151,6 +151,7 @@ class Table:
     opaque: bool = False  # a view or the like: its rows are really somewhere else
     has_namesakes: bool = False  # several schemas have a table of this name
     reaches_out: bool = False  # a foreign key changes a table of another schema along with it
+    runs_code: bool = False  # it has a trigger of the application's
     lacks_triggers: bool = False  # the other tables report to the outbox
     policed: bool = False  # it has row-level security
     confinement: Confinement | None = None

@@ -181,7 +181,7 @@ class Tracker(Controls):
                     if table.has_namesakes and (not qualifier or TRANSLATION in self.settings.usual.changed):
                         self.settings.check_origin(load, [qualifier] if qualifier else layout.schema.tenants)
         if self.settings.changes:
-            self.settings.check(load, self.settings.noted(sees), self.catalog())
+            self.settings.check(load, self.settings.noted(sees), self._schema())
 
     def execute(self, statement: Statement) -> Replay | None:
         """Run it. The result may be a new cursor to read."""

@@ -107,9 +107,9 @@ def follow() -> None:
         try:
             result = execute(connection, dialect, make, sql, *args, **kw)
         except BaseException:
-            pins.note_statement(str(sql), is_compiled=False)  # a part of it may have run
+            pins.note_statement(str(sql))  # a part of it may have run
             raise
-        pins.note_statement(result.context.statement, is_compiled=result.context.isinsert)
+        pins.note_statement(result.context.statement)
         if result.cursor is not None and result.returns_rows:  # SQLAlchemy 2.0 never closes a savepoint's
             pins.note_cursor(result.cursor)
         return result
