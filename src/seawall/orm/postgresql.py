@@ -11,11 +11,9 @@ from seawall.orm.link import Link
 
 _OWN = "n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'"
 _FIRST_OWN_OID = 16384  # all below it came with the server
-PG_RELATIONS = (
-    f"pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace AND {_OWN} AND c.relkind IN ('r','p','v','m','f')"
-)
-PG_ROOT = "(SELECT relname::text FROM pg_class WHERE oid = coalesce(pg_partition_root({0}), {0}))"
 _KINDS = "relkind IN ('r','p','v','m','f')"
+PG_RELATIONS = f"pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace AND {_OWN} AND c.{_KINDS}"
+PG_ROOT = "(SELECT relname::text FROM pg_class WHERE oid = coalesce(pg_partition_root({0}), {0}))"
 # A subquery for each of many rows would make the server spend a second on compiling the statement.
 _JOIN_ROOT = "JOIN pg_class {0} ON {0}.oid = coalesce(pg_partition_root({1}), {1})"
 # OFFSET keeps the server from scanning a whole catalog in place of such a lookup.
