@@ -61,7 +61,7 @@ def _is_clear_of_known_marks(hold, names, since):
 # What to replace in Python, and with what.
 IN_PYTHON = {
     "mark before the delete": [(RedisBackend, "mark", _mark_changes_alone)],
-    "wait for holders": [(Confirmation, "wait", lambda *_: at_once([]))],
+    "wait for holders": [(Confirmation, "wait", lambda *_: at_once(True))],
     "trust only under a lease": [(Reader, "is_trusted", lambda reader: reader.holds and reader.inbox > 0)],
     "hold before keeping": [(hits, "keep_locally", _keep_as_if_held)],
     "ask the directory before a fill": [(load, "may_fill", lambda flight, hold: not flight.is_outdated())],

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.orm.steady import steady, stuck  # noqa: F401
+from tests.orm.steady import slow, steady, stuck  # noqa: F401
 from verify.orm import store
 from verify.servers.databases import SERVERS
 

@@ -2,6 +2,7 @@
 
 import django
 import pytest
+from psycopg_pool import PoolTimeout
 
 django.setup()
 
@@ -14,6 +15,7 @@ from seawall.django import invalidate_on_commit  # noqa: E402
 from tests.orm.django_threads import elsewhere  # noqa: E402
 from verify.orm.site import models  # noqa: E402
 from verify.orm.site.models import Product, Review  # noqa: E402
+from verify.servers.rigs import eventually  # noqa: E402
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -167,6 +169,39 @@ def test_so_is_one_that_the_application_commits_by_hand(stuck):
     with stuck.during(elsewhere, request) as running:
         assert taken() == 1
     assert running.result() == 0
+
+
+def sessions():
+    return sql("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()")
+
+
+def by_hand():
+    transaction.set_autocommit(False)
+    Product.objects.create()
+    transaction.commit()
+    transaction.set_autocommit(True)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        Product.objects.create,
+        transaction.atomic(Product.objects.create),
+        lambda: sql("INSERT INTO site_product (active) VALUES (true)"),
+        by_hand,
+    ],
+)
+def test_a_pool_that_runs_out_meanwhile_gets_a_spare(stuck, write):
+    def request():
+        write()
+        return sql("SELECT lastval() = max(id) FROM site_product")
+
+    with connection.pool.connection(), stuck.during(elsewhere, request) as running:
+        assert elsewhere(sessions) == 3
+    assert running.result() is True and taken() == 0
+    eventually(lambda: elsewhere(sessions) == 2)
+    with connection.pool.connection(), connection.pool.connection(), pytest.raises(PoolTimeout):
+        connection.pool.getconn(timeout=0.01)
 
 
 def test_a_prompt_wait_keeps_the_connection(monkeypatch):

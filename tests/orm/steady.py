@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from seawall._base.steps import at_once
 from seawall._core import invalidation
 from seawall._core.notifications import Confirmation
 from seawall.ops.agent import Agent
@@ -27,14 +28,15 @@ class Stuck:
         self._monkeypatch = monkeypatch
 
     def begin(self):
-        """Returns a list that gets each commit's confirmation, once that is being waited for."""
+        """Returns a list that gets each commit's confirmation, once the wait for that has turned out slow."""
 
         def expect(confirmation, leases, unsettled, now, plain=Confirmation.expect):
             plain(confirmation, {**leases, "stuck": 20} if not waits else leases, unsettled, now)
 
-        def wait(confirmation, now, slow_from, plain=Confirmation.wait):
-            waits.append(confirmation)
-            return plain(confirmation, now, slow_from)
+        def wait(confirmation, now, slow_from, until, plain=Confirmation.wait):
+            if until > slow_from:
+                waits.append(confirmation)
+            return plain(confirmation, now, slow_from, until)
 
         waits = []
         self._monkeypatch.setattr(Confirmation, "expect", expect)
@@ -58,3 +60,9 @@ class Stuck:
 @pytest.fixture
 def stuck(monkeypatch):
     return Stuck(monkeypatch)
+
+
+@pytest.fixture
+def slow(monkeypatch):
+    """Every wait for readers counts as slow."""
+    monkeypatch.setattr(invalidation.Invalidation, "is_prompt", lambda _: at_once(False))

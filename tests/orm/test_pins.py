@@ -13,17 +13,6 @@ CHANGE = sa.text("UPDATE product SET price = price + 1 WHERE id = 1")
 INSERT = "INSERT INTO product (price) VALUES (7)"
 
 
-@pytest.fixture
-def slow(monkeypatch):
-    """Every wait for readers counts as slow."""
-
-    def never(_):
-        return False
-        yield
-
-    monkeypatch.setattr(invalidation.Invalidation, "is_prompt", never)
-
-
 def round_a_commit(app, before, after=lambda *_: None):
     """Whether the connection was given back, and what `after` finds. The pool's next connection is another one."""
 

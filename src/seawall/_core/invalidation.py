@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -140,8 +141,12 @@ class Invalidation:
 
     def is_prompt(self) -> Steps[bool]:
         """Wait only as long as healthy readers take. If that is enough, `confirm` has nothing left to wait for."""
+        return self.is_confirmed_by(self._slow_from())
+
+    def is_confirmed_by(self, time: float) -> Steps[bool]:
+        """Like `is_prompt`, with a time of your own on the process's clock."""
         for confirmation in self._confirmations:
-            if not (yield from confirmation.comes_by(self._engine.now, self._slow_from())):
+            if not (yield from confirmation.wait(self._engine.now, self._slow_from(), time)):
                 return False
         return True
 
@@ -149,7 +154,8 @@ class Invalidation:
         """The wait of promise 1."""
         engine, slow = self._engine, list[str]()
         for confirmation in self._confirmations:
-            slow += yield from confirmation.wait(engine.now, self._slow_from())
+            yield from confirmation.wait(engine.now, self._slow_from(), math.inf)
+            slow += confirmation.slow
         if not self._is_sent:
             return _QUEUED
         if self.names and engine.listeners.wanted and not self.names[0].startswith((NOTICE, UNSTORED)):

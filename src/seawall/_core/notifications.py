@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from seawall._base.steps import Signal, Steps, Wait
 
@@ -15,6 +16,7 @@ class Confirmation:
 
     def __init__(self) -> None:
         self.token = os.urandom(_TOKEN // 2).hex()
+        self.slow: Sequence[str] = ()  # the readers that had not acknowledged by the time `slow_from`
         self._acknowledged: set[str] = set()
         self._deadlines: dict[str, float] | None = None
         self._settled = 0.0
@@ -32,29 +34,23 @@ class Confirmation:
         if (deadlines := self._deadlines) is not None and deadlines.pop(reader, None) is not None and not deadlines:
             self._done.fire()
 
-    def comes_by(self, now: Callable[[], float], deadline: float) -> Steps[bool]:
-        """Whether `wait` would be over by then. It waits no longer than it takes to tell."""
-        if self._settled > max(deadline, now()):
-            return False
-        if self._deadlines:
-            yield Wait([self._done], deadline)
-        return not self._deadlines
-
-    def wait(self, now: Callable[[], float], slow_from: float) -> Steps[list[str]]:
-        """Until every reader has acknowledged or lost its lease. Returns those that had not by the time `slow_from`."""
-        deadlines, slow = self._deadlines or {}, None
+    def wait(self, now: Callable[[], float], slow_from: float, until: float) -> Steps[bool]:
+        """Until every reader has acknowledged or lost its lease. False if the time `until` comes first."""
+        deadlines = self._deadlines or {}
         while left := deadlines.copy():
             time = now()
-            if slow is None and time >= slow_from:
-                slow = sorted({reader[:-1] for reader in left})
+            if not self.slow and time >= slow_from:
+                self.slow = sorted({reader[:-1] for reader in left})
             if lapsed := [reader for reader, deadline in left.items() if deadline <= time]:
                 for reader in lapsed:
                     deadlines.pop(reader, None)
+            elif time >= until:
+                return False
             else:
-                yield Wait([self._done], min(*left.values(), slow_from if slow is None else float("inf")))
+                yield Wait([self._done], min(*left.values(), until, math.inf if self.slow else slow_from))
         if self._settled:
-            yield Wait([], self._settled)
-        return slow or []
+            yield Wait([], min(self._settled, until))
+        return self._settled <= until
 
 
 class Notifications:

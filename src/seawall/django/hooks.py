@@ -11,6 +11,7 @@ from django.conf import settings
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from seawall.django import pools
+from seawall.django.spares import spares_of
 from seawall.ext import running_load
 from seawall.orm.link import Link, dialect_of, quoted
 from seawall.orm.probes import PATH_AS_SET
@@ -34,6 +35,8 @@ def link(connection: Any) -> Link:
     driver = connection.connection
     made = Link(dialect_of(connection.vendor), "format", connection.create_cursor, is_autocommit, driver)
     made.roll_back = driver.rollback
+    if pools.is_pooled(connection):
+        made.spares = spares_of(driver._pool)
     return made
 
 

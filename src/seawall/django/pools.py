@@ -14,6 +14,7 @@ from django.db import transaction
 from django.db.models.sql.compiler import SQLDeleteCompiler, SQLInsertCompiler, SQLUpdateCompiler
 
 from seawall.orm.commits import Commit, confirm_all
+from seawall.orm.link import Link
 from seawall.orm.pins import Pins
 
 if TYPE_CHECKING:
@@ -75,12 +76,16 @@ class Pooled(_Database):  # type: ignore[misc,unused-ignore]
         if commits:
             confirm_all(commits, self._seawall_give_back)
 
-    def _seawall_give_back(self) -> None:
-        if vars(self)["connection"] is None or not self.settings_dict["AUTOCOMMIT"] or self._seawall.is_open():
-            return
-        if self._seawall_pins.handover(self._seawall) is not None:  # PostgreSQL's has no statements
-            self.close()
-            self._seawall_is_given_back = True
+    def _seawall_give_back(self) -> list[Link]:
+        """Returns the connection if it is pinned."""
+        if vars(self)["connection"] is None:
+            return []
+        tracker = self._seawall
+        if not self.settings_dict["AUTOCOMMIT"] or tracker.is_open() or self._seawall_pins.handover(tracker) is None:
+            return [tracker.link]
+        self.close()  # PostgreSQL's handover has no statements
+        self._seawall_is_given_back = True
+        return []
 
 
 class PooledCursor(_Cursor):  # type: ignore[misc,unused-ignore]

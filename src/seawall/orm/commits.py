@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable
 
 from seawall.ext import Invalidation
@@ -10,6 +11,8 @@ from seawall.orm.changes import Changes
 from seawall.orm.link import Link
 from seawall.orm.schema_cache import SchemaCache
 from seawall.orm.shapes import Shapes
+
+_LOOK_AGAIN = 0.005  # seconds, about what a new connection takes
 
 
 class Commit:
@@ -48,6 +51,10 @@ class Commit:
         """Wait only as long as healthy readers take, and say whether that was enough."""
         return all(self.schemas.run(self._link, each.is_prompt()) for each in self._invalidations)
 
+    def is_confirmed_within(self, seconds: float) -> bool:
+        time = self.schemas.process.now() + seconds
+        return all(self.schemas.run(self._link, each.is_confirmed_by(time)) for each in self._invalidations)
+
     def confirm(self) -> None:
         """Wait until no process can serve the old values."""
         try:
@@ -85,13 +92,27 @@ def send(schemas: SchemaCache, link: Link, changes: Changes) -> bool:
     return (not more or schemas.invalidate(link, sorted(more))) and is_sent
 
 
-def confirm_all(commits: list[Commit], give_back: Callable[[], object] | None = None) -> None:
-    """Confirm those whose wait was put off, and empty the list. `give_back` is called if the wait turns out slow."""
+def confirm_all(commits: list[Commit], give_back: Callable[[], Iterable[Link]] | None = None) -> None:
+    """Confirm them, and empty the list.
+
+    `give_back` is called if the wait turns out slow. It returns the connections that it could not give back.
+    """
     try:
         if give_back is not None and not all(commit.is_prompt() for commit in commits):
-            give_back()
+            _wait_keeping(commits, give_back())
         for commit in commits:
             commit.confirm()
     finally:
         while commits:
             commits.pop().end()
+
+
+def _wait_keeping(commits: list[Commit], links: Iterable[Link]) -> None:
+    """Meanwhile a pool that runs out gets a spare for each of these connections."""
+    with contextlib.ExitStack() as stack:
+        kept = [(link, stack.enter_context(link.spares.waiting())) for link in links if link.spares is not None]
+        while kept:
+            for link, spares in kept:
+                spares.open_if_needed(link, commits[0].schemas.process)
+            if all(commit.is_confirmed_within(_LOOK_AGAIN) for commit in commits):
+                return

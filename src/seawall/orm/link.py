@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from seawall.errors import ConfigError
+
+if TYPE_CHECKING:
+    from seawall.orm.spares import Spares
 
 _DIALECTS = {"sqlite": "sqlite", "postgresql": "postgresql", "mysql": "mysql", "mariadb": "mysql"}
 _MARKS = {
@@ -43,6 +46,7 @@ class Link:
     finish: Callable[[], None] | None = None  # the driver's commit, if it begins our transactions by itself
     next_result: Callable[[Any], Any] = lambda cursor: cursor.nextset()
     roll_back: Callable[[], object] = tuple  # the driver's
+    spares: Spares | None = None  # those of its pool
 
     def mark(self, number: int) -> str:
         """The placeholder for the parameter with this number, from 1."""
@@ -73,6 +77,10 @@ class Link:
             return getattr(driver, "_in_transaction", False)  # pg8000
         except Exception:  # it is closed, as the next statement will be told
             return False
+
+    def is_in_memory(self) -> bool:
+        """Whether it has a SQLite database with no file, which is this connection's own."""
+        return self.dialect == "sqlite" and not all(r[2] for r in self.query("PRAGMA database_list") if r[1] != "temp")
 
     def keeps_savepoints(self) -> bool:
         """How MySQL, which has no variable for it, shows that a transaction is open."""

@@ -63,8 +63,8 @@ class Pins:
             return None
         link = tracker.link
         try:
-            if link.dialect == "sqlite":  # one with no file is the connection's own
-                return [] if all(row[2] for row in link.query("PRAGMA database_list") if row[1] != "temp") else None
+            if link.is_in_memory():
+                return None
             if link.dialect == "mysql":
                 return [f"DO LAST_INSERT_ID({int(link.query('SELECT LAST_INSERT_ID()')[0][0])})"]
         except Exception:  # the commit has succeeded, and the next statement will meet the fault

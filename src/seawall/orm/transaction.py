@@ -9,7 +9,7 @@ from seawall.ext import Bypass, Load, Moment, running_load
 from seawall.ext.guards import reset_name
 from seawall.ext.toolkit import Steps, Wait
 from seawall.orm.changes import Changes
-from seawall.orm.commits import Commit
+from seawall.orm.commits import Commit, confirm_all
 from seawall.orm.isolation import Isolation
 from seawall.orm.link import Link
 from seawall.orm.schema import EVERY_READ, SCHEMA
@@ -243,7 +243,7 @@ class Transaction:
         elif later is not None:
             later.append(commit)
         else:
-            commit.confirm()
+            confirm_all([commit], None if self.link.spares is None else lambda: [self.link])
 
     def _withdraw(self) -> None:
         """Nothing was committed after all, so what is open is closed with no wait."""

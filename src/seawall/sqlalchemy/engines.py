@@ -23,6 +23,7 @@ from seawall.orm.rows import Statement
 from seawall.orm.tracker import Tracker
 from seawall.orm.watcher import DatabaseWatcher, read_unwatched
 from seawall.outbox.relay import Opener
+from seawall.sqlalchemy.spares import spares_of
 
 _KEY = "seawall"
 _WAS_USED = "seawall: checked out before"
@@ -179,6 +180,7 @@ def tracker_for(dialect: Any, pooled: Any) -> Tracker | None:
     tracker: Tracker | None = info.get(_KEY)
     if tracker is None:
         link = _link(dialect, pooled.dbapi_connection)
+        link.spares = spares_of(pooled._pool)
         tracker = info[_KEY] = _trackers[id(pooled.dbapi_connection)] = Tracker(dialect._seawall, link)
     return tracker
 

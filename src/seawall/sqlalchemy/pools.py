@@ -12,6 +12,7 @@ from typing import Any
 from sqlalchemy import Connection, QueuePool, RootTransaction
 
 from seawall.orm.commits import Commit, confirm_all
+from seawall.orm.link import Link
 from seawall.orm.pins import Pins
 from seawall.orm.tracker import Tracker
 from seawall.sqlalchemy.engines import existing_tracker, tracker_of
@@ -19,20 +20,29 @@ from seawall.sqlalchemy.engines import existing_tracker, tracker_of
 _TRUSTED = ("sqlalchemy.engine.", "sqlalchemy.dialects.", "sqlalchemy.orm.", "seawall.")
 
 
-def give_back(connection: Any) -> None:
-    """Unless it is pinned."""
-    pooled, tracker = connection._dbapi_connection, existing_tracker(connection._dbapi_connection)
-    if tracker is None or not isinstance(connection.engine.pool, QueuePool):
-        return
-    if pooled.is_detached or not connection._Connection__can_reconnect:
-        return
+def give_back(*connections: Any) -> list[Link]:
+    """Returns those that are pinned."""
+    kept = []
+    for connection in connections:
+        tracker = existing_tracker(connection._dbapi_connection)
+        if tracker is not None and not connection._dbapi_connection.is_detached and not _give_back(connection, tracker):
+            kept.append(tracker.link)
+    return kept
+
+
+def _give_back(connection: Any, tracker: Tracker) -> bool:
+    if not isinstance(connection.engine.pool, QueuePool) or not connection._Connection__can_reconnect:
+        return False
     # One that commits each statement has a transaction in name only.
     if connection._transaction is not None and (tracker.is_open() or connection._nested_transaction is not None):
-        return
-    if (handover := _pins(connection).handover(tracker)) is not None:
-        connection._seawall_handover, connection._dbapi_connection = handover, None
-        del connection._seawall_pins
-        pooled.close()
+        return False
+    if (handover := _pins(connection).handover(tracker)) is None:
+        return False
+    pooled = connection._dbapi_connection
+    connection._seawall_handover, connection._dbapi_connection = handover, None
+    del connection._seawall_pins
+    pooled.close()
+    return True
 
 
 def leave_to_session(connection: Connection) -> None:

@@ -19,6 +19,7 @@ from seawall.ext import Load, Moment, running_load
 from seawall.orm import arguments
 from seawall.orm.commits import Commit, confirm_all
 from seawall.orm.keys import is_query
+from seawall.orm.link import Link
 from seawall.orm.tracker import MOST_PAST_READS, Tracker
 from seawall.sqlalchemy import attributes, blocks, objects, pools, requests
 from seawall.sqlalchemy.engines import tracker_of
@@ -246,10 +247,10 @@ def _ended(session: Session, transaction: SessionTransaction) -> None:
             confirm_all(tracked.commits, _way_to_give_back(transaction))
 
 
-def _way_to_give_back(transaction: SessionTransaction) -> Callable[[], object] | None:
+def _way_to_give_back(transaction: SessionTransaction) -> Callable[[], list[Link]] | None:
     """For the connections that the session was given, which stay checked out."""
     given = {connection for connection, _, _, is_own in transaction._connections.values() if not is_own}
-    return (lambda: list(map(pools.give_back, given))) if given else None
+    return (lambda: pools.give_back(*given)) if given else None
 
 
 def _committed(session: Any) -> None:
