@@ -125,12 +125,13 @@ def test_a_caller_that_is_queueing_already_is_served(apps, plain, style, stuck):
     app = apps(plain, style, engine=TWO | {"pool_timeout": PATIENCE})
     if style == "async":
         waits = stuck.begin()
-        return app.run(lambda: app.wait(awaited()))
-    with app.engine.connect(), app.engine.connect() as connection:
-        connection.execute(INSERT)
-        queueing = start(is_served, app.engine)
-        with stuck.during(connection.commit):
-            assert results([queueing]) == [True]
+        app.run(lambda: app.wait(awaited()))
+    else:
+        with app.engine.connect(), app.engine.connect() as connection:
+            connection.execute(INSERT)
+            queueing = start(is_served, app.engine)
+            with stuck.during(connection.commit):
+                assert results([queueing]) == [True]
 
 
 @on_sqlite
