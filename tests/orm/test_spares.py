@@ -16,6 +16,7 @@ from seawall.sqlalchemy.engines import tracker_of
 from tests.orm.marks import blocking, on_postgresql, on_sqlite
 from tests.support.staging import PATIENCE, results, start
 from verify.orm.store import Product
+from verify.servers.rigs import eventually
 
 INSERT = sa.text("INSERT INTO product (price) VALUES (7)")
 LAST_KEY = {"postgresql": "lastval()", "mysql": "LAST_INSERT_ID()", "sqlite": "last_insert_rowid()"}
@@ -183,26 +184,31 @@ def test_a_task_that_is_cancelled_while_it_waits_leaves_no_spare(apps, plain, me
     assert seen == [[3]] and count == [2]
 
 
-@pytest.mark.parametrize(
-    ("kind", "limit"),
-    [
-        ("postgresql", "ALTER ROLE {name} CONNECTION LIMIT {}"),
-        ("postgresql", "ALTER DATABASE {name} CONNECTION LIMIT {}"),
-        ("mariadb", "ALTER USER {name} WITH MAX_USER_CONNECTIONS {}"),
-    ],
-)
-@pytest.mark.parametrize("allowed", [3, 4])
-def test_a_server_that_is_over_half_full_is_left_alone(apps, own, style, meanwhile, limit, allowed):
+def as_user(apps, own, style, limit, engine):
+    """An application that logs in as a user of its own, to whom this statement sets a limit."""
     name = own.database.django["NAME"]
     if own.kind == "mariadb":
         own.sql(f"CREATE USER {name}", f"GRANT ALL ON {name}.* TO {name}")
     else:
         grants = [f"GRANT ALL ON ALL {what} IN SCHEMA public TO {name}" for what in ("TABLES", "SEQUENCES")]
         own.sql(f"CREATE USER {name}", *grants)
-    own.sql(limit.format(allowed, name=name))
+    own.sql(limit.format(name))
     own.close()
     urls = {key: str(sa.make_url(getattr(own.database, key)).set(username=name)) for key in ("url", "async_url")}
-    app = apps(types.SimpleNamespace(database=dataclasses.replace(own.database, **urls)), style, engine=TWO)
+    return apps(types.SimpleNamespace(database=dataclasses.replace(own.database, **urls)), style, engine=engine)
+
+
+@pytest.mark.parametrize(
+    ("kind", "limit"),
+    [
+        ("postgresql", "ALTER ROLE {} CONNECTION LIMIT"),
+        ("postgresql", "ALTER DATABASE {} CONNECTION LIMIT"),
+        ("mariadb", "ALTER USER {} WITH MAX_USER_CONNECTIONS"),
+    ],
+)
+@pytest.mark.parametrize("allowed", [3, 4])
+def test_a_server_that_is_over_half_full_is_left_alone(apps, own, style, meanwhile, limit, allowed):
+    app = as_user(apps, own, style, f"{limit} {allowed}", TWO)
     seen = meanwhile(lambda: app.run(is_served, app.engine))
     assert app.run(insert_beside_another, app.engine)
     assert seen == [allowed == 4] and ("Over half" in causes(app.cache)) == (allowed == 3)
@@ -243,3 +249,32 @@ def test_an_application_that_may_count_on_its_own_connections_gets_none(tmp_path
         seen, taken = meanwhile(lambda: is_served(engine)), [engine.connect() for _ in range(size)]
         on_connection(taken[0])
         assert seen == [False] and cause in causes(cache)
+
+
+@on_postgresql
+def test_a_caller_that_the_server_refuses_meanwhile_gets_the_waiting_connection(apps, own, style, stuck):
+    def commit():
+        with app.engine.connect() as connection:
+            on_connection(connection)
+
+    async def both():
+        committing = asyncio.ensure_future(sa.util.greenlet_spawn(commit))
+        while not waits:
+            await asyncio.sleep(0)
+        return await asyncio.gather(sa.util.greenlet_spawn(is_served, app.engine), committing)
+
+    def note_attempt(*_):
+        attempts.append(1)
+        if len(attempts) == 3:  # the second was refused
+            waits[0].acknowledge("stuck")
+
+    app, attempts, waits = as_user(apps, own, style, "ALTER ROLE {} CONNECTION LIMIT 1", {}), [], stuck.begin()
+    sa.event.listen(app.engine, "do_connect", note_attempt)
+    if style == "async":
+        assert app.run(lambda: app.wait(both())) == [True, None]
+    else:
+        committing = start(commit)
+        eventually(lambda: waits)
+        assert results([start(is_served, app.engine), committing]) == [True, None]
+    with pytest.raises(Exception, match="too many connections"):
+        app.run(insert_beside_another, app.engine)

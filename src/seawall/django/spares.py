@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,8 +31,8 @@ class _Pool:
     def connect(self) -> Any:
         return self.pool._connect(_CONNECT_TIMEOUT)
 
-    def divert(self, put: Callable[[Any], None]) -> None:
-        self.pool._add_to_pool = put
+    def attach(self, spares: Spares) -> None:
+        self.pool._add_to_pool = spares.put
 
     def take_idle(self) -> Any | None:
         with self.pool._lock:

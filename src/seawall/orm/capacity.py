@@ -61,4 +61,6 @@ def _id_at_login(driver: Any) -> int | None:
             return int(getattr(driver, method)())
     if hasattr(driver, "connection_id"):  # Connector/Python and MariaDB's
         return int(driver.connection_id)
+    if hasattr(driver, "_backend_key_data"):  # pg8000
+        return int.from_bytes(driver._backend_key_data[:4])
     return getattr(getattr(driver, "info", None), "backend_pid", None)  # psycopg

@@ -10,7 +10,8 @@ import contextlib
 import logging
 import math
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from seawall.ext import Process
@@ -38,8 +39,8 @@ class Pool(Protocol):
     def connect(self) -> Any:
         """A new connection that is set up like the others."""
 
-    def divert(self, put: Callable[[Any], None]) -> None:
-        """From now on, connections that come back go to this function."""
+    def attach(self, spares: Spares) -> None:
+        """From now on, connections that come back go to its `put`."""
 
     def take_idle(self) -> Any | None: ...
 
@@ -55,11 +56,15 @@ class Spares:
         self._pool = pool
         self._lock = threading.RLock()  # the collector may give a connection back at any point
         self._open = self._opening = self._waiting = 0
-        self._paused_until = -math.inf
+        self._paused_until = self._waited_at = -math.inf
+
+    def has_waited_since(self, moment: float) -> bool:
+        return self._waiting > 0 or self._waited_at >= moment
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[Spares]:
         """For the time that a commit waits with one of the pool's connections."""
+        self._pool.attach(self)
         with self._lock:
             self._waiting += 1
         try:
@@ -67,8 +72,9 @@ class Spares:
         finally:
             with self._lock:
                 self._waiting -= 1
+                self._waited_at = time.monotonic()
             if self._open > self._waiting and (idle := self._pool.take_idle()) is not None:
-                self._put(idle)
+                self.put(idle)
 
     def open_if_needed(self, link: Link, process: Process) -> None:
         """`link` is the connection that is waiting."""
@@ -86,8 +92,7 @@ class Spares:
                 self._opening -= 1
                 self._open += connection is not None
         if connection is not None:
-            self._pool.divert(self._put)
-            self._put(connection)
+            self.put(connection)
 
     def _connect(self, link: Link, process: Process) -> Any | None:
         try:
@@ -100,7 +105,7 @@ class Spares:
         process.report_finding("database pool", _NO_SPARE + cause, _FIX, level=logging.INFO)
         return None
 
-    def _put(self, connection: Any) -> None:
+    def put(self, connection: Any) -> None:
         if self._open and self._retire():
             with contextlib.suppress(Exception):
                 self._pool.close(connection)
