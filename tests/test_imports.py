@@ -113,6 +113,12 @@ OTHER_LIBRARIES = {
     ("seawall.sqlalchemy.sessions", "_connections"),  # of SQLAlchemy's SessionTransaction
     ("seawall.sqlalchemy.queries", "_connections"),  # the same
     ("seawall.sqlalchemy.engines", "_rows"),  # of SQLAlchemy's adapter for an async cursor
+    ("seawall.django.hooks", "_pool"),  # of psycopg's connection
+    ("seawall.django.spares", "_pool"),  # of psycopg's ConnectionPool
+    ("seawall.django.spares", "_connect"),  # the same
+    ("seawall.django.spares", "_lock"),  # the same
+    ("seawall.sqlalchemy.engines", "_pool"),  # of SQLAlchemy's pooled connection
+    ("seawall.sqlalchemy.spares", "_pool"),  # of SQLAlchemy's QueuePool
 }
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable
 
 from seawall.ext import Invalidation
 from seawall.ext.toolkit import Steps
+from seawall.orm.capacity import lack_of_room
 from seawall.orm.changes import Changes
 from seawall.orm.link import Link
 from seawall.orm.schema_cache import SchemaCache
@@ -113,6 +115,6 @@ def _wait_keeping(commits: list[Commit], links: Iterable[Link]) -> None:
         kept = [(link, stack.enter_context(link.spares.waiting())) for link in links if link.spares is not None]
         while kept:
             for link, spares in kept:
-                spares.open_if_needed(link, commits[0].schemas.process)
+                spares.open_if_needed(functools.partial(lack_of_room, link), commits[0].schemas.process)
             if all(commit.is_confirmed_within(_LOOK_AGAIN) for commit in commits):
                 return

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from seawall.errors import ConfigError
-
-if TYPE_CHECKING:
-    from seawall.orm.spares import Spares
+from seawall.orm.spares import Spares
 
 _DIALECTS = {"sqlite": "sqlite", "postgresql": "postgresql", "mysql": "mysql", "mariadb": "mysql"}
 _MARKS = {

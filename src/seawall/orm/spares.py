@@ -11,13 +11,11 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from seawall.ext import Process
 from seawall.ext.toolkit import raise_if_interruption
-from seawall.orm.capacity import lack_of_room
-from seawall.orm.link import Link
 
 _PAUSE = 5.0  # seconds without spares after one could not be had
 _NO_SPARE = "The pool ran out while commits waited for a slow reader, and it got no spare connection. "
@@ -76,8 +74,8 @@ class Spares:
             if self._open > self._waiting and (idle := self._pool.take_idle()) is not None:
                 self.put(idle)
 
-    def open_if_needed(self, link: Link, process: Process) -> None:
-        """`link` is the connection that is waiting."""
+    def open_if_needed(self, lack_of_room: Callable[[], str | None], process: Process) -> None:
+        """`lack_of_room` asks the server, and gives the reason if it cannot take one more connection."""
         if process.now() < self._paused_until or not self._pool.is_exhausted():
             return
         with self._lock:
@@ -86,7 +84,7 @@ class Spares:
             self._opening += 1
         connection = None
         try:
-            connection = self._connect(link, process)
+            connection = self._connect(lack_of_room, process)
         finally:
             with self._lock:
                 self._opening -= 1
@@ -94,9 +92,9 @@ class Spares:
         if connection is not None:
             self.put(connection)
 
-    def _connect(self, link: Link, process: Process) -> Any | None:
+    def _connect(self, lack_of_room: Callable[[], str | None], process: Process) -> Any | None:
         try:
-            if (cause := _OF_ONE if self._pool.limit() == 1 else lack_of_room(link)) is None:
+            if (cause := _OF_ONE if self._pool.limit() == 1 else lack_of_room()) is None:
                 return self._pool.connect()
         except Exception as error:  # the commit has succeeded
             raise_if_interruption(error)
