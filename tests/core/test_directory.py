@@ -4,6 +4,8 @@ import pytest
 
 from seawall._core.events import SlowConfirmation
 from seawall._core.ports import HOLD, LONGEST_LEASE
+from seawall.errors import RedisError
+from seawall.testing.server import free_port
 from tests.core.test_invalidation import product_in
 from tests.support.staging import engine_of, redis_of, results, start
 from verify.servers.proxy import Proxy
@@ -93,6 +95,43 @@ def test_a_name_that_nobody_holds_takes_one_round_trip(overheard):
     writer, _, requests = overheard
     assert writer.invalidate("nobody:1", "nobody:2")
     assert [request.count(b"EVALSHA") for request in requests] == [1]
+
+
+def test_a_miss_on_one_primary_takes_two_scripts(overheard, source):
+    cache, _, requests = overheard
+    cache.get_or_load("somebody", list, ttl="5m")  # Redis learns the scripts
+    assert cache.get_or_load("nobody", lambda: source.read(1), ttl="5m", tags=["a", "b"]) == "v1"
+    assert [count for request in requests if (count := request.count(b"EVAL"))] == [1, 1]
+
+
+@pytest.mark.parametrize("changed", [0, 248, 249, 250, 599])
+@pytest.mark.parametrize("is_late", [False, True])
+def test_each_of_more_names_than_one_script_takes_gets_its_own_stamp_and_hold(process, source, changed, is_late):
+    tags, writer = [f"tag:{n}" for n in range(600)], process()
+    for tag in tags[max(changed - 1, 0) : changed + 2]:  # stamps that are made together are alike
+        writer.get_or_load(tag, list, ttl="5m")
+    holder, other = (product_in(process(), source, tags=(lambda _: tags) if is_late else tags) for _ in range(2))
+    assert (holder(1), other(1), source.reads) == ("v1", "v1", [1])
+    source.rows[1] = "v2"
+    assert writer.invalidate(tags[changed])
+    assert (holder(1), other(1), source.reads) == ("v2", "v2", [1, 1])
+
+
+def test_a_full_server_gives_a_claim_the_entry_that_it_has_but_no_lease(own_rig, connect, source):
+    product_in(connect(own_rig), source)(1)
+    product, redis = product_in(cache := connect(own_rig), source), own_rig.at("")
+    product(2)  # after a miss, the next call claims at once
+    redis.config_set("maxmemory", 1)
+    assert (product(1), product(3), source.reads) == ("v1", "three", [1, 2, 3])
+    assert not redis.exists(redis_of(cache).keys.of("product:3"))
+
+
+def test_a_replica_does_not_answer_for_the_directory_even_where_nothing_is_left_to_write(own_rig, connect):
+    runtime = connect(own_rig, timeout=0.2, local_memory=0)._runtime_ref.live()
+    runtime.blocking.run(runtime.redis.hold(["tag"], 0, ["tag"], 600))
+    own_rig.at("").replicaof("127.0.0.1", free_port())
+    with pytest.raises(RedisError):
+        runtime.blocking.run(runtime.redis.hold(["tag"], 0, ["tag"], 60))
 
 
 def test_concurrent_invalidations_share_round_trips(overheard):

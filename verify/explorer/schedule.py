@@ -27,8 +27,8 @@ STEPS = {
     "load": "load",
     "read": "HGET",
     "notice": "XREAD",
-    "hold": "List a",
-    "claim": "Ask to",
+    "hold": ("List a", "Stamp and"),
+    "claim": ("Ask to", "Stamp and"),
     "mark": "Invalidate",
     "delete": "Delete one",
 }
@@ -147,7 +147,7 @@ class Schedule:
                 self.scheduler.preempt(where)
 
     def linger(self, step):
-        if step.startswith(tuple(STEPS[name] for name in self.plan.slow)) and self._chance.random() < 0.7:
+        if any(step.startswith(STEPS[name]) for name in self.plan.slow) and self._chance.random() < 0.7:
             self.scheduler.wait((), self.scheduler.now + self._chance.uniform(0, 0.15))
 
     def dawdle(self):

@@ -55,7 +55,11 @@ _ACKNOWLEDGE, _CLAIM, _CLOSE, _ERASE, _EXTEND, _FILL = map(
 _FOLLOW, _HOLD, _INVALIDATE, _LEAVE, _NOTIFY, _POST, _RELEASE, _STAMP, _SUBSCRIBE = map(
     script, ("follow", "hold", "invalidate", "leave", "notify", "post", "release", "stamp", "subscribe")
 )
+_STAMP_AND_HOLD = script("stamp_and_hold")
 _FILL_LEASE = milliseconds(FILL_LEASE)
+
+_Claiming = tuple[tuple[bytes, ...], tuple[str, bytes, bytes]]  # the keys and the arguments of `claim` in _claim.lua
+_NO_CLAIM: _Claiming = (), ("", b"", b"")
 
 
 def _start(lua: Script, arguments: int) -> bytes:
@@ -65,9 +69,8 @@ def _start(lua: Script, arguments: int) -> bytes:
 
 # HGET, packed by hand as it is on every hit's path. The field is "e" and the variant, with which a key starts.
 _READ = b"*3\r\n$4\r\nHGET\r\n$%%d\r\n%%b\r\n$%d\r\ne%%.%db\r\n" % (VARIANT + 1, VARIANT)
-# Likewise the scripts on every miss's path.
+# Likewise the script that is on every miss's path.
 _TEXT, _VARIANT = b"$%d\r\n%b\r\n", b"$%d\r\n%%b\r\n" % VARIANT
-_CLAIM_WITH = _start(_CLAIM, 4) + _TEXT + _VARIANT + b"$8\r\n%b\r\n" + 2 * _TEXT
 _FILL_WITH = _start(_FILL, 4) + _TEXT + _VARIANT + 3 * _TEXT
 _decode_names = msgspec.msgpack.Decoder(list[str]).decode
 
@@ -89,6 +92,7 @@ class RedisBackend:
         self._floor_read = pack(("HGET", keys.state, "floor"))
         self._marks_starts = [pack(("HMGET", marks)).partition(b"\r\n")[2] for marks in keys.marking[-2:]]
         self._hold, self._close = _HOLD.bound(keys.marking), _CLOSE.bound(keys.marking)
+        self._stamp_and_hold = _STAMP_AND_HOLD.bound(keys.marking)
         self._invalidate, self._follow = _INVALIDATE.bound(keys.shared), _FOLLOW.bound(keys.shared)
 
     @functools.cached_property
@@ -134,18 +138,8 @@ class RedisBackend:
 
     def claim(self, request: Request, seen: bytes, keep: float) -> Steps[Claim]:
         key, lease, sent = self.keys.of(request.name), b"%b%x" % (self.id, next(self._leases)), self._engine.now()
-        command = _CLAIM_WITH % (
-            len(key),
-            key,
-            request.variant.encode(),
-            os.urandom(8),
-            len(lease),
-            lease,
-            len(seen),
-            seen,
-        )
-        since = self._engine.ledger.position
-        hold, reply = yield from self._hold_after([request.name], since, request.tags, keep, (key, command))
+        since, claim = self._engine.ledger.position, ((key,), (request.variant, lease, seen))
+        hold, reply = yield from self._hold_after([request.name], since, request.tags, keep, claim)
         verdict, stamp, lag, found = reply
         if verdict == b"stored":
             return Claim(stamp, stored=found, hold=hold)
@@ -385,66 +379,82 @@ class RedisBackend:
         return replies[:-1]
 
     def _hold_after(
-        self, names: Sequence[str], since: int, stamped: Sequence[str], keep: float, claim: tuple[bytes, bytes] | None
+        self, names: Sequence[str], since: int, stamped: Sequence[str], keep: float, claim: _Claiming | None
     ) -> Steps[tuple[Hold | None, Any]]:
-        """Take the stamps and send the claim, and then hold. Returns the hold, and the claim's reply.
+        """Send the claim and take the stamps, and then hold. Returns the hold, and the claim's reply.
 
-        The directory must be asked after the stamps are taken, or a change could open in between and go unnoticed. One
-        primary keeps that order within a round trip. With shards the hold follows in a second one, unless the claim
-        shows that we are not going to load.
+        The directory must be asked after the stamps are taken, or a change could open in between and go unnoticed. On
+        one primary a script does both. With shards the hold follows in a second round trip, unless the claim shows that
+        we are not going to load.
         """
-        router, home, sent = self.router, self.keys.state, self._engine.now()
-        keys, commands, tags, random = [], [], [], os.urandom(8) if stamped else b""
+        router, sent, random = self.router, self._engine.now(), os.urandom(8) if stamped or claim else b""
         functions: dict[str, None] = {}
+        tags: dict[str, bytes] = {}
         for name in stamped:
             if name.startswith(INTERNAL):
                 functions[name] = None
             else:
-                tags.append(name)
-        together = 1 if router.is_sharded else _STAMPS_AT_ONCE
-        groups = [tags[start : start + together] for start in range(0, len(tags), together)] if tags else ()
-        for group in groups:
-            some = tuple(map(self.keys.of, group))
-            keys.append(some[0])
-            commands.append(_STAMP(some, random, max(milliseconds(keep), 1)))
-        if claim is not None:
-            keys.append(claim[0])
-            commands.append(claim[1])
-        held, first = list(dict.fromkeys((*functions, *names, *tags))), len(commands)
-        holder, holds = self.holder if self._engine.reader.is_listed else b"", []
-        for start in range(0, len(held), _AT_ONCE):
-            holds.append(self._hold((), holder, since, random, len(functions) - start, *held[start : start + _AT_ONCE]))
-        is_together = not (first and router.is_sharded)
-        if is_together:
-            keys += [home] * len(holds)
-            commands += holds
-        replies = yield from router.send(keys, commands, shareable=not first, in_order=is_together)
-        if first and is_together and router.is_sharded:  # which these commands have only just shown
-            return (yield from self._hold_after(names, since, stamped, keep, claim))
-        checked(replies)
-        answer = replies[first - 1] if claim is not None else None
-        if not is_together:
+                tags[name] = self.keys.of(name)
+        held = list(dict.fromkeys((*functions, *tags, *names)))
+        kept, is_together = b"%d" % max(milliseconds(keep), 1) if tags else b"", bool(tags or claim)
+        taken: Sequence[Any] = ()
+        answer = None
+        if is_together and router.is_sharded:
+            taken, answer = yield from self._stamp_on_shards(list(tags.values()), random, kept, claim)
             if answer is not None and answer[0] in (b"stored", b"busy"):
                 return None, answer
-            replies[first:] = checked((yield from router.send([home] * len(holds), holds)))
+            is_together = False
 
-        hold, start = Hold(replies[first][0], int(replies[first][1]), sent + HOLD if holder else 0.0), 0
-        for epoch, _, floor, broadcast, marked, stamps, lag in replies[first:]:
+        holder, size = self.holder if self._engine.reader.is_listed else b"", _STAMPS_AT_ONCE if tags else _AT_ONCE
+        commands = []
+        for start in range(0, len(held), size):
+            some = held[start : start + size]
+            asked = holder, b"%d" % since, random, b"%d" % (len(functions) - start), *some
+            if is_together:
+                keys = tuple(filter(None, map(tags.get, some))) if tags else ()
+                key, arguments = claim if claim and not start else _NO_CLAIM
+                commands.append(self._stamp_and_hold(keys + key, kept, *arguments, *asked))
+            else:
+                commands.append(self._hold((), *asked))
+        places = [self.keys.state] * len(commands)
+        replies = yield from router.send(places, commands, shareable=not is_together, in_order=True)
+        if is_together and router.is_sharded:  # which these commands have only just shown
+            return (yield from self._hold_after(names, since, stamped, keep, claim))
+
+        hold = self._hold_from(checked(replies), held, size, sent + HOLD if holder else 0.0)
+        for name, (stamp, lag) in zip(tags, taken, strict=True) if taken else ():
+            hold.stamps[name] = stamp
+            if lag is not None:
+                self._note_lag(hold, lag)
+        return hold, answer or replies[0][-1]
+
+    def _hold_from(self, replies: list[Any], held: Sequence[str], size: int, until: float) -> Hold:
+        """Each reply is about `size` of the names."""
+        hold, start = Hold(replies[0][0], int(replies[0][1]), until), 0
+        for epoch, _, floor, broadcast, marked, stamps, lag, _ in replies:
             hold.floor = max(hold.floor, int(floor) if epoch == hold.epoch else _NEVER)
             hold.broadcast = int(broadcast)
-            for number, mark in marked:
+            for number, mark in marked or ():
                 name = held[start + number - 1]
                 hold.marks[name] = math.inf if mark < 0 else max(mark, hold.marks.get(name, 0))
             for number, stamp in enumerate(stamps, start):
                 hold.stamps[held[number]] = stamp
             if lag is not None:
                 self._note_lag(hold, lag)
-            start += _AT_ONCE
-        for group, (stamps, lag) in zip(groups, replies, strict=False):
-            hold.stamps.update(zip(group, stamps, strict=True))
-            if lag is not None:
-                self._note_lag(hold, lag)
-        return hold, answer
+            start += size
+        return hold
+
+    def _stamp_on_shards(
+        self, keys: list[bytes], random: bytes, kept: bytes, claim: _Claiming | None
+    ) -> Steps[tuple[list[Any], Any]]:
+        """Returns each key's stamp with its lag, and the claim's reply."""
+        commands = [_STAMP((key,), random, kept) for key in keys]
+        if claim is None:
+            return checked((yield from self.router.send(keys, commands))), None
+        key, arguments = claim
+        commands.append(_CLAIM(key, random, *arguments))
+        *taken, answer = checked((yield from self.router.send([*keys, *key], commands)))
+        return taken, answer
 
     def _note_lag(self, hold: Hold, milliseconds_left: int) -> None:
         hold.lag_ends = max(hold.lag_ends, self._engine.now() + milliseconds_left / 1000)

@@ -15,12 +15,14 @@ from seawall._base.steps import Signal
 from seawall._redis.url import Address, Endpoint, Login, show
 from seawall.errors import RedisError, Refused, TimedOut, Unreachable
 
-_NUMBERS = (int, float)
+_NUMBERS, _TEXTS = (int, float), frozenset({bytes, str})
 _pack_text: Callable[[tuple[bytes | str, ...]], bytes] = hiredis.pack_command  # type: ignore[assignment]
 
 
 def pack(command: tuple[bytes | str | int | float, ...]) -> bytes:
     """hiredis prints a number without checking for an error, so a signal or a full stack there would crash Python."""
+    if _TEXTS.issuperset(map(type, command)):
+        return _pack_text(command)  # type: ignore[arg-type]
     return _pack_text(tuple([p if type(p) is bytes or not isinstance(p, _NUMBERS) else f"{p}" for p in command]))
 
 
