@@ -120,6 +120,21 @@ def test_no_eviction_policy_gives_a_stale_value(own_rig, connect, source, policy
     assert client.info("stats")["evicted_keys"] or reader.stats().total.redis_errors
 
 
+def test_a_value_built_on_one_that_only_a_process_still_has_is_loaded_twice_at_most(own_rig, connect, source):
+    def page_in(cache):
+        product = product_in(cache, source)
+        return cache.cached("page", ttl="5m")(lambda: (product(1), source.read(2)))
+
+    caches = [connect(own_rig) for _ in range(4)]
+    pages = list(map(page_in, caches))
+    pages[0]()
+    own_rig.at("").delete(key_of(caches[0], "product:1"))
+    for source.rows[2] in "v2", "v3":
+        assert caches[0].invalidate("page")
+        source.reads.clear()
+        assert [page() for page in pages] == [("v1", source.rows[2])] * 4 and source.reads.count(2) <= 2
+
+
 def test_calls_do_not_wait_for_a_redis_that_evicts_everything_at_once(own_rig, connect, source):
     product = product_in(connect(own_rig, timeout=1000, local_memory=0), source)
     own_rig.at("").config_set("maxmemory-policy", "allkeys-lru")
