@@ -61,8 +61,17 @@ def _count_renewals(cache, renewals):
     backend.follow = counted
 
 
-def _work(url, pipe, niceness, renewals):
-    os.nice(niceness)
+def _give_way():
+    """Run only on a core that is otherwise idle. With `nice` alone, hundreds of processes still outweigh one."""
+    if hasattr(os, "SCHED_IDLE"):
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+    else:
+        os.nice(19)
+
+
+def _work(url, pipe, is_crowd, renewals):
+    if is_crowd:
+        _give_way()
     service = Service(url)
     _count_renewals(service.cache, renewals)
     service.serve()
@@ -78,10 +87,10 @@ def _work(url, pipe, niceness, renewals):
 
 
 class Worker:
-    def __init__(self, url, niceness):
+    def __init__(self, url, is_crowd):
         self._pipe, theirs = _forking.Pipe()
         self.renewals = _forking.RawValue("q")
-        self.process = _forking.Process(target=_work, args=(url, theirs, niceness, self.renewals), daemon=True)
+        self.process = _forking.Process(target=_work, args=(url, theirs, is_crowd, self.renewals), daemon=True)
         self.process.start()
         theirs.close()
         self.result()
@@ -117,7 +126,7 @@ class Fleet:
         is_first = not self._workers
         # The long timeout keeps a process that waits for a core from taking that for an outage.
         for _ in range(count):
-            self._workers.append(Worker(f"{self.server.url}?timeout=10", 10 if is_crowd else 0))
+            self._workers.append(Worker(f"{self.server.url}?timeout=10", is_crowd))
         if is_first:
             time.sleep(1.1)  # writers wait out the first second of a new namespace
         added = self._workers[len(self._workers) - count :]
