@@ -98,7 +98,7 @@ def mixed(options):
                 f"{used['renewals'] / seconds:,.0f}",
                 f"{used['cpu'] / seconds:.2f}",
                 duration(used["cpu"] / calls),
-                *spread(times)[:2],
+                *(spread(times)[:2] if len(times) > 1 else ("", "")),
             ]
         print(f"\n{fleet.client.info('clients')['connected_clients'] - 1:,} connections.")
 
