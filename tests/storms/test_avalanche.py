@@ -147,6 +147,38 @@ def test_a_full_redis_is_no_outage(own_rig, connect, source, caplog):
     assert (lines(caplog, "OOM"), lines(caplog, "unreachable")) == (1, 0)
 
 
+def page_on(product, cache, loads):
+    return cache.cached("page:{id}", ttl="5m")(lambda id: (loads.append(id), product(1))[1])
+
+
+def test_what_is_built_on_a_value_that_was_loaded_without_redis_is_shared_once_that_is_back(own_rig, connect, source):
+    caches, loads = [connect(own_rig) for _ in range(3)], []
+    products = [product_in(cache, source) for cache in caches]
+    relent = refuse(own_rig, "OOM")
+    assert [product(1) for product in products] == ["v1"] * 3 and source.reads == [1] * 3
+    relent()
+    assert [product(1) for product in products] == ["v1"] * 3 and source.reads == [1] * 3
+    pages = [page_on(product, cache, loads) for product, cache in zip(products, caches, strict=True)]
+    for id, first in enumerate(pages):
+        assert [page(id) for page in (first, *pages)] == ["v1"] * 4
+    assert loads == [0, 1, 2] and source.reads == [1] * 4
+    source.rows[1] = "v2"
+    assert products[0].invalidate(1)
+    assert [page(0) for page in pages] == ["v2"] * 3
+
+
+@pytest.mark.parametrize("failing", ["Redis", "the source"])
+def test_such_a_value_is_still_served_if_it_cannot_be_loaded_with_redis(own_rig, connect, source, failing):
+    cache = connect(own_rig)
+    page = page_on(product := product_in(cache, source), cache, [])
+    relent = refuse(own_rig, "OOM")
+    product(1)
+    if failing == "the source":
+        relent()
+        source.error = ConnectionError()
+    assert page(1) == "v1" and source.reads == [1] * (1 + (failing == "the source"))
+
+
 def test_a_redis_that_evicts_never_gives_an_old_value(connect, source):
     with Single("maxmemory 2mb", "maxmemory-policy allkeys-random") as rig:
         writer = connect(rig)

@@ -9,7 +9,7 @@ from typing import Any
 
 from seawall._base.steps import Steps
 from seawall._codec.copies import Redefined, while_defined
-from seawall._codec.entry import IDENTITY, Entry, unpack
+from seawall._codec.entry import IDENTITY, UNSTAMPED, Entry, unpack
 from seawall._codec.graphs import plan_for
 from seawall._codec.kinds import Unsupported
 from seawall._codec.orms import Unbound
@@ -49,7 +49,9 @@ def from_local(call: Call, unheld: list[tuple[Call, LocalEntry]] | None = None) 
                 return False
             if call.outer is not None:  # nobody will tell us if it has changed, so the directory has to be asked
                 call.outer.backdate(found.at(kept.position))
-        if now >= kept.due:
+        # One that was loaded without Redis has no stamp, so no other process could use what is built on it.
+        lacks_stamp = entry.stamp == UNSTAMPED and call.outer is not None and call.trusted and not call.offline
+        if now >= kept.due or lacks_stamp:
             call.note_stale(entry, "local", functools.partial(_value_of, call, kept), found, verified)
             return False
         if _prepare_fast_hits(call, kept) and (value := _value_of(call, kept)) is not ABSENT:

@@ -18,6 +18,7 @@ from seawall._base.interruptions import is_callers_own
 from seawall._base.log import log
 from seawall._base.pipelining import run_pipelined
 from seawall._base.steps import Spawn, Steps, Wait, or_else
+from seawall._codec.entry import UNSTAMPED
 from seawall._codec.orms import Unbound
 from seawall._codec.values import Unreadable
 from seawall._core import batches, hits, leases, load
@@ -224,6 +225,9 @@ def _claim(call: Call, flight: Flight) -> Steps[Claim | None]:
             call.fail(error)
         finally:
             engine.notifications.forget_fill(request.key, None)
+    if call.spare is not None and call.spare.entry.stamp == UNSTAMPED and hits.from_local(call):
+        engine.flights.delay_refresh(request.key, 0.25, 10.0)  # it was due only for a stamp, and none is to be had
+        return None
     return Claim()
 
 
