@@ -170,7 +170,7 @@ class Flights:
             self._passes.clear()
         self._passes[key] = self._ledger.now() + _PASS
 
-    def delay_refresh(self, key: str, base: float, cap: float) -> None:
+    def delay_refresh(self, key: str, base: float = 0.25, cap: float = 10.0) -> None:
         """Put off the next refresh of a value that can still be served, for longer each time."""
         if len(self._delays) > _MOST_MARKS:
             self._delays.clear()

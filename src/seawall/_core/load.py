@@ -394,7 +394,7 @@ def serve_stale_or_raise(call: Call, error: Exception, load: LoadContext) -> Ste
     if not (yield from serve_spare(call, call.spare, error)):
         call.pass_to_outer(load)
         raise error
-    engine.flights.delay_refresh(request.key, 0.25, 10.0)
+    engine.flights.delay_refresh(request.key)
 
 
 def serve_spare(call: Call, spare: StaleEntry | None, error: Exception) -> Steps[bool]:

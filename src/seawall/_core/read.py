@@ -226,7 +226,7 @@ def _claim(call: Call, flight: Flight) -> Steps[Claim | None]:
         finally:
             engine.notifications.forget_fill(request.key, None)
     if call.spare is not None and call.spare.entry.stamp == UNSTAMPED and hits.from_local(call):
-        engine.flights.delay_refresh(request.key, 0.25, 10.0)  # it was due only for a stamp, and none is to be had
+        engine.flights.delay_refresh(request.key)  # it was due only for a stamp, and none is to be had
         return None
     return Claim()
 

@@ -396,17 +396,17 @@ class RedisBackend:
             else:
                 tags[name] = self.keys.of(name)
         held = list(dict.fromkeys((*functions, *tags, *names)))
-        kept, is_together = b"%d" % max(milliseconds(keep), 1) if tags else b"", bool(tags or claim)
-        taken: Sequence[Any] = ()
+        kept = b"%d" % max(milliseconds(keep), 1) if tags else b""
+        is_together = bool(tags or claim) and not router.is_sharded
+        taken: Iterable[tuple[str, Any]] = ()
         answer = None
-        if is_together and router.is_sharded:
-            taken, answer = yield from self._stamp_on_shards(list(tags.values()), random, kept, claim)
+        if (tags or claim) and not is_together:
+            taken, answer = yield from self._stamp_on_shards(tags, random, kept, claim)
             if answer is not None and answer[0] in (b"stored", b"busy"):
                 return None, answer
-            is_together = False
 
-        holder, size = self.holder if self._engine.reader.is_listed else b"", _STAMPS_AT_ONCE if tags else _AT_ONCE
-        commands = []
+        holder = self.holder if self._engine.reader.is_listed else b""
+        commands, size = [], _STAMPS_AT_ONCE if is_together and tags else _AT_ONCE
         for start in range(0, len(held), size):
             some = held[start : start + size]
             asked = holder, b"%d" % since, random, b"%d" % (len(functions) - start), *some
@@ -422,7 +422,7 @@ class RedisBackend:
             return (yield from self._hold_after(names, since, stamped, keep, claim))
 
         hold = self._hold_from(checked(replies), held, size, sent + HOLD if holder else 0.0)
-        for name, (stamp, lag) in zip(tags, taken, strict=True) if taken else ():
+        for name, (stamp, lag) in taken:
             hold.stamps[name] = stamp
             if lag is not None:
                 self._note_lag(hold, lag)
@@ -445,16 +445,17 @@ class RedisBackend:
         return hold
 
     def _stamp_on_shards(
-        self, keys: list[bytes], random: bytes, kept: bytes, claim: _Claiming | None
-    ) -> Steps[tuple[list[Any], Any]]:
-        """Returns each key's stamp with its lag, and the claim's reply."""
+        self, tags: dict[str, bytes], random: bytes, kept: bytes, claim: _Claiming | None
+    ) -> Steps[tuple[Iterable[tuple[str, Any]], Any]]:
+        """Returns each tag with its stamp and lag, and the claim's reply."""
+        keys = list(tags.values())
         commands = [_STAMP((key,), random, kept) for key in keys]
-        if claim is None:
-            return checked((yield from self.router.send(keys, commands))), None
-        key, arguments = claim
-        commands.append(_CLAIM(key, random, *arguments))
-        *taken, answer = checked((yield from self.router.send([*keys, *key], commands)))
-        return taken, answer
+        if claim is not None:
+            keys += claim[0]
+            commands.append(_CLAIM(claim[0], random, *claim[1]))
+        replies = checked((yield from self.router.send(keys, commands)))
+        answer = None if claim is None else replies.pop()
+        return zip(tags, replies, strict=True), answer
 
     def _note_lag(self, hold: Hold, milliseconds_left: int) -> None:
         hold.lag_ends = max(hold.lag_ends, self._engine.now() + milliseconds_left / 1000)

@@ -11,7 +11,7 @@ _CONNECT_TIMEOUT = 2  # seconds, the least that libpq takes
 
 
 def spares_of(pool: Any) -> Spares:
-    return vars(pool).setdefault("_seawall_spares", Spares(_Pool(pool)))  # type: ignore[no-any-return]
+    return Spares.of(pool, _Pool)
 
 
 @dataclass(slots=True)

@@ -17,6 +17,7 @@ from typing import Any, Protocol
 from seawall.ext import Process
 from seawall.ext.toolkit import raise_if_interruption
 
+_KEY = "_seawall_spares"
 _PAUSE = 5.0  # seconds without spares after one could not be had
 _NO_SPARE = "The pool ran out while commits waited for a slow reader, and it got no spare connection. "
 _OF_ONE = "It is a pool of one, whose application may count on there being no other connection."
@@ -55,6 +56,12 @@ class Spares:
         self._lock = threading.RLock()  # the collector may give a connection back at any point
         self._open = self._opening = self._waiting = 0
         self._paused_until = self._waited_at = -math.inf
+
+    @classmethod
+    def of(cls, pool: Any, adapt: Callable[[Any], Pool]) -> Spares:
+        """They are kept on the library's pool, and made when first asked for."""
+        spares: Spares = vars(pool).get(_KEY) or vars(pool).setdefault(_KEY, cls(adapt(pool)))
+        return spares
 
     def has_waited_since(self, moment: float) -> bool:
         return self._waiting > 0 or self._waited_at >= moment

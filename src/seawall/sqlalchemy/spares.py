@@ -22,9 +22,7 @@ _LONGEST_WAIT = 1.5  # a little over the longest lease
 
 def spares_of(pool: Any) -> Spares | None:
     """None for the kinds of pool at which no caller queues."""
-    if not isinstance(pool, QueuePool):
-        return None
-    return vars(pool).setdefault("_seawall_spares", Spares(_Pool(pool)))  # type: ignore[no-any-return]
+    return Spares.of(pool, _Pool) if isinstance(pool, QueuePool) else None
 
 
 @dataclass(slots=True)
